@@ -3,39 +3,44 @@
 import heapq
 from collections.abc import Callable, Iterable, Sequence
 
-from eggfuse.extract.presolve import Core
-
-Combine = Callable[[Iterable[float]], float]
+from eggfuse.extract.presolve import PROHIBITIVE, Core
 
 
 def critical_path(core: Core) -> list[int]:
     """Minimise the dearest path to each class, which never counts a shared value twice."""
-    return _bottom_up(core, max, [1.0] * len(core.options))
+    return _bottom_up(core, max, [False] * len(core.options))
 
 
-def area_flow(core: Core, fan_outs: Sequence[float]) -> list[int]:
-    """Minimise each class's cost when a child's is split among its expected readers.
+def area_flow(core: Core, shared: Sequence[bool]) -> list[int]:
+    """Minimise the sum of the costs that flow into each class, where none leaves a `shared` one.
 
-    A class with infinite fan-out is free to read.
+    Dividing a shared class's cost among its readers instead would pass on a fraction of all that
+    lies below it, which in a deep graph drowns the differences between options.
     """
-    return _bottom_up(core, sum, fan_outs)
+    return _bottom_up(core, sum, shared)
 
 
-def _bottom_up(core: Core, combine: Combine, fan_outs: Sequence[float]) -> list[int]:
+def _bottom_up(
+    core: Core, combine: Callable[[Iterable[int]], int], shared: Sequence[bool]
+) -> list[int]:
     choice = [0] * len(core.options)
-    shares = [0.0] * len(core.options)
+    shares = [0] * len(core.options)
     share = shares.__getitem__
 
-    def total(eclass: int, index: int) -> float:
+    def total(eclass: int, index: int) -> int:
         cost, children = core.options[eclass][index]
-        # The cap keeps sums finite where a tree's cost doubles at every layer.
-        return min(cost + combine(map(share, children)), 1e300) if children else cost
+        return cost + combine(map(share, children)) if children else cost
+
+    def settle(eclass: int, index: int, value: int) -> None:
+        choice[eclass] = index
+        # The cap keeps numbers short where a tree's cost doubles at every layer.
+        shares[eclass] = 0 if shared[eclass] else min(value, PROHIBITIVE)
 
     def settle_cycles(group: range) -> None:
         """Settle the cheapest class whose children are settled, so no cycle can form (Knuth)."""
         readers: dict[int, list[tuple[int, int]]] = {eclass: [] for eclass in group}
         missing: dict[tuple[int, int], int] = {}
-        ready: list[tuple[float, int, int]] = []
+        ready: list[tuple[int, int, int]] = []
         for eclass in group:
             for index, (_, children) in enumerate(core.options[eclass]):
                 inside = [child for child in children if child in group]
@@ -47,7 +52,7 @@ def _bottom_up(core: Core, combine: Combine, fan_outs: Sequence[float]) -> list[
         while ready:
             value, eclass, index = heapq.heappop(ready)
             if eclass in readers:
-                choice[eclass], shares[eclass] = index, value / fan_outs[eclass]
+                settle(eclass, index, value)
                 for reader in readers.pop(eclass):
                     missing[reader] -= 1
                     if not missing[reader] and reader[0] in readers:
@@ -55,12 +60,8 @@ def _bottom_up(core: Core, combine: Combine, fan_outs: Sequence[float]) -> list[
 
     for eclass, (options, group) in enumerate(zip(core.options, core.groups, strict=True)):
         if len(group) == 1:
-            totals = [
-                cost + combine(map(share, reads)) if reads else cost for cost, reads in options
-            ]
-            value = min(totals)
-            choice[eclass] = totals.index(value)
-            shares[eclass] = min(value, 1e300) / fan_outs[eclass]
+            value, index = min([(total(eclass, index), index) for index in range(len(options))])
+            settle(eclass, index, value)
         elif eclass == group.start:
             settle_cycles(group)
     return choice

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from eggfuse.extract.presolve import Core
+from eggfuse.extract.presolve import PROHIBITIVE, Core
+from eggfuse.extract.problem import components
 
-# How many references one trial may follow. Without a limit, a sweep is quadratic in depth.
-REACH = 400
-SWEEPS = 4
+# How many references one trial may follow. Without a limit, a pass is quadratic in depth.
+REACH = 64
+# How many classes a search for a cycle may visit before it assumes that there is one.
+CYCLE_REACH = 400
+PASSES = 3
 
 
 class Selection:
@@ -23,9 +26,20 @@ class Selection:
         rows = zip(self.chosen, self.references, strict=True)
         return sum(cost for (cost, _), count in rows if count)
 
+    def cones(self, order: Sequence[int]) -> list[int]:
+        """What each class costs to make at best, if the classes that are now shared are free."""
+        totals = [0] * len(self.choice)
+        shares = [PROHIBITIVE] * len(self.choice)
+        share = shares.__getitem__
+        for eclass in order:
+            costs = [cost + sum(map(share, reads)) for cost, reads in self.core.options[eclass]]
+            totals[eclass] = min(PROHIBITIVE, *costs)
+            shares[eclass] = 0 if self.references[eclass] > 1 else totals[eclass]
+        return totals
+
     def descend(self) -> None:
-        """Take every single switch that pays, for a few sweeps."""
-        for _ in range(SWEEPS):
+        """Take every single switch that pays, for a few passes."""
+        for _ in range(PASSES):
             self._prepare_unused()
             switched = [self._improve(eclass) for eclass in range(len(self.choice))]
             if not any(switched):
@@ -33,7 +47,7 @@ class Selection:
 
     def _prepare_unused(self) -> None:
         """Give each unused class the option that adds least to what is already paid for."""
-        extras = [0.0] * len(self.choice)
+        extras = [0] * len(self.choice)
         extra = extras.__getitem__
         for eclass, options in enumerate(self.core.options):
             if not self.references[eclass]:
@@ -41,7 +55,7 @@ class Selection:
                 best = totals.index(min(totals))
                 if best != self.choice[eclass] and not self._loops(eclass, options[best][1]):
                     self.choice[eclass], self.chosen[eclass] = best, options[best]
-                extras[eclass] = totals[self.choice[eclass]]
+                extras[eclass] = min(totals[self.choice[eclass]], PROHIBITIVE)
 
     def _improve(self, eclass: int) -> bool:
         options = self.core.options[eclass]
@@ -54,7 +68,7 @@ class Selection:
                 if gain > best_gain and not self._loops(eclass, children):
                     best, best_gain = index, gain
         if best_gain:
-            self.switch({eclass: best})
+            self._apply({eclass: best})
         return best_gain > 0
 
     def _gain(self, eclass: int, index: int) -> int:
@@ -89,15 +103,51 @@ class Selection:
         group = self.core.groups[eclass]
         pending = [child for child in children if child in group]
         seen = set(pending)
-        while pending and eclass not in seen and len(seen) <= REACH:
+        while pending and eclass not in seen and len(seen) <= CYCLE_REACH:
             for child in self.chosen[pending.pop()][1]:
                 if child in group and child not in seen:
                     seen.add(child)
                     pending.append(child)
         return eclass in seen or bool(pending)
 
+    def adopt(self, other: "Selection") -> None:
+        """Take `other`'s options in each region where the two differ and `other` is cheaper.
+
+        Regions meet only at classes that both need, so each can be judged alone, however long.
+        """
+        mine, theirs = self.references, other.references
+        links: list[list[int]] = [[] for _ in mine]
+        gains: dict[int, int] = {}
+        for eclass, (own, rival) in enumerate(zip(self.chosen, other.chosen, strict=True)):
+            if bool(mine[eclass]) == bool(theirs[eclass]) and (own is rival or not mine[eclass]):
+                continue
+            own_cost, own_reads = own if mine[eclass] else (0, ())
+            rival_cost, rival_reads = rival if theirs[eclass] else (0, ())
+            gains[eclass] = own_cost - rival_cost
+            for child in own_reads + rival_reads:
+                if not (mine[child] and theirs[child]):
+                    links[eclass].append(child)
+                    links[child].append(eclass)
+        better = [
+            {eclass: other.choice[eclass] for eclass in region if theirs[eclass]}
+            for region in components(links, gains)
+            if sum(gains[eclass] for eclass in region) > 0
+        ]
+        for changes in better:
+            self.switch(changes)
+
     def switch(self, changes: Mapping[int, int]) -> None:
-        """Give some classes new options, which together must leave no cycle."""
+        """Give some classes new options, unless that might close a cycle."""
+        moved = {c: self.chosen[c] for c, index in changes.items() if index != self.choice[c]}
+        for eclass in moved:
+            self.chosen[eclass] = self.core.options[eclass][changes[eclass]]
+        loops = any(self._loops(eclass, self.chosen[eclass][1]) for eclass in moved)
+        for eclass, option in moved.items():
+            self.chosen[eclass] = option
+        if not loops:
+            self._apply({eclass: changes[eclass] for eclass in moved})
+
+    def _apply(self, changes: Mapping[int, int]) -> None:
         chosen, references = self.chosen, self.references
         taken: list[int] = []
         released: list[int] = []

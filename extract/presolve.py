@@ -8,8 +8,12 @@ from eggfuse.extract.problem import Node, Problem, Unsolvable, components
 
 # Comparing a node with only the cheapest few of its class keeps huge classes linear.
 RIVALS = 16
-# Costs become integers of this many bits, so sums are exact and the unit of cost does not matter.
-COST_BITS = 40
+# Costs become whole numbers, so sums are exact and the unit does not matter. The least is this.
+RESOLUTION = 2**24
+# Larger costs are cut down to this, so that they can be scaled without overflow.
+LARGEST = 1e200
+# Dearer than any solution.
+PROHIBITIVE = 10**250
 
 Option = tuple[int, tuple[int, ...]]
 """A node as the searches see it: a whole-number cost, and children without repeats."""
@@ -39,11 +43,6 @@ class Core:
                 pending += self.options[eclass][choice[eclass]][1]
         return counts
 
-    def cost(self, choice: Sequence[int]) -> int:
-        """The sum of the chosen options that the roots need."""
-        rows = zip(self.options, choice, self.references(choice), strict=True)
-        return sum(options[index][0] for options, index, count in rows if count)
-
 
 class Presolved:
     """A problem's `core`, and the translation of choices between the two."""
@@ -67,11 +66,10 @@ class Presolved:
             self._classes += members
         self._kept = [kept[eclass] for eclass in self._classes]
         number = {eclass: index for index, eclass in enumerate(self._classes)}.__getitem__
-        largest = max((nodes[-1][0] for nodes in self._kept), default=0.0) or 1.0
-        scale = float(2**COST_BITS)
+        unit = min((cost for nodes in self._kept for cost, _, _ in nodes if cost), default=1.0)
         options = [
             [
-                (round(cost / largest * scale), tuple(map(number, children)))
+                (round(min(cost / unit * RESOLUTION, LARGEST)), tuple(map(number, children)))
                 for cost, _, children in nodes
             ]
             for nodes in self._kept

@@ -1,12 +1,15 @@
-"""Solve an extraction problem: greedy choices, then local search."""
+"""Solve an extraction problem: greedy choices, local search, sweeps, then integer programs."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from eggfuse.extract.frontier import sweep
 from eggfuse.extract.greedy import area_flow, critical_path
 from eggfuse.extract.local import Selection
-from eggfuse.extract.presolve import Presolved
+from eggfuse.extract.orders import by_branch, by_level
+from eggfuse.extract.presolve import Core, Presolved
 from eggfuse.extract.problem import Problem
+from eggfuse.extract.windows import improve_windows
 
 
 def solve(problem: Problem, start: Mapping[int, int] | None = None) -> dict[int, int]:
@@ -18,12 +21,40 @@ def solve(problem: Problem, start: Mapping[int, int] | None = None) -> dict[int,
     start = None if start is None else problem.reached(start)
     presolved = Presolved(problem)
     core = presolved.core
-    choices = [critical_path(core)]
-    choices.append(area_flow(core, [max(count, 1) for count in core.references(choices[0])]))
+    best = Selection(core, critical_path(core))
     if start is not None and problem.cost(start) < math.inf:
-        choices.append(presolved.narrow(start, choices[0]))
-    selections = [Selection(core, choice) for choice in choices]
-    for selection in selections:
-        selection.descend()
-    found = presolved.widen(min(selections, key=Selection.cost).choice)
+        best = _merge(Selection(core, presolved.narrow(start, best.choice)), best)
+    found = presolved.widen(_search(core, best).choice)
+    # The search rounds costs, so only the true ones can keep the promise.
     return found if start is None else min(start, found, key=problem.cost)
+
+
+def _search(core: Core, best: Selection) -> Selection:
+    best.descend()
+    # Sharing is estimated from a real plan: most of the readers on offer are never used.
+    flow = Selection(core, area_flow(core, [count > 1 for count in best.references]))
+    flow.descend()
+    best = _merge(best, flow)
+
+    # Two orders and two kinds of guess, because each pair prunes what the other would keep.
+    cheapest = [options[0][0] for options in core.options]
+    best = _swept(best, by_level(best), cheapest)
+    order = by_branch(best)
+    best = _swept(best, order, best.cones(order))
+    best.descend()
+
+    improve_windows(best, by_level(best))
+    return best
+
+
+def _swept(best: Selection, order: Sequence[int], guesses: Sequence[int]) -> Selection:
+    solution = sweep(best.core, order, guesses)
+    choice = [solution.get(eclass, index) for eclass, index in enumerate(best.choice)]
+    return _merge(best, Selection(best.core, choice))
+
+
+def _merge(first: Selection, second: Selection) -> Selection:
+    """The cheaper selection, with the parts of the other that are cheaper still."""
+    cheaper, dearer = sorted((first, second), key=Selection.cost)
+    cheaper.adopt(dearer)
+    return cheaper
