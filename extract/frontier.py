@@ -12,6 +12,9 @@ from eggfuse.extract.presolve import Core
 
 # Pruning keeps this many frontiers for their cost, and at most three times as many in all.
 BEAM = 16
+# With more classes in doubt than this, the search commits to its best frontier and starts afresh.
+# Longer bit sets would make the time quadratic in a graph's width.
+WIDTH = 512
 
 Trail: TypeAlias = "tuple[int, int, Trail] | None"
 """The last class decided, its option, and the decisions before it."""
@@ -20,35 +23,42 @@ Frontiers: TypeAlias = dict[int, tuple[int, Trail]]
 """For each frontier, as a bit set, the least estimate that reaches it and how."""
 
 
+class _Bits(dict[int, int]):
+    """A bit for each class in doubt, given on first use. Reusing them keeps bit sets short."""
+
+    def __init__(self) -> None:
+        self._spare: list[int] = []
+
+    def __missing__(self, eclass: int) -> int:
+        self[eclass] = bit = self._spare.pop() if self._spare else 1 << len(self)
+        return bit
+
+    def release(self, eclass: int) -> None:
+        if eclass in self:
+            self._spare.append(self.pop(eclass))
+
+
 def sweep(core: Core, order: Sequence[int], guesses: Sequence[int]) -> dict[int, int]:
     """A solution whose options read only classes earlier in `order`. Each class must have one.
 
     Frontiers are ranked by their cost so far plus `guesses` for their classes. The guesses matter
     only to pruning: where the beam holds every frontier, the solution is the best for this order.
     """
-    roots = set(core.roots)
+    certain = set(core.roots)
     decided = [False] * len(core.options)
-    # Bits are reused, so a bit set is as long as the graph is wide, not as it is deep.
-    bits = [0] * len(core.options)
-    spare_bits: list[int] = []
-    next_bit = 1
+    bits = _Bits()
     frontiers: Frontiers = {0: (0, None)}
     for eclass in reversed(order):
         decided[eclass] = True
-        bit = bits[eclass]
-        needing = list(frontiers) if eclass in roots else [f for f in frontiers if f & bit]
+        bit = bits.get(eclass, 0)
+        needing = list(frontiers) if eclass in certain else [f for f in frontiers if f & bit]
         moves = []
         for index, (cost, children) in enumerate(core.options[eclass] if needing else ()):
             reads = 0
             for child in children:
                 if decided[child]:
                     break
-                if child not in roots:
-                    if not bits[child]:
-                        if not spare_bits:
-                            spare_bits.append(next_bit)
-                            next_bit <<= 1
-                        bits[child] = spare_bits.pop()
+                if child not in certain:
                     reads |= bits[child]
                     cost += guesses[child]
             else:
@@ -58,14 +68,17 @@ def sweep(core: Core, order: Sequence[int], guesses: Sequence[int]) -> dict[int,
                 total = estimate + cost
                 if frontier & reads:
                     for child in children:
-                        if frontier & bits[child]:
+                        if frontier & bits.get(child, 0):
                             total -= guesses[child]
                 rival = frontiers.get(frontier | reads)
                 if rival is None or total < rival[0]:
                     frontiers[frontier | reads] = total, (eclass, index, trail)
-        if bit:
-            spare_bits.append(bit)
-        if len(frontiers) > 4 * BEAM:
+        bits.release(eclass)
+        if len(bits) > WIDTH:
+            best = min(frontiers, key=lambda frontier: frontiers[frontier][0])
+            certain.update(member for member, bit in bits.items() if best & bit)
+            frontiers, bits = {0: frontiers[best]}, _Bits()
+        elif len(frontiers) > 4 * BEAM:
             frontiers = _prune(frontiers)
 
     solution = {}

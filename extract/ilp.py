@@ -80,12 +80,12 @@ class _Relaxation:
         costs += [min(cost, 2 * bound) for options in window.options for cost, _ in options]
         lower = np.zeros(width)
         lower[: window.roots] = 1
-        empty = np.zeros(0, np.int32)
+        highs.addVars(width, lower, np.ones(width))
         prices = np.array(costs, np.float64) * self._scale
-        highs.addCols(width, prices, lower, np.ones(width), 0, empty, empty, empty)
+        highs.changeColsCost(width, np.arange(width, dtype=np.int32), prices)
 
         makes = []
-        reads = []
+        reads: list[list[int]] = []
         for eclass, options in enumerate(window.options):
             makes.append([eclass, *range(self._starts[eclass], self._starts[eclass + 1])])
             # One row for all of a class's options that read a child is tighter than one for each.

@@ -129,8 +129,8 @@ def test_siblings_switch_together_in_a_deep_residual_chain():
 
 def test_siblings_switch_together_in_many_parallel_branches():
     graph = Builder()
-    branches = [merged_layers(graph, 2) for _ in range(200)]
-    assert graph.best(graph.add((0, *branches))) == 200 * 59
+    branches = [merged_layers(graph, 2) for _ in range(600)]
+    assert graph.best(graph.add((0, *branches))) == 600 * 59
 
 
 def test_a_long_chain_changes_layout_for_a_small_gain_at_each_step():
