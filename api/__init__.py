@@ -1,0 +1,59 @@
+"""eggfuse: a graph-rewriting optimizer for PyTorch models.
+
+Names are resolved on first use, so that running a compiled program needs neither torch nor egglog.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from eggfuse.runtime.errors import (
+    CaptureError,
+    Error,
+    InputError,
+    OptionError,
+    RuleError,
+    UnsupportedError,
+)
+
+if TYPE_CHECKING:
+    from eggfuse import targets
+    from eggfuse.compiler import optimize
+    from eggfuse.egraph import ops
+    from eggfuse.module import Optimized
+    from eggfuse.report import Report
+    from eggfuse.rules.rewrite import rule
+
+_DEFINED_IN = {
+    "Optimized": "module",
+    "Report": "report",
+    "optimize": "compiler",
+    "rule": "rules.rewrite",
+}
+_MODULES = {"ops": "egraph.ops", "targets": "targets"}
+
+__all__ = [
+    "CaptureError",
+    "Error",
+    "InputError",
+    "Optimized",
+    "OptionError",
+    "Report",
+    "RuleError",
+    "UnsupportedError",
+    "ops",
+    "optimize",
+    "rule",
+    "targets",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return importlib.import_module(f"eggfuse.{_MODULES[name]}")
+    if name in _DEFINED_IN:
+        return getattr(importlib.import_module(f"eggfuse.{_DEFINED_IN[name]}"), name)
+    raise AttributeError(f"module 'eggfuse' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

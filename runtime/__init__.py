@@ -1,0 +1,3 @@
+"""Runs compiled programs. Needs neither torch nor egglog."""
+
+__all__: list[str] = []

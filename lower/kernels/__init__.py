@@ -1,0 +1,6 @@
+"""Generators of native kernels. Each proposes a schedule for a kernel, with its predicted time."""
+
+from eggfuse.lower.kernels import attention, contraction, loops
+from eggfuse.lower.kernels.schedule import Generator
+
+GENERATORS: tuple[Generator, ...] = (attention.propose, contraction.propose, loops.propose)

@@ -1,0 +1,73 @@
+"""`eggfuse.optimize`."""
+
+import inspect
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from eggfuse.lower.target import Target
+from eggfuse.module import Optimized
+from eggfuse.options import check_options
+from eggfuse.rules.rule import Rule
+from eggfuse.runtime.errors import InputError, unknown
+
+
+def optimize(
+    model: Any,
+    args: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    target: str | Target = "cpu",
+    rules: Iterable[Rule] = (),
+    disable: Iterable[str] = (),
+    numerics: str = "rounding",
+    precision: str | None = None,
+    calibration: Any = None,
+    dynamic_shapes: Any = None,
+    threads: int | None = None,
+    strict: bool = False,
+    **misspelled: Any,
+) -> Optimized:
+    """Compiles a model for inference, and returns a module that is called as the model is.
+
+    Args:
+        model: A module, function, FX `GraphModule` or `ExportedProgram`.
+        args: Example positional arguments. Their shapes and dtypes are compiled in, and so are
+            the values of those that are not tensors. An `ExportedProgram` needs none.
+        kwargs: Example keyword arguments.
+        target: The machine to compile for: a name, or what `eggfuse.targets.get` returns.
+        rules: Rules to add to the built-in ones.
+        disable: Names of rules, or of families of them, to leave out.
+        numerics: How far rules may move a result: "exact", "rounding" or "fast".
+        precision: None keeps the model's own element types.
+        calibration: Example inputs for a precision that needs them.
+        dynamic_shapes: Which sizes may vary from call to call, as in `torch.export`.
+        threads: How many threads a call uses; by default `torch.get_num_threads()`.
+        strict: Raise `UnsupportedError` rather than let PyTorch run an operator.
+    """
+    for name in misspelled:
+        raise unknown("option", name, inspect.signature(check_options).parameters)
+    options = check_options(
+        target=target,
+        rules=rules,
+        disable=disable,
+        numerics=numerics,
+        precision=precision,
+        calibration=calibration,
+        dynamic_shapes=dynamic_shapes,
+        threads=threads,
+        strict=strict,
+    )
+    if not callable(model) and not isinstance(model, ExportedProgram):
+        raise InputError(
+            f"model must be a module, function, GraphModule or ExportedProgram, not {type(model).__name__}"
+        )
+    if isinstance(args, torch.Tensor):
+        args = (args,)
+    if not isinstance(args, tuple | list | None):
+        raise InputError(
+            f"args must be a tuple of example arguments, not {type(args).__name__}; pass keywords as kwargs"
+        )
+    return Optimized(model, tuple(args or ()), dict(kwargs or {}), options)

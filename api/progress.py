@@ -1,0 +1,52 @@
+"""Times the stages of a compile, and shows a long one's progress on a terminal."""
+
+import contextlib
+import logging
+import sys
+import threading
+import time
+from collections.abc import Iterator
+
+_LOG = logging.getLogger("eggfuse")
+_SILENT_SECONDS = 2.0
+_REFRESH_SECONDS = 0.25
+
+
+class Progress:
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+        self._stage = ""
+        self._start = time.perf_counter()
+        self._done = threading.Event()
+        self._terminal = sys.stderr
+
+    @contextlib.contextmanager
+    def shown(self) -> Iterator[None]:
+        if not (self._terminal and self._terminal.isatty()):
+            yield
+            return
+        ticker = threading.Thread(target=self._tick, daemon=True)
+        ticker.start()
+        try:
+            yield
+        finally:
+            self._done.set()
+            ticker.join()
+
+    @contextlib.contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        self._stage, start = name, time.perf_counter()
+        yield
+        self.seconds[name] = time.perf_counter() - start
+        _LOG.info("%s took %.2f s", name, self.seconds[name])
+
+    def _tick(self) -> None:
+        if self._done.wait(_SILENT_SECONDS):
+            return
+        while not self._done.is_set():
+            elapsed = time.perf_counter() - self._start
+            self._terminal.write(f"\r\x1b[Keggfuse: {self._stage} ({elapsed:.0f} s)")
+            self._terminal.flush()
+            self._done.wait(_REFRESH_SECONDS)
+        self._terminal.write("\r\x1b[K")
+        self._terminal.flush()

@@ -1,0 +1,92 @@
+"""Prepares a program's weights, and notices when the model that they came from changes."""
+
+import gc
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from eggfuse.egraph import interpreter, tensors
+from eggfuse.egraph.operators import sources
+from eggfuse.egraph.term import Term, subterms
+from eggfuse.runtime.executable import Executable
+
+_VERSION = operator.attrgetter("_version")
+
+
+class Weights:
+    def __init__(self, values: Mapping[Term, torch.Tensor], recipes: Sequence[Term]) -> None:
+        used = set(subterms(recipes))
+        self._values = _with_their_owners(
+            {term: value for term, value in values.items() if term in used}
+        )
+        self._recipes = recipes
+        self._tensors = list(self._values.values())
+        self._counted = [tensor for tensor in self._tensors if not tensor.is_inference()]
+        self._stamp: list[int] = []
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return self._tensors
+
+    def changed(self) -> bool:
+        return self._stamp != self._read_stamp()
+
+    def keep_their_types(self) -> bool:
+        return all(tensors.type_of(value) == term.type for term, value in self._values.items())
+
+    def prepare(self, executable: Executable) -> None:
+        stamp = self._read_stamp()
+        arrays = {term: tensors.to_array(value) for term, value in self._values.items()}
+        untouched = [recipe.op is sources.weight for recipe in self._recipes]
+        executable.set_weights(interpreter.evaluate(self._recipes, arrays), untouched)
+        self._stamp = stamp
+
+    def _read_stamp(self) -> list[int]:
+        return [*map(_VERSION, self._counted), *map(torch.Tensor.data_ptr, self._tensors)]
+
+
+def _with_their_owners(values: dict[Term, torch.Tensor]) -> dict[Term, torch.Tensor]:
+    """Export keeps only the `.data` of a parameter that a function closes over, and that has a
+    version counter of its own. Such a parameter is found again by its memory.
+    """
+
+    def memory(tensor: torch.Tensor) -> object:
+        return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+    if not any("lifted_tensor" in term.attrs["name"] for term in values):
+        return values
+    alive = [each for each in gc.get_objects() if type(each) is nn.Parameter]
+    owners = {memory(each): each for each in alive if tensors.type_of(each) != tensors.OBJECT}
+    return {
+        term: value if isinstance(value, nn.Parameter) else owners.get(memory(value), value)
+        for term, value in values.items()
+    }
+
+
+class Structure:
+    """The submodules, tensors and modes of a model, as they were when it was captured."""
+
+    def __init__(self, model: Any) -> None:
+        owner = getattr(model, "__self__", model)
+        places: list[tuple[dict[str, Any], str]] = []
+        for module in owner.modules() if isinstance(owner, nn.Module) else ():
+            fields = vars(module)
+            places += [
+                (fields, name)
+                for name in fields
+                if name == "training" or isinstance(fields[name], torch.Tensor)
+            ]
+            places += [
+                (each, name)
+                for each in (module._modules, module._parameters, module._buffers)
+                for name in each
+            ]  # type: ignore[misc]
+        self._tables = [table for table, _ in places]
+        self._names = [name for _, name in places]
+        self._contents = [table[name] for table, name in places]
+
+    def changed(self) -> bool:
+        return not all(map(operator.is_, map(dict.get, self._tables, self._names), self._contents))

@@ -1,0 +1,1 @@
+"""Measurements of eggfuse beside its peers. Run them with `make bench`."""

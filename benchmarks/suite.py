@@ -1,0 +1,127 @@
+"""The models that the benchmarks run, each with a maker of inputs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+Inputs = tuple[torch.Tensor, ...]
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: nn.Module
+    inputs: Callable[[int], Inputs]  # from a batch size; every call draws new values
+
+
+class Output(nn.Module):
+    """A transformers model as a function from positional tensors to one tensor."""
+
+    def __init__(self, model: nn.Module, field: str, *names: str, **fixed: Any) -> None:
+        super().__init__()
+        self.model, self.field, self.names, self.fixed = model, field, names, fixed
+
+    def forward(self, *tensors: torch.Tensor) -> Any:
+        arguments = dict(zip(self.names, tensors, strict=True))
+        return getattr(self.model(**arguments, **self.fixed), self.field)
+
+
+def _normal(*shape: int) -> Callable[[int], Inputs]:
+    return lambda batch: (torch.randn(batch, *shape),)
+
+
+def _vision(model: nn.Module) -> Workload:
+    return Workload(Output(model, "logits", "pixel_values"), _normal(3, 224, 224))
+
+
+def _text(model: Any, tokens: int, field: str, **fixed: Any) -> Workload:
+    def inputs(batch: int) -> Inputs:
+        mask = torch.ones(batch, tokens, dtype=torch.int64)
+        mask[:, tokens - tokens // 8 :] = 0
+        return torch.randint(model.config.vocab_size, (batch, tokens)), mask
+
+    return Workload(Output(model, field, "input_ids", "attention_mask", **fixed), inputs)
+
+
+def _transformers() -> Any:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers
+
+
+def _pretrained(kind: str, name: str) -> Any:
+    return getattr(_transformers(), kind).from_pretrained(name, dtype=torch.float32)
+
+
+def _with_statistics(workload: Workload) -> Workload:
+    """Random weights need batch norm statistics that fit them, or the outputs vanish."""
+    for module in workload.model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.momentum = 1.0
+    with torch.no_grad():
+        workload.model.train()(*workload.inputs(2))
+    return workload
+
+
+def lenet() -> Workload:
+    model = nn.Sequential(
+        *(nn.Conv2d(1, 6, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()),
+        *(nn.Linear(400, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, 10)),
+    )
+    return Workload(model, _normal(1, 28, 28))
+
+
+def encoder() -> Workload:
+    layer = nn.TransformerEncoderLayer(256, 4, 1024, activation="gelu", batch_first=True)
+    model = nn.TransformerEncoder(layer, 4, enable_nested_tensor=False)
+    for weight in model.parameters():  # the layers start as copies of one
+        if weight.dim() == 2:
+            nn.init.xavier_uniform_(weight)
+    return Workload(model, _normal(64, 256))
+
+
+def resnet50() -> Workload:
+    return _vision(_pretrained("AutoModelForImageClassification", "microsoft/resnet-50"))
+
+
+def mobilenetv2() -> Workload:
+    library = _transformers()
+    model = library.MobileNetV2ForImageClassification(library.MobileNetV2Config())
+    return _with_statistics(_vision(model))
+
+
+def minilm() -> Workload:
+    model = _pretrained("AutoModel", "sentence-transformers/all-MiniLM-L6-v2")
+    return _text(model, 128, "last_hidden_state")
+
+
+def bert() -> Workload:
+    model = _pretrained("AutoModel", "google-bert/bert-base-uncased")
+    return _text(model, 128, "last_hidden_state")
+
+
+def vit() -> Workload:
+    return _vision(_pretrained("AutoModelForImageClassification", "google/vit-base-patch16-224"))
+
+
+def smollm2() -> Workload:
+    model = _pretrained("AutoModelForCausalLM", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    return _text(model, 32, "logits", use_cache=False)
+
+
+SUITE = {
+    make.__name__: make
+    for make in (lenet, encoder, resnet50, mobilenetv2, minilm, bert, vit, smollm2)
+}
+
+
+def load(name: str) -> Workload:
+    torch.manual_seed(0)
+    workload = SUITE[name]()
+    workload.model.eval()
+    return workload

@@ -1,0 +1,46 @@
+"""ATen operators that make tensors from nothing."""
+
+from typing import Any
+
+from eggfuse.egraph import ops
+from eggfuse.egraph.aten.table import Call, translates
+from eggfuse.egraph.operators.sources import iota
+from eggfuse.egraph.term import Term
+from eggfuse.runtime.types import DType
+
+
+def _filled(call: Call, value: Any) -> Term:
+    return ops.full(call.result.shape, value, dtype=call.result.dtype)
+
+
+@translates("zeros", "zeros_like", "new_zeros", "zero", "empty", "empty_like", "new_empty")
+@translates("empty_strided", "new_empty_strided")
+def _zeros(call: Call, *_: Any, **__: Any) -> Term:
+    return _filled(call, 0)
+
+
+@translates("ones", "ones_like", "new_ones")
+def _ones(call: Call, *_: Any, **__: Any) -> Term:
+    return _filled(call, 1)
+
+
+@translates("full", "full_like", "new_full", "scalar_tensor")
+def _full(call: Call, *arguments: Any, **_: Any) -> Term:
+    return _filled(call, arguments[-1])
+
+
+@translates("arange")
+def _arange(call: Call, *bounds: Any, **_: Any) -> Term:
+    start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
+    values = iota(length=call.result.shape[0])
+    if call.result.dtype.is_float:
+        values = values.to(DType.float64)
+    elif isinstance(start, float) or isinstance(step, float):
+        raise NotImplementedError("an integer range with fractional bounds")
+    values = values if step == 1 else values * step
+    return (values if start == 0 else values + start).to(call.result.dtype)
+
+
+@translates("_assert_tensor_metadata")
+def _checked_by_capture(call: Call, *_: Any, **__: Any) -> None:
+    return None

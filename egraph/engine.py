@@ -1,0 +1,200 @@
+"""The e-graph. This is the only module that speaks egglog.
+
+egglog matches patterns, keeps congruence and runs Datalog. Right-hand sides are built in Python,
+where the type rules are, so every e-node is a real, well-typed Term with an integer id, and a
+class goes by the least id in it. Facts go in and come out as tables, because egglog's parser
+needs memory quadratic in its text.
+"""
+
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+from egglog import bindings
+
+from eggfuse.egraph.patterns import ANY_OF, Head, Match, is_variable
+from eggfuse.egraph.term import Operator, Term, in_order, subterms
+
+Row = tuple[int, ...]
+
+_PRELUDE = (
+    "(sort Tensor)",
+    "(constructor Term (i64) Tensor)",
+    "(function Id (Tensor) i64 :merge (min old new))",
+    "(relation Reads (Tensor i64 Tensor))",  # a class, the role of a node in it, and an operand
+    "(relation Computes (Tensor i64))",  # a class, and the role of a node in it
+    "(ruleset load)",
+    "(ruleset match)",
+    "(ruleset derive)",
+)
+
+
+class EGraph:
+    def __init__(self) -> None:
+        self.terms: list[Term] = []
+        self.ids: dict[Term, int] = {}
+        self._egglog = bindings.EGraph()
+        self._folder = tempfile.TemporaryDirectory(prefix="eggfuse-")
+        self._pending: dict[str, list[Row]] = defaultdict(list)
+        self._head_ids: dict[tuple[Operator, str], int] = {}
+        self._heads: list[Head] = []
+        self._operators: dict[Operator, int] = {}
+        self._arities: set[int] = set()
+        self._queries: list[list[Term]] = []
+        self._run(*_PRELUDE)
+        self.table("Equal", 2, "(union (Term c0) (Term c1))")
+        self.table("OperatorRole", 2)
+        self.table("Commutes", 1)
+        self.table("Among", 3)
+        self._declare_arity(2)
+        self._run(
+            "(rule ((= t (Node2 op head a b)) (Commutes op)) ((union t (Node2 op head b a)))"
+            " :ruleset load)"
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: type[BaseException] | BaseException | TracebackType | None) -> None:
+        self._folder.cleanup()
+
+    def add(self, roots: Iterable[Term]) -> list[Term]:
+        """Adds terms, and returns those of their subterms that were new."""
+        known = self.ids
+        order = in_order(roots, lambda term: () if term in known else term.operands)
+        fresh = [term for term in order if term not in known]
+        for term in fresh:
+            known[term] = len(self.terms)
+            self.terms.append(term)
+            head = self._head_ids.setdefault((term.op, term.label), len(self._heads))
+            if head == len(self._heads):
+                self._heads.append(Head(term.op, term.attrs))
+            self._declare_arity(len(term.operands))
+            row = (
+                known[term],
+                self._operator(term.op),
+                head,
+                *map(known.__getitem__, term.operands),
+            )
+            self.insert(f"New{len(term.operands)}", row)
+        return fresh
+
+    def union(self, a: Term, b: Term) -> None:
+        self.insert("Equal", (self.ids[a], self.ids[b]))
+
+    def watch(self, roots: Sequence[Term]) -> int:
+        """Starts looking for patterns that must match together. Returns the query's number."""
+        query, nodes = len(self._queries), subterms(roots)
+        self._queries.append(nodes)
+        names = {node: f"t{place}" for place, node in enumerate(nodes)}
+        premises, columns = [], []
+        for place, node in enumerate(nodes):
+            premises.append(f"(= id{place} (Id t{place}))")
+            columns.append(f"id{place}")
+            if is_variable(node):
+                continue
+            if node.op is ANY_OF:
+                op, head = f"op_{node.attrs['head'].name}", f"head_{node.attrs['head'].name}"
+                premises.append(f"(Among {query} {place} {op})")
+                for each in node.attrs["head"].operators:
+                    self.insert("Among", (query, place, self._operator(each)))
+            else:
+                op, head = str(self._operator(node.op)), f"head{place}"
+            self._declare_arity(len(node.operands))
+            operands = " ".join(names[operand] for operand in node.operands)
+            premises.append(f"(= t{place} (Node{len(node.operands)} {op} {head} {operands}))")
+            columns.append(head)
+        found = f"(Found{query} {' '.join(columns)})"
+        self.table(f"Found{query}", len(columns), "")
+        self._run(f"(rule ({' '.join(premises)}) ({found}) :ruleset match)")
+        return query
+
+    def search(self) -> list[list[Match]]:
+        """For each query, the matches that are new since the last search, in a fixed order."""
+        self._flush()
+        self._run("(run match 1)")
+        return [
+            [self._match(nodes, row) for row in self.rows(f"Found{query}")]
+            for query, nodes in enumerate(self._queries)
+        ]
+
+    def table(self, name: str, width: int, action: str | None = None) -> None:
+        """Declares a table of integers. With an `action` on c0, c1, ..., it consumes its rows."""
+        self._run(f"(relation {name} ({' i64' * width}))")
+        if action is not None:
+            row = f"({name} {' '.join(f'c{place}' for place in range(width))})"
+            self._run(f"(rule ({row}) ({action} (delete {row})) :ruleset load)")
+
+    def insert(self, table: str, row: Row) -> None:
+        self._pending[table].append(row)
+
+    def relation(self, name: str, *sorts: str) -> None:
+        self._run(f"(relation {name} ({' '.join(sorts)}))")
+
+    def infer(self, premises: str, conclusions: str) -> None:
+        """Adds a Datalog rule, for `derive` to run."""
+        self._run(f"(rule ({premises}) ({conclusions}) :ruleset derive)")
+
+    def derive(self) -> None:
+        self._flush()
+        self._run("(run-schedule (saturate (run derive)))")
+
+    def rows(self, table: str) -> list[Row]:
+        path = Path(self._folder.name, "out.csv")
+        self._run(f'(print-function {table} :file "{path}" :mode csv)')
+        lines = path.read_text().splitlines()
+        return sorted(tuple(map(int, line.split(",")[1:-1])) for line in lines if line)
+
+    def classes(self) -> list[int]:
+        """The class of each term, by id."""
+        self._flush()
+        rows = self._egglog.freeze().functions["Term"].rows
+        members = sorted((self._egglog.value_to_i64(row.inputs[0]), row.output) for row in rows)
+        least: dict[bindings.Value, int] = {}
+        return [least.setdefault(value, term) for term, value in members]
+
+    def _match(self, nodes: list[Term], row: Row) -> Match:
+        columns = iter(row)
+        terms, heads = {}, {}
+        for node in nodes:
+            terms[node] = self.terms[next(columns)]
+            if not is_variable(node):
+                heads[node] = self._heads[next(columns)]
+        return Match(terms, heads)
+
+    def _operator(self, op: Operator) -> int:
+        if op not in self._operators:
+            self._operators[op] = number = len(self._operators)
+            self.insert("OperatorRole", (number, op.role.value))
+            if op.commutative:
+                self.insert("Commutes", (number,))
+        return self._operators[op]
+
+    def _declare_arity(self, arity: int) -> None:
+        if arity in self._arities:
+            return
+        self._arities.add(arity)
+        self._run(f"(constructor Node{arity} (i64 i64{' Tensor' * arity}) Tensor)")
+        operands = " ".join(f"(Term c{3 + place})" for place in range(arity))
+        action = f"(union (Term c0) (Node{arity} c1 c2 {operands})) (set (Id (Term c0)) c0)"
+        self.table(f"New{arity}", 3 + arity, action)
+        names = [f"a{place}" for place in range(arity)]
+        self.infer(
+            f"(= t (Node{arity} op head {' '.join(names)})) (OperatorRole op role)",
+            " ".join(["(Computes t role)", *(f"(Reads t role {name})" for name in names)]),
+        )
+
+    def _flush(self) -> None:
+        path = Path(self._folder.name, "in.tsv")
+        for table, rows in self._pending.items():
+            path.write_text("".join("\t".join(map(str, row)) + "\n" for row in rows))
+            self._run(f'(input {table} "{path}")')
+        self._pending.clear()
+        self._run("(run-schedule (saturate (run load)))")
+
+    def _run(self, *commands: str) -> None:
+        for command in commands:
+            self._egglog.run_program(*self._egglog.parse_program(command))

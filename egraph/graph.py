@@ -1,0 +1,62 @@
+"""A whole model in the tensor language."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from eggfuse.egraph.term import Term, spell_call, subterms
+from eggfuse.runtime.program import Failure
+
+
+class Origin(NamedTuple):
+    """Where in the user's model a value came from."""
+
+    operator: str
+    module: str
+    line: str
+
+    def __str__(self) -> str:
+        return f"{self.operator} at {self.line or self.module or 'an unknown line'}"
+
+
+class Check(NamedTuple):
+    """The call raises if the scalar `failed` is true. Operators themselves never fail."""
+
+    failed: Term
+    failure: Failure
+
+
+class Update(NamedTuple):
+    """An input takes a new value, once everything else has been computed and checked."""
+
+    target: Term
+    value: Term
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: tuple[Term, ...]
+    outputs: tuple[Term, ...]
+    effects: tuple[Check | Term, ...] = ()  # checks and impure fallbacks, in program order
+    updates: tuple[Update, ...] = ()
+    origins: Mapping[Term, Origin] = field(default_factory=dict)
+
+    @property
+    def roots(self) -> list[Term]:
+        """Everything that a call must compute, in the order that it must."""
+        effects = [each.failed if isinstance(each, Check) else each for each in self.effects]
+        return [*effects, *self.outputs, *(update.value for update in self.updates)]
+
+    def __str__(self) -> str:
+        names: dict[Term, str] = {}
+        lines = []
+        for term in subterms([*self.inputs, *self.roots]):
+            names[term] = f"%{len(names)}"
+            call = spell_call(term, [names[operand] for operand in term.operands])
+            lines.append(f"{names[term]}: {term.type} = {call}")
+        for effect in self.effects:
+            if isinstance(effect, Check):
+                lines.append(f"raise {effect.failure.error.__name__} if {names[effect.failed]}")
+        lines += [f"{names[target]} <- {names[value]}" for target, value in self.updates]
+        lines.append(f"return {', '.join(names[output] for output in self.outputs)}")
+        return "\n".join(lines)

@@ -1,0 +1,131 @@
+"""Matrix products, convolution and attention."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from eggfuse.egraph.operators.declare import (
+    Typed,
+    broadcast_shapes,
+    computable,
+    floating,
+    operator,
+    require,
+)
+from eggfuse.egraph.operators.indexing import Padding, pad, window
+from eggfuse.egraph.operators.reductions import padded_windows, reduce
+from eggfuse.egraph.operators.sources import iota
+from eggfuse.egraph.term import Role, Term
+from eggfuse.runtime.types import Array, DType, TensorType
+
+
+def _matmul(a: Term, b: Term) -> Term:
+    return reduce(a.unsqueeze(-1) * b.unsqueeze(-3), kind="sum", axes=(-2,), keep=False)
+
+
+@operator(Role.CONTRACTION, 2, meaning=np.matmul, definition=_matmul)
+def matmul(a: TensorType, b: TensorType) -> Typed:
+    """`[..., m, k] @ [..., k, n]`; the leading axes broadcast."""
+    require(computable(a, b) is not DType.bool, "is not defined on bool")
+    require(len(a.shape) >= 2 and len(b.shape) >= 2, "needs matrices")
+    require(a.shape[-1] == b.shape[-2], "the inner extents differ")
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return TensorType(a.dtype, (*batch, a.shape[-2], b.shape[-1])), {}
+
+
+def patches(x: Term, w: Term, padding: Padding, stride: Any, dilation: Any) -> Term:
+    """What a convolution reads: `[batch, channel, *position, *tap]`."""
+    padded = pad(x, padding=padding) if any(pair != (0, 0) for pair in padding) else x
+    return window(padded, size=w.shape[2:], stride=stride, dilation=dilation)
+
+
+def _conv(x: Term, w: Term, groups: int, **geometry: Any) -> Term:
+    (outputs, inputs, *taps), rank = w.shape, w.ndim - 2
+    windows = patches(x, w, **geometry)
+    positions = windows.shape[2 : x.ndim]
+    windows = windows.reshape((x.shape[0], groups, 1, inputs, *positions, *taps))
+    filters = w.reshape((groups, outputs // groups, inputs, *[1] * rank, *taps))
+    sums = reduce(windows * filters, kind="sum", axes=(3, *range(-rank, 0)), keep=False)
+    return sums.reshape((x.shape[0], outputs, *positions))
+
+
+def _conv_meaning(x: Array, w: Array, groups: int, padding: Padding, **geometry: Any) -> Array:
+    assert pad.meaning and window.meaning
+    windows = window.meaning(pad.meaning(x, ((0, 0), (0, 0), *padding), 0), w.shape[2:], **geometry)
+    summed = ([1, *range(x.ndim, windows.ndim)], list(range(1, w.ndim)))
+    pairs = zip(np.split(windows, groups, 1), np.split(w, groups), strict=True)
+    return np.moveaxis(np.concatenate([np.tensordot(*pair, summed) for pair in pairs], -1), -1, 1)
+
+
+@operator(Role.CONTRACTION, 2, meaning=_conv_meaning, definition=_conv)
+def conv(
+    x: TensorType,
+    w: TensorType,
+    *,
+    stride: Sequence[int],
+    dilation: Sequence[int],
+    padding: Padding,
+    groups: int,
+) -> Typed:
+    """`[batch, channel, *image]` with `[output, channel / groups, *tap]`, in any dimension."""
+    require(computable(x, w) is not DType.bool, "is not defined on bool")
+    require(len(x.shape) == len(w.shape) > 2, "the ranks differ")
+    require(groups > 0 and w.shape[0] % groups == 0, "the groups do not divide the outputs")
+    require(x.shape[1] == w.shape[1] * groups, "the channels differ")
+    windows, geometry = padded_windows(x, w.shape[2:], stride, dilation, padding)
+    shape = (x.shape[0], w.shape[0], *windows[2 : len(x.shape)])
+    return TensorType(x.dtype, shape), {**geometry, "groups": groups}
+
+
+def masked_scores(scores: Term, mask: Sequence[Term], scale: float, causal: bool) -> Term:
+    """Attention's logits, from the products of queries and keys."""
+    if scale != 1:
+        scores = scores * scale
+    for each in mask:
+        scores = scores.where_self(each, -math.inf) if each.dtype is DType.bool else scores + each
+    if causal:
+        queries, keys = (iota(length=extent) for extent in scores.shape[-2:])
+        scores = scores.where_self(keys <= queries.unsqueeze(-1), -math.inf)
+    return scores
+
+
+def _attention(q: Term, k: Term, v: Term, *mask: Term, zero_empty: bool, **form: Any) -> Term:
+    scores = masked_scores(matmul(q, k.mT), mask, **form)
+    weights = scores.softmax(-1)
+    if zero_empty:
+        weights = weights.masked_fill(
+            reduce(scores, kind="max", axes=(-1,), keep=True).eq(-math.inf), 0
+        )
+    return matmul(weights, v)
+
+
+@operator(Role.ATTENTION, None, definition=_attention)
+def attention(
+    q: TensorType,
+    k: TensorType,
+    v: TensorType,
+    *mask: TensorType,
+    scale: float,
+    causal: bool,
+    zero_empty: bool,
+) -> Typed:
+    """`softmax(q @ k.mT * scale) @ v`. A bool mask selects the scores to keep; any other is added.
+
+    A query with every key masked gives zeros if `zero_empty`, as PyTorch's built-in does, and
+    otherwise NaN, as a written softmax does.
+    """
+    dtype = floating(q, k, v)
+    require(min(len(q.shape), len(k.shape), len(v.shape)) >= 2, "needs matrices")
+    require(q.shape[-1] == k.shape[-1] and k.shape[-2] == v.shape[-2], "the extents differ")
+    scores = (*broadcast_shapes(q.shape[:-2], k.shape[:-2]), q.shape[-2], k.shape[-2])
+    require(len(mask) <= 1, "takes one mask at most")
+    for each in mask:
+        require(each.dtype in (dtype, DType.bool), "the mask has the wrong dtype")
+        require(
+            broadcast_shapes(scores, each.shape) == scores, "the mask is larger than the scores"
+        )
+    shape = (*broadcast_shapes(scores[:-2], v.shape[:-2]), q.shape[-2], v.shape[-1])
+    attributes = {"scale": float(scale), "causal": bool(causal), "zero_empty": bool(zero_empty)}
+    return TensorType(dtype, shape), attributes

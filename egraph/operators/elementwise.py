@@ -1,0 +1,149 @@
+"""Elementwise operators. Operands broadcast as in NumPy and have one dtype."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from eggfuse.egraph.operators.declare import (
+    Typed,
+    broadcast_shapes,
+    common_dtype,
+    computable,
+    operator,
+    register,
+    require,
+)
+from eggfuse.egraph.operators.sources import full
+from eggfuse.egraph.term import Operator, Role, Term
+from eggfuse.runtime.types import Array, DType, Kind, TensorType
+
+_FLOATS = (Kind.FLOAT,)
+_INTEGERS = (Kind.INTEGER,)
+_NUMBERS = (Kind.INTEGER, Kind.FLOAT)
+_BITS = (Kind.BOOL, Kind.INTEGER)
+_ALL = (Kind.BOOL, *_NUMBERS)
+
+
+def _declare(
+    name: str,
+    arity: int,
+    kinds: tuple[Kind, ...],
+    meaning: Callable[..., Any] | None = None,
+    result: DType | None = None,
+    **fields: Any,
+) -> Operator:
+    def infer(*operands: TensorType) -> Typed:
+        require(len(operands) == arity, f"takes {arity} operands")
+        dtype = computable(*operands)
+        require(dtype.kind in kinds, f"is not defined on {dtype}")
+        return TensorType(result or dtype, broadcast_shapes(*[x.shape for x in operands])), {}
+
+    return register(Operator(name, Role.ELEMENTWISE, infer, meaning, arity=arity, **fields))
+
+
+def _defined(definition: Callable[..., Term]) -> Operator:
+    """Declares a floating-point function by its formula."""
+    arity = definition.__code__.co_argcount
+    return _declare(definition.__name__, arity, _FLOATS, definition=definition)
+
+
+def _quotient(a: Array, b: Array) -> Array:
+    """Rounds towards zero. Division by zero gives 0: the graph's checks raise the error."""
+    return np.asarray((a - np.fmod(a, b)) // b)
+
+
+def _erf(x: Array) -> Array:
+    return np.asarray(np.frompyfunc(math.erf, 1, 1)(x.astype(np.float64)), x.dtype)
+
+
+def _cast(x: Array, dtype: DType) -> Array:
+    if dtype.is_half or x.dtype.name == DType.bfloat16.name:
+        x = x.astype(np.float32)
+    if dtype.kind is Kind.INTEGER and dtype.size < 4 and x.dtype.kind == "f":
+        x = x.astype(np.int32)
+    return x.astype(dtype.numpy)
+
+
+add = _declare("add", 2, _NUMBERS, np.add, commutative=True)
+sub = _declare("sub", 2, _NUMBERS, np.subtract)
+mul = _declare("mul", 2, _NUMBERS, np.multiply, commutative=True)
+div = _declare("div", 2, _FLOATS, np.divide)
+quotient = _declare("quotient", 2, _INTEGERS, _quotient)
+fmod = _declare("fmod", 2, _NUMBERS, np.fmod)
+pow_ = _declare("pow", 2, _FLOATS, np.power)
+atan2 = _declare("atan2", 2, _FLOATS, np.arctan2)
+# Both pass NaN on, and give the first operand when the two are equal.
+maximum = _declare("maximum", 2, _NUMBERS, lambda a, b: np.where((a < b) | (b != b), b, a))
+minimum = _declare("minimum", 2, _NUMBERS, lambda a, b: np.where((b < a) | (b != b), b, a))
+neg = _declare("neg", 1, _NUMBERS, np.negative)
+abs_ = _declare("abs", 1, _NUMBERS, np.abs)
+
+bitwise_and = _declare("bitwise_and", 2, _BITS, np.bitwise_and, commutative=True)
+bitwise_or = _declare("bitwise_or", 2, _BITS, np.bitwise_or, commutative=True)
+bitwise_xor = _declare("bitwise_xor", 2, _BITS, np.bitwise_xor, commutative=True)
+bitwise_not = _declare("bitwise_not", 1, _BITS, np.invert)
+
+eq = _declare("eq", 2, _ALL, np.equal, DType.bool, commutative=True)
+ne = _declare("ne", 2, _ALL, np.not_equal, DType.bool, commutative=True)
+lt = _declare("lt", 2, _ALL, np.less, DType.bool)
+le = _declare("le", 2, _ALL, np.less_equal, DType.bool)
+
+sqrt = _declare("sqrt", 1, _FLOATS, np.sqrt)
+exp = _declare("exp", 1, _FLOATS, np.exp)
+expm1 = _declare("expm1", 1, _FLOATS, np.expm1)
+log = _declare("log", 1, _FLOATS, np.log)
+log1p = _declare("log1p", 1, _FLOATS, np.log1p)
+sin = _declare("sin", 1, _FLOATS, np.sin)
+cos = _declare("cos", 1, _FLOATS, np.cos)
+tanh = _declare("tanh", 1, _FLOATS, np.tanh)
+erf = _declare("erf", 1, _FLOATS, _erf)
+floor = _declare("floor", 1, _FLOATS, np.floor)
+ceil = _declare("ceil", 1, _FLOATS, np.ceil)
+trunc = _declare("trunc", 1, _FLOATS, np.trunc)
+round_ = _declare("round", 1, _FLOATS, np.rint)
+
+
+@operator(Role.ELEMENTWISE, 3, meaning=np.where)
+def where(condition: TensorType, a: TensorType, b: TensorType) -> Typed:
+    require(condition.dtype is DType.bool, "the condition must be bool")
+    return TensorType(common_dtype(a, b), broadcast_shapes(condition.shape, a.shape, b.shape)), {}
+
+
+@operator(Role.ELEMENTWISE, 1, meaning=_cast)
+def cast(x: TensorType, *, dtype: DType) -> Typed:
+    require(DType.object not in (x.dtype, dtype), "is not defined on objects")
+    return TensorType(dtype, x.shape), {"dtype": dtype}
+
+
+def _relu(x: Term) -> Term:
+    return maximum(x, full(value=0, dtype=x.dtype, shape=()))
+
+
+relu = _declare("relu", 1, _NUMBERS, definition=_relu)
+
+
+@_defined
+def rsqrt(x: Term) -> Term:
+    return x.sqrt().reciprocal()
+
+
+@_defined
+def sigmoid(x: Term) -> Term:
+    return (1 + exp(-x)).reciprocal()
+
+
+@_defined
+def silu(x: Term) -> Term:
+    return x / (1 + exp(-x))
+
+
+@_defined
+def gelu(x: Term) -> Term:
+    return x * 0.5 * (1 + erf(x * math.sqrt(0.5)))
+
+
+@_defined
+def gelu_tanh(x: Term) -> Term:
+    return x * 0.5 * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))

@@ -1,0 +1,181 @@
+"""PyTorch's reductions, softmax and norms."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from eggfuse.egraph.operators import reductions as op
+from eggfuse.egraph.ops.promotion import is_kind, promoted, to
+from eggfuse.egraph.ops.shapes import coordinate, expand, reshape
+from eggfuse.egraph.term import Term
+from eggfuse.runtime import dims
+from eggfuse.runtime.dims import Dim
+from eggfuse.runtime.types import DType, Kind
+
+Axes = int | Sequence[int] | None
+
+
+def _axes(x: Term, dim: Axes) -> Any:
+    """No axes, in PyTorch, means all of them."""
+    if isinstance(dim, Term):
+        return dim
+    if x.is_pattern:
+        return (dim,) if isinstance(dim, int) else dim
+    if x.ndim == 0:
+        return ()
+    return (dim,) if isinstance(dim, int) else tuple(dim or range(x.ndim))
+
+
+def _reduce(x: Term, kind: str, dim: Axes, keepdim: bool) -> Term:
+    axes = _axes(x, dim)
+    return x if axes == () else op.reduce(x, kind=kind, axes=axes, keep=keepdim)
+
+
+def _count(x: Term, dim: Axes) -> Dim:
+    return 1 if x.is_pattern else dims.product(x.shape[axis] for axis in _axes(x, dim))
+
+
+def _accumulating(kind: str) -> Callable[..., Term]:
+    def function(x: Term, dim: Axes = None, keepdim: bool = False, *, dtype: Any = None) -> Term:
+        if dtype is None and not is_kind(Kind.FLOAT, x):
+            dtype = DType.int64
+        return promoted(lambda x: _reduce(x, kind, dim, keepdim), x, dtype=dtype)
+
+    return function
+
+
+def _extreme(kind: str, on_bool: str) -> Callable[..., Term]:
+    def function(x: Term, dim: Axes = None, keepdim: bool = False) -> Term:
+        chosen = on_bool if is_kind(Kind.BOOL, x) else kind
+        return promoted(lambda x: _reduce(x, chosen, dim, keepdim), x)
+
+    return function
+
+
+def _logical(kind: str) -> Callable[..., Term]:
+    def function(x: Term, dim: Axes = None, keepdim: bool = False) -> Term:
+        if x.is_pattern:
+            return _reduce(x, kind, dim, keepdim)
+        truth = to(x, DType.bool)
+        result = truth if dim in ([], ()) else _reduce(truth, kind, dim, keepdim)
+        return to(result, DType.uint8) if x.dtype is DType.uint8 else result
+
+    return function
+
+
+def _position_of(extreme: Callable[..., Term]) -> Callable[..., Term]:
+    def function(x: Term, dim: int | None = None, keepdim: bool = False) -> Term:
+        if dim is None or x.ndim == 0:
+            return reshape(function(reshape(x, -1), 0), (1,) * x.ndim * keepdim)
+        hit = x.eq(extreme(x, dim, True)) | x.isnan()
+        places = expand(coordinate(x.shape, dim), x.shape)
+        return amin(places.where_self(hit, x.shape[dim]), dim, keepdim)
+
+    return function
+
+
+sum, prod = _accumulating("sum"), _accumulating("prod")
+amax, amin = _extreme("max", "any"), _extreme("min", "all")
+any, all = _logical("any"), _logical("all")
+argmax, argmin = _position_of(amax), _position_of(amin)
+
+
+def mean(x: Term, dim: Axes = None, keepdim: bool = False, *, dtype: Any = None) -> Term:
+    return promoted(lambda x: sum(x, dim, keepdim) / _count(x, dim), x, dtype=dtype)
+
+
+def var(x: Term, dim: Axes = None, *, correction: Any = 1, keepdim: bool = False) -> Term:
+    def compute(x: Term) -> Term:
+        freedom = _count(x, dim) - (1 if correction is None else correction)
+        freedom = max(freedom, 0) if isinstance(freedom, float) else dims.maximum(freedom, 0)
+        return sum((x - mean(x, dim, True)).square(), dim, keepdim) / freedom
+
+    return promoted(compute, x)
+
+
+def std(x: Term, dim: Axes = None, *, correction: Any = 1, keepdim: bool = False) -> Term:
+    return promoted(lambda x: var(x, dim, correction=correction, keepdim=keepdim).sqrt(), x)
+
+
+def _along(compute: Callable[..., Term]) -> Callable[..., Term]:
+    def function(x: Term, dim: int, dtype: Any = None) -> Term:
+        if not x.is_pattern and x.ndim == 0:
+            return reshape(function(reshape(x, 1), 0, dtype), ())
+        return promoted(lambda x: compute(x, axis=dim), x, dtype=dtype)
+
+    return function
+
+
+softmax, log_softmax = _along(op.softmax), _along(op.log_softmax)
+
+
+def _affine(x: Term, weight: Term | None, bias: Term | None) -> Term:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def _per_channel(values: Term | None, x: Term) -> Term | None:
+    if values is None or x.is_pattern:
+        return values and reshape(values, -1)
+    return reshape(to(values, x.dtype), (-1, *[1] * (x.ndim - 2)))
+
+
+def _last_axes(shape: Any) -> tuple[int, ...]:
+    return tuple(range(-len(shape), 0)) if isinstance(shape, Sequence) else (-1,)
+
+
+def layer_norm(
+    x: Term,
+    normalized_shape: Sequence[Dim],
+    weight: Term | None = None,
+    bias: Term | None = None,
+    eps: float = 1e-5,
+) -> Term:
+    axes = _last_axes(normalized_shape)
+    return promoted(lambda x: _affine(op.normalize(x, axes=axes, eps=eps), weight, bias), x)
+
+
+def rms_norm(
+    x: Term, normalized_shape: Sequence[Dim], weight: Term | None = None, eps: float | None = None
+) -> Term:
+    def compute(x: Term) -> Term:
+        smallest = 2.0 ** (-52 if not x.is_pattern and x.dtype is DType.float64 else -23)
+        power = mean(x * x, _last_axes(normalized_shape), True)
+        return _affine(x * (power + (smallest if eps is None else eps)).rsqrt(), weight, None)
+
+    return promoted(compute, x)
+
+
+def group_norm(
+    x: Term,
+    num_groups: int,
+    weight: Term | None = None,
+    bias: Term | None = None,
+    eps: float = 1e-5,
+) -> Term:
+    def compute(x: Term) -> Term:
+        groups = reshape(x, (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
+        normal = reshape(op.normalize(groups, axes=range(2, groups.ndim), eps=eps), x.shape)
+        return _affine(normal, _per_channel(weight, x), _per_channel(bias, x))
+
+    return promoted(compute, x)
+
+
+def batch_norm(
+    x: Term,
+    running_mean: Term,
+    running_var: Term,
+    weight: Term | None = None,
+    bias: Term | None = None,
+    eps: float = 1e-5,
+) -> Term:
+    """With fixed statistics: one scale and one shift for each channel, as PyTorch computes it."""
+
+    def compute(x: Term) -> Term:
+        mean, variance = (
+            v if x.is_pattern else to(v, x.dtype) for v in (running_mean, running_var)
+        )
+        scale = _affine((variance + eps).rsqrt(), weight, None)
+        shift = -(mean * scale) if bias is None else bias - mean * scale
+        return _affine(x, _per_channel(scale, x), _per_channel(shift, x))
+
+    return promoted(compute, x)

@@ -1,0 +1,79 @@
+"""The Plan: which kernels run, in what order, on which stored tensors."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from eggfuse.egraph.alternatives import ROW_MAJOR, Layout
+from eggfuse.egraph.graph import Graph, Origin
+from eggfuse.egraph.operators import sources
+from eggfuse.egraph.term import Role, Term, spell, subterms
+from eggfuse.runtime.types import TensorType
+
+
+class Kernel(NamedTuple):
+    """Fused operators over numbered parameters. Repeated layers have equal kernels."""
+
+    body: Term
+    parameters: tuple[Term, ...]
+    layouts: tuple[Layout, ...]  # of the parameters
+    layout: Layout  # of the result
+
+    @property
+    def is_fallback(self) -> bool:
+        return self.body.op.role is Role.OPAQUE
+
+    @property
+    def operators(self) -> tuple[str, ...]:
+        return tuple(term.op.name for term in subterms([self.body]) if term.operands)
+
+    def __str__(self) -> str:
+        pairs = zip(self.parameters, self.layouts, strict=True)
+        parameters = ", ".join(f"{each}: {each.type} {layout}" for each, layout in pairs)
+        return f"({parameters}) -> {self.body.type} {self.layout} = {spell(self.body)}"
+
+
+def parameter(place: int, type: TensorType, constant: bool) -> Term:
+    source, letter = (sources.weight, "w") if constant else (sources.input_, "x")
+    return source(name=f"{letter}{place}", dtype=type.dtype, shape=type.shape)
+
+
+def copy_kernel(type: TensorType, source: Layout = ROW_MAJOR, result: Layout = ROW_MAJOR) -> Kernel:
+    x = parameter(0, type, constant=False)
+    return Kernel(x, (x,), (source,), result)
+
+
+class CostModel(Protocol):
+    def price(self, kernel: Kernel) -> float:
+        """The kernel's predicted seconds, or infinity if the target cannot run it."""
+
+
+class Stored(NamedTuple):
+    """A tensor in memory. `term` is its value; if `constant`, it is made ahead of the call."""
+
+    term: Term
+    layout: Layout = ROW_MAJOR
+    constant: bool = False
+
+
+@dataclass(frozen=True)
+class Step:
+    kernel: Kernel
+    operands: tuple[Stored, ...]
+    result: Stored
+    seconds: float
+    rules: tuple[str, ...]  # those that this kernel rests on
+    origins: tuple[Origin, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    graph: Graph
+    steps: tuple[Step, ...]
+    stored: dict[Term, Stored]  # where each of the graph's inputs and roots is, row-major
+
+    @property
+    def seconds(self) -> float:
+        return sum(step.seconds for step in self.steps)
+
+    def __str__(self) -> str:
+        return "\n".join(f"{step.seconds * 1e6:9.1f} us  {step.kernel}" for step in self.steps)

@@ -1,0 +1,212 @@
+"""Chooses a product's register tile, cache blocks and feeds, by what each is predicted to cost."""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+from eggfuse.lower.kernels import tiles
+from eggfuse.lower.kernels.addresses import Access, Nest
+from eggfuse.lower.kernels.formula import Read
+from eggfuse.lower.kernels.products import Feed, Product
+from eggfuse.lower.kernels.schedule import Setting, overlapped
+from eggfuse.lower.kernels.tiles import Tile
+from eggfuse.runtime import dims
+
+_TILES_TRIED = 2
+_MOST_ROW_POINTERS = 8
+_TILE_CYCLES = 20  # to start a tile, and to leave its loop
+_TASKS_A_THREAD = (1, 2, 4, 8, 16)
+
+
+@dataclass(frozen=True)
+class Blocking:
+    cycles: float
+    tile: Tile
+    left: Feed
+    right: Feed
+    tiles_down: int  # a task's block, in tiles
+    tiles_across: int
+    passes: int  # the outermost steps are cut into this many equal parts
+
+
+def best(product: Product, setting: Setting) -> Blocking:
+    model = _Model(product, setting)
+    pointers = isinstance(product.left, Read) and (product.left.guards or not model.rows_are_even)
+    most_rows = _MOST_ROW_POINTERS if pointers else tiles.MOST_ROWS
+    options = tiles.tiles_for(
+        setting.machine, model.m, math.ceil(model.n / product.lanes), most_rows
+    )
+    found = [
+        model.blocking(step_cycles, tile, left, right)
+        for step_cycles, tile in options[:_TILES_TRIED]
+        for left, right in itertools.product(product.left_feeds(), product.right_feeds())
+    ]
+    return min(found, key=lambda each: each.cycles)
+
+
+class _Model:
+    def __init__(self, product: Product, setting: Setting) -> None:
+        self.product, self.setting = product, setting
+        effort, lanes, formula = product.effort, product.lanes, product.addresses.formula
+        batch, rows, columns, steps = product.batch, product.rows, product.columns, product.steps
+        self.batches, self.m, self.n, self.k = (
+            batch.size,
+            rows.size,
+            columns.size,
+            product.depth.size,
+        )
+        self.element = product.sum.dtype.size
+        self.rows_are_even = (
+            not isinstance(product.left, Read)
+            or not rows
+            or (
+                product.addresses.access(
+                    product.addresses.of(product.left).address, rows, rows.size
+                )
+                is not Access.SCATTERED
+            )
+        )
+
+        def vectors(nest: Nest) -> float:
+            return math.ceil(nest.size / lanes) / nest.size
+
+        self.epilogue = effort.cycles(
+            formula.root, (batch, rows, columns), columns, lanes, [product.sum]
+        )
+        storing = effort.moving(product.addresses.result, columns, lanes) + 0.5
+        self.epilogue += self.batches * self.m * self.n * vectors(columns) * storing
+        self.left_packing = effort.cycles(
+            product.left, (batch, rows, *steps), steps[-1] or None, lanes
+        )
+        self.left_packing += (
+            self.batches * self.m * self.k * (vectors(steps[-1]) + 4 / steps[-1].size)
+        )
+        elements = self.batches * self.k * self.n
+        self.right_reading = effort.cycles(product.right, (batch, *steps, columns), columns, lanes)
+        self.right_packing = self.right_reading + elements * vectors(columns)
+        if product.right_transposes():
+            self.right_packing = effort.cycles(
+                product.right, (batch, columns, *steps), steps[-1], lanes
+            )
+            self.right_packing += tiles.transposing_cycles(elements, lanes)
+        self.left_bytes = effort.bytes_read(formula.below(product.left))
+        self.right_bytes = effort.bytes_read(formula.below(product.right))
+        inside = set(formula.below(product.sum))
+        others = effort.bytes_read([node for node in formula.nodes if node not in inside])
+        self.other_traffic = setting.traffic(
+            others[0] + self.batches * self.m * self.n * formula.root.dtype.size, others[1]
+        )
+
+    def blocking(self, step_cycles: float, tile: Tile, left: Feed, right: Feed) -> Blocking:
+        product, machine = self.product, self.setting.machine
+        down, across = (
+            math.ceil(self.m / tile.rows),
+            math.ceil(self.n / (tile.vectors * product.lanes)),
+        )
+        passes = self._passes(tile)
+        guarded = (
+            left is Feed.DIRECT and isinstance(product.left, Read) and bool(product.left.guards)
+        )
+        entries = self.k / product.steps[-1].size
+        each = (
+            _TILE_CYCLES * passes
+            + entries * (3 + 2 * tile.rows * guarded)
+            + 2 * tile.rows * (not self.rows_are_even)
+        )
+        each += 2 * tile.rows * tile.vectors * (passes - 1)
+        arithmetic = self.batches * (step_cycles * self.k + down * across * each) + self.epilogue
+        if left is Feed.DIRECT and dims.example(product.left_stride() or 0) * self.element >= 64:
+            arithmetic += self.batches * down * across * self.k  # a new cache line at every step
+        if right is Feed.DIRECT:
+            plain = self.batches * self.k * math.ceil(self.n / product.lanes) / machine.rates.loads
+            arithmetic += down * (max(self.right_reading - plain, 0) + plain / 4 * (across > 1))
+        options = [
+            (
+                self._cycles(arithmetic, tile, left, right, down, across, tall, wide, passes),
+                tall,
+                wide,
+            )
+            for tall, wide in self._blocks(tile, down, across)
+        ]
+        cycles, tall, wide = min(options)
+        return Blocking(cycles, tile, left, right, tall, wide, passes)
+
+    def _passes(self, tile: Tile) -> int:
+        """A panel of the right factor must stay in L2 while the rows stream past it."""
+        outermost = self.product.steps[0].extent
+        panel = self.k * tile.vectors * self.product.lanes * self.element
+        wanted = math.ceil(panel / (self.setting.machine.l2_bytes / 4))
+        if wanted == 1 or not isinstance(outermost, int):
+            return 1
+        return next(
+            (n for n in range(wanted, min(4 * wanted, outermost) + 1) if outermost % n == 0), 1
+        )
+
+    def _blocks(self, tile: Tile, down: int, across: int) -> set[tuple[int, int]]:
+        threads = self.setting.threads
+        row_bytes = max(sum(self.left_bytes) / self.batches / self.m, 1)
+        cached = max(int(self.setting.machine.l2_bytes / 2 / row_bytes / tile.rows), 1)
+        counts = [1, *(threads * each for each in _TASKS_A_THREAD)]
+        heights = {math.ceil(down / count) for count in counts}
+        heights.add(math.ceil(down / math.ceil(down / cached)))
+        heights.add(math.ceil(down / (math.ceil(down / cached / threads) * threads)))
+        return {(tall, math.ceil(across / count)) for tall in heights for count in counts}
+
+    def _cycles(
+        self,
+        arithmetic: float,
+        tile: Tile,
+        left: Feed,
+        right: Feed,
+        down: int,
+        across: int,
+        tall: int,
+        wide: int,
+        passes: int,
+    ) -> float:
+        setting, machine = self.setting, self.setting.machine
+        row_blocks, column_blocks = math.ceil(down / tall), math.ceil(across / wide)
+        tasks = self.batches * row_blocks * column_blocks
+        # Threads take consecutive tasks, so they share out batches, then rows, then columns.
+        sharing_rows = min(math.ceil(setting.threads / (self.batches * row_blocks)), column_blocks)
+        sharing_columns = min(math.ceil(setting.threads / self.batches), row_blocks)
+        block = sum(self.left_bytes) / self.batches * tall / down
+        if left is Feed.SCRATCH:
+            arithmetic += self.left_packing * column_blocks
+            block = tall * tile.rows * self.k * self.element
+        if right is Feed.SCRATCH:
+            arithmetic += self.right_packing * row_blocks
+        left_reads = sharing_rows if block <= machine.l2_bytes * 0.6 else across
+        if left_reads == across and block / passes <= machine.l2_bytes * 0.6:
+            left_reads = column_blocks
+        right_fits = sum(self.right_bytes) / self.batches <= machine.l2_bytes / 2
+        right_reads = sharing_columns if right_fits else row_blocks
+        traffic = self.other_traffic
+        for (activations, weights), reads in (
+            (self.left_bytes, left_reads),
+            (self.right_bytes, right_reads),
+        ):
+            traffic += setting.traffic(activations, weights)
+            traffic += (
+                (reads - 1)
+                * (activations + weights)
+                / min(setting.bandwidth(activations + weights), machine.rates.l3)
+            )
+        # Each block starts on a panel that is not yet in L1.
+        arithmetic += row_blocks * sum(self.right_bytes) / machine.rates.l2 / 8
+        if tall * tile.rows * self.n * self.element > machine.l2_bytes / 2:
+            traffic += self.other_traffic / 2  # the result is written a few columns at a time
+        work = overlapped(arithmetic, traffic)
+        if tasks == 1:
+            return setting.elapsed(work, 1)
+        shares = self._largest_share(down, across, tall, wide, tasks)
+        # Small tasks let a thread that falls behind be helped.
+        return setting.elapsed(0, tasks) + work * (shares + 0.1 / tasks * (setting.threads > 1))
+
+    def _largest_share(self, down: int, across: int, tall: int, wide: int, tasks: int) -> float:
+        largest_task = tall * wide / (down * across * self.batches)
+        threads = self.setting.threads
+        return min(
+            math.ceil(tasks / threads) * largest_task,
+            1 / threads + largest_task * (1 - 1 / threads),
+        )

@@ -1,0 +1,286 @@
+"""The contraction kernel: register tiles over cache blocks, with any prologue and epilogue.
+
+A task is a block of tiles. It takes one panel of columns at a time, and runs down the rows.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from eggfuse.egraph.operators import indexing
+from eggfuse.extract.plan import Kernel
+from eggfuse.lower.builder import lane
+from eggfuse.lower.ir import Value
+from eggfuse.lower.kernels import blocking, products, tiles, vectors
+from eggfuse.lower.kernels.blocking import Blocking
+from eggfuse.lower.kernels.evaluator import Evaluator, Point
+from eggfuse.lower.kernels.formula import Apply, Read, Reduce
+from eggfuse.lower.kernels.products import Feed, Product
+from eggfuse.lower.kernels.schedule import Schedule, Setting
+from eggfuse.lower.kernels.signature import Signature
+from eggfuse.lower.primitives import primitive
+from eggfuse.runtime import dims
+from eggfuse.runtime.abi import CACHE_LINE
+from eggfuse.runtime.dims import Dim
+
+_UNROLLED_EPILOGUE_CYCLES = 6
+_INTO_L2 = 2
+
+
+def propose(kernel: Kernel, setting: Setting) -> Schedule | None:
+    product = products.find(kernel, setting)
+    if product is None:
+        return None
+    blocks = blocking.best(product, setting)
+    height, width = blocks.tile.rows, blocks.tile.vectors * product.lanes
+    grid = (
+        product.batch.extent,
+        dims.ceildiv(product.rows.extent, height * blocks.tiles_down),
+        dims.ceildiv(product.columns.extent, width * blocks.tiles_across),
+    )
+    method = (
+        f"{height}x{width} tiles in {height * blocks.tiles_down}x{width * blocks.tiles_across}"
+        f"x{product.depth.size // blocks.passes} blocks, rows {blocks.left.value}, columns {blocks.right.value}"
+    )
+
+    def emit(signature: Signature) -> None:
+        _Writer(signature, product, blocks, *dims.unflatten(signature.task, grid)).task()
+
+    return Schedule(blocks.cycles, method, dims.product(grid), emit)
+
+
+class _Writer:
+    def __init__(
+        self,
+        signature: Signature,
+        product: Product,
+        blocks: Blocking,
+        batch: Dim,
+        row_block: Dim,
+        column_block: Dim,
+    ) -> None:
+        self.b, self.evaluator = signature.builder, Evaluator(signature, product.effort)
+        self.product, self.blocks, self.dtype = product, blocks, product.sum.dtype
+        self.height, self.width = blocks.tile.rows, blocks.tile.vectors * product.lanes
+        self.batch, self.point = batch, product.batch.at(batch)
+        self.first_tile, self.first_panel = (
+            row_block * blocks.tiles_down,
+            column_block * blocks.tiles_across,
+        )
+        self.depth = product.depth.extent // blocks.passes
+        self.counts = [nest.extent for nest in product.steps]
+        self.counts[0] //= blocks.passes
+        # Rows of a power of two would share cache sets.
+        self.pitch = self.depth + CACHE_LINE // self.dtype.size
+        block_rows = self.height * blocks.tiles_down
+        if blocks.left is Feed.SCRATCH:
+            self.lefts = signature.scratch(self.dtype, block_rows * self.pitch)
+        if blocks.left is Feed.AHEAD:
+            self.lefts = signature.operand(product.weight_matrix(product.left, product.rows).mT)
+        if blocks.right is Feed.SCRATCH:
+            self.rights = signature.scratch(self.dtype, self.depth * self.width)
+        if blocks.right is Feed.AHEAD:
+            matrix = product.weight_matrix(product.right, product.columns)
+            if spare := dims.example(-product.columns.extent % self.width):
+                matrix = indexing.pad(matrix, padding=((0, spare),))
+            self.rights = signature.operand(
+                matrix.reshape((*matrix.shape[:2], -1, self.width)).transpose(1, 2)
+            )
+        if blocks.passes > 1:
+            self.partial = signature.scratch(
+                self.dtype, block_rows * self.width * blocks.tiles_across
+            )
+
+    def task(self) -> None:
+        b, product, blocks = self.b, self.product, self.blocks
+        for part in b.range(blocks.passes):
+            if blocks.left is Feed.SCRATCH:
+                self._pack_left(part)
+            for panel, columns in tiles.cut(
+                b, product.columns.extent, self.width, self.first_panel, blocks.tiles_across
+            ):
+                if blocks.right is Feed.SCRATCH:
+                    self._pack_right(part, panel, columns)
+                for tile, rows in tiles.cut(
+                    b, product.rows.extent, self.height, self.first_tile, blocks.tiles_down
+                ):
+                    self._tile(part, tile, rows, panel, columns)
+
+    def _outer_steps(self, part: Dim) -> Iterator[tuple[Dim, Callable[[Dim], Point]]]:
+        """Opens all loops of a pass but the innermost. Yields the step reached, and its points."""
+        nests, counts = self.product.steps, self.counts
+
+        def opened(counters: tuple[Dim, ...]) -> Iterator[tuple[Dim, ...]]:
+            if len(counters) == len(nests) - 1:
+                yield counters
+                return
+            for counter in self.b.range(counts[len(counters)]):
+                yield from opened((*counters, counter))
+
+        for outer in opened(()):
+
+            def point(inner: Dim, outer: tuple[Dim, ...] = outer) -> Point:
+                first, *rest = (*outer, inner)
+                pairs = zip(nests, (first + part * counts[0], *rest), strict=True)
+                return {
+                    **self.point,
+                    **{v: at for nest, flat in pairs for v, at in nest.at(flat).items()},
+                }
+
+            yield dims.flatten((*outer, 0), counts), point
+
+    def _pack_left(self, part: Dim) -> None:
+        b, product = self.b, self.product
+        first, extent = self.first_tile * self.height, product.rows.extent
+        with b.loop(
+            first, dims.minimum(first + self.height * self.blocks.tiles_down, extent), extent - 1
+        ) as row:
+            for done, point in self._outer_steps(part):
+                for step in vectors.sweep(b, self.counts[-1], [product.lanes]):
+                    value = self.evaluator.value(
+                        product.left, {**point(step), **product.rows.at(row)}
+                    )
+                    b.store(self.lefts, (row - first) * self.pitch + done + step, value)
+
+    def _pack_right(self, part: Dim, panel: Dim, columns: Dim) -> None:
+        b, product = self.b, self.product
+        for done, point in self._outer_steps(part):
+
+            def element(step: Dim, column: Dim, point: Callable[[Dim], Point] = point) -> Value:
+                at = product.columns.at(panel * self.width + column)
+                return self.evaluator.value(product.right, {**point(step), **at})
+
+            start = b.offset(self.rights, done * self.width)
+            if columns != self.width:  # stale lanes could be subnormal, and so slow
+                for at in vectors.sweep(b, self.counts[-1] * self.width, [product.lanes]):
+                    b.store(start, at, b.constant(0, self.dtype))
+            tiles.pack_panel(
+                b,
+                start,
+                self.width,
+                self.counts[-1],
+                columns,
+                element,
+                product.lanes,
+                product.right_transposes(),
+            )
+
+    def _tile(self, part: Dim, tile: Dim, rows: Dim, panel: Dim, columns: Dim) -> None:
+        b, product, blocks = self.b, self.product, self.blocks
+        # When the count of rows is not known, the last one is computed again in the spare places.
+        height = rows if isinstance(rows, int) else self.height
+        places = [tile * self.height + dims.minimum(row, rows - 1) for row in range(height)]
+        lanes = tiles.widths(columns if isinstance(columns, int) else self.width, product.lanes)
+        if blocks.right is not Feed.DIRECT:
+            lanes = [product.lanes] * len(lanes)
+        sums = tiles.multiply(
+            b, self.dtype, height, lanes, self._factors(part, tile, places, panel, lanes)
+        )
+        if blocks.passes == 1:
+            self._finish(sums, tile, rows, panel, columns)
+            return
+        slot = (panel - self.first_panel) * blocks.tiles_down + tile - self.first_tile
+        kept = b.offset(self.partial, slot * self.height * self.width)
+        for _ in b.only_if(b.holds(-part)):
+            self._spill(kept, sums)
+        for _ in b.only_if(b.holds(part - 1)):
+            sums = [
+                [
+                    b.op("add", each, b.load(kept, self._in_tile(row, at, each)))
+                    for at, each in enumerate(line)
+                ]
+                for row, line in enumerate(sums)
+            ]
+            for _ in b.only_if(b.holds(blocks.passes - 2 - part)):
+                self._spill(kept, sums)
+            for _ in b.only_if(b.holds(part + 1 - blocks.passes)):
+                self._finish(sums, tile, rows, panel, columns)
+
+    def _in_tile(self, row: int, vector: int, value: Value) -> Dim:
+        return row * self.width + vector * self.product.lanes + lane(value.lanes)
+
+    def _spill(self, memory: Value, sums: Sequence[Sequence[Value]]) -> None:
+        for row, line in enumerate(sums):
+            for vector, value in enumerate(line):
+                self.b.store(memory, self._in_tile(row, vector, value), value)
+
+    def _factors(
+        self, part: Dim, tile: Dim, rows: Sequence[Dim], panel: Dim, lanes: Sequence[int]
+    ) -> Iterator[tiles.Factors]:
+        b, product, feed = self.b, self.product, self.blocks.right
+        offsets = [vector * product.lanes + lane(width) for vector, width in enumerate(lanes)]
+        stride = product.left_stride() if self.blocks.left is Feed.DIRECT else 1
+        assert stride is not None
+        if feed is Feed.AHEAD:
+            panels = dims.ceildiv(product.columns.extent, self.width)
+            start = (
+                (self.batch * panels + panel) * product.depth.extent + part * self.depth
+            ) * self.width
+        for done, point in self._outer_steps(part):
+            pointers = [self._row_pointer(row, part, done, point(0)) for row in rows]
+            for step, leads in tiles.unrolled(b, self.counts[-1]):
+                if feed is Feed.DIRECT:
+                    places = [product.columns.at(panel * self.width + at) for at in offsets]
+                    columns = [
+                        self.evaluator.value(product.right, {**point(step), **at}) for at in places
+                    ]
+                else:
+                    here = b.offset(self.rights, start) if feed is Feed.AHEAD else self.rights
+                    columns = [b.load(here, (done + step) * self.width + at) for at in offsets]
+                    if feed is Feed.AHEAD and leads:
+                        self._prefetch(here, tile - self.first_tile, done + step, leads)
+                yield (
+                    (lambda row, at=step * stride, pointers=pointers: b.load(pointers[row], at)),
+                    columns,
+                )  # type: ignore[misc]
+
+    def _prefetch(self, panel: Value, tile: Dim, step: Dim, steps: int) -> None:
+        """The block's tiles share out fetching the next panel, so memory works while they do."""
+        share = math.ceil(self.width / self.blocks.tiles_down)
+        ahead = self.product.depth.extent * self.width + (tile * self.depth + step) * share
+        for line in range(0, steps * share, CACHE_LINE // self.dtype.size):
+            self.b.effect("prefetch", self.b.offset(panel, ahead + line), detail=_INTO_L2)
+
+    def _row_pointer(self, row: Dim, part: Dim, done: Dim, point: Point) -> Value:
+        b, product, evaluator = self.b, self.product, self.evaluator
+        if self.blocks.left is Feed.SCRATCH:
+            return b.offset(self.lefts, (row - self.first_tile * self.height) * self.pitch + done)
+        if self.blocks.left is Feed.AHEAD:
+            start = (self.batch * product.rows.extent + row) * product.depth.extent
+            return b.offset(self.lefts, start + part * self.depth + done)
+        assert isinstance(product.left, Read)
+        point = {**point, **product.rows.at(row)}
+        recipe, address = product.addresses.of(product.left)
+        pointer = b.offset(evaluator.signature.operand(recipe), evaluator.index(address, point))
+        inside = evaluator.condition(product.left.guards, point)
+        if inside.literal:
+            return pointer
+        padding = b.zeros(
+            self.dtype, dims.example((product.left_stride() or 0) * self.counts[-1]) + 1
+        )
+        return b.pure("select", pointer.type, inside, pointer, padding)
+
+    def _finish(
+        self, sums: Sequence[Sequence[Value]], tile: Dim, rows: Dim, panel: Dim, columns: Dim
+    ) -> None:
+        """The epilogue. A long one loops over the rows, to keep the code small."""
+        b, product, evaluator = self.b, self.product, self.evaluator
+        formula = product.addresses.formula
+        inside = set(formula.below(product.sum))
+        cycles = sum(
+            math.inf
+            if isinstance(node, Reduce)
+            else primitive(node.op, node.operands[-1].dtype).cycles
+            for node in formula.nodes
+            if node not in inside and isinstance(node, Apply | Reduce)
+        )
+        spilled = b.local(self.dtype, self.height * self.width)
+        self._spill(spilled, sums)
+        for row in b.range(rows, unrolled=cycles <= _UNROLLED_EPILOGUE_CYCLES):
+            for column in vectors.sweep(b, columns, [product.lanes], unrolled=True):
+                point = {
+                    **self.point,
+                    **product.rows.at(tile * self.height + row),
+                    **product.columns.at(panel * self.width + column),
+                }
+                evaluator.assume(product.sum, point, b.load(spilled, row * self.width + column))
+                evaluator.store(evaluator.value(formula.root, point), point)

@@ -1,0 +1,161 @@
+"""Estimates the cycles and bytes that a formula takes under a loop order."""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from eggfuse.egraph.operators import elementwise
+from eggfuse.lower.kernels.addresses import Access, Addresses, Nest
+from eggfuse.lower.kernels.formula import Apply, Choice, Node, Position, Read, Reduce
+from eggfuse.lower.machine import Machine
+from eggfuse.lower.primitives import primitive
+from eggfuse.runtime import dims
+from eggfuse.runtime.dims import Dim, Symbol
+
+_CYCLES_A_LANE = {Access.STRIDED: 1.25, Access.SCATTERED: 3.0}
+_FOLDING_LANES = 12  # cycles to reduce a vector to a scalar
+_LOOP = 1.5
+
+
+class ReductionLoops(NamedTuple):
+    nests: tuple[Nest, ...]
+    across: bool  # whether the innermost runs along the lanes of a vector, which is then folded
+
+
+class Effort:
+    """Also decides how each reduction loops, so that the code is what was priced."""
+
+    def __init__(self, addresses: Addresses, machine: Machine) -> None:
+        self.addresses, self.machine = addresses, machine
+        self.formula = addresses.formula
+        self._plans: dict[tuple[Reduce, bool], ReductionLoops] = {}
+
+    def cycles(
+        self,
+        root: Node,
+        nests: Sequence[Nest],
+        vector: Nest | None,
+        lanes: int,
+        given: Collection[Node] = (),
+    ) -> float:
+        """To compute `root` at every point of `nests`, each node in the outermost loop it can be."""
+        return self._cycles(root, tuple(nests), vector, lanes, set(given))
+
+    def moving(self, index: Dim, vector: Nest | None, lanes: int) -> float:
+        """Cycles for one load or store at `index`."""
+        access = self.addresses.access(index, vector, lanes) if vector else Access.SAME
+        if vector is None or access not in _CYCLES_A_LANE:
+            return 1 / self.machine.rates.loads
+        return _CYCLES_A_LANE[access] * min(lanes, vector.size)
+
+    def bytes_read(self, nodes: Sequence[Node]) -> tuple[float, float]:
+        """Of activations and of weights, counting each element once."""
+        touched: dict[object, float] = {}
+        for node in nodes:
+            if isinstance(node, Read):
+                x = node.parameter
+                size = touched.get(x, 0) + Nest(node.free).size * x.dtype.size
+                touched[x] = min(size, dims.example(x.type.bytes))
+        weights = sum(size for x, size in touched.items() if x.is_constant)  # type: ignore[attr-defined]
+        return sum(touched.values()) - weights, weights
+
+    def reduction(self, node: Reduce, is_vector: bool) -> ReductionLoops:
+        if (node, is_vector) not in self._plans:
+            inside = self.formula.below(node.operands[0])
+            order = self.addresses.innermost_first(node.variables, inside)[::-1]
+            nests = tuple(self.addresses.merged(order, inside))
+            across = False
+            if nests and not is_vector:
+                lanes = self.machine.lanes(node.dtype)
+                folded = self.cycles(node.operands[0], nests, nests[-1], lanes) + _FOLDING_LANES
+                across = (
+                    folded < self.cycles(node.operands[0], nests, None, 1) + 2 * Nest(order).size
+                )
+            self._plans[node, is_vector] = ReductionLoops(nests, across)
+        return self._plans[node, is_vector]
+
+    def _cycles(
+        self, root: Node, nests: tuple[Nest, ...], vector: Nest | None, lanes: int, seen: set[Node]
+    ) -> float:
+        depths = {variable: depth for depth, nest in enumerate(nests, 1) for variable in nest}
+        trips = [1.0]
+        for nest in nests:
+            trips.append(
+                trips[-1] * (math.ceil(nest.size / lanes) if nest == vector else nest.size)
+            )
+        total, pending = 0.0, [root]
+        while pending:
+            node = pending.pop()
+            if node in seen:
+                continue
+            seen.add(node)
+            depth = max([depths.get(variable, 0) for variable in node.free], default=0)
+            along = vector if vector and any(variable in node.free for variable in vector) else None
+            if isinstance(node, Reduce):
+                total += self._reducing(
+                    node, nests[:depth], trips[depth], along, vector, lanes, seen
+                )
+            else:
+                total += trips[depth] * self._step(node, along, lanes)
+                pending += self.formula.children(node)
+        return total
+
+    def _reducing(
+        self,
+        node: Reduce,
+        outer: tuple[Nest, ...],
+        trips: float,
+        along: Nest | None,
+        vector: Nest | None,
+        lanes: int,
+        seen: set[Node],
+    ) -> float:
+        nests, across = self.reduction(node, along is not None)
+        steps = float(Nest(node.variables).size)
+        if across:
+            vector, lanes = nests[-1], self.machine.lanes(node.dtype)
+            steps *= math.ceil(vector.size / lanes) / vector.size
+        body = node.operands[0]
+        fused = node.kind == "sum" and isinstance(body, Apply) and body.op is elementwise.mul
+        # One scalar accumulator waits on itself; vectors use several.
+        each = (0.25 if fused else 0.75) if along or across else self.machine.rates.latency / 2
+        own = trips * (steps * each + _LOOP + _FOLDING_LANES * across)
+        return own + self._cycles(body, outer + nests, vector, lanes, seen)
+
+    def _step(self, node: Node, along: Nest | None, lanes: int) -> float:
+        if isinstance(node, Read):
+            cycles = self.moving(self.addresses.of(node).address, along, lanes)
+            return cycles * self._share(node) + sum(
+                self._testing(g, along, lanes) for g in node.guards
+            )
+        if isinstance(node, Apply):
+            if node.op is elementwise.cast:
+                return 1
+            _, cycles, by_lane = primitive(node.op, node.operands[-1].dtype)
+            width = min(lanes, along.size) if along else 1
+            return cycles * (
+                width if by_lane else max(1, width / self.machine.lanes(node.operands[-1].dtype))
+            )
+        if isinstance(node, Choice):
+            return sum(self._testing(guard, along, lanes) for guard in node.guards)
+        return 1 if isinstance(node, Position) and node.free else 0
+
+    def _testing(self, guard: Dim, along: Nest | None, lanes: int) -> float:
+        """Loops are cut where a guard changes, so few are tested, unless they differ by lane."""
+        if len(dims.symbols(guard)) == 1:
+            return 0.05
+        return (
+            0.1
+            if along is None or self.addresses.access(guard, along, lanes) is Access.SAME
+            else 0.5
+        )
+
+    def _share(self, read: Read) -> float:
+        """The part of the loop in which a piece of a concatenation is read."""
+        spans: dict[Symbol, float] = {}
+        for guard in read.guards:
+            low, high = dims.interval(guard)
+            if len(dims.symbols(guard)) == 1 and math.isfinite(high - low):
+                (variable,) = dims.symbols(guard)
+                spans[variable] = spans.get(variable, 1) + low / (high - low + 1)
+        return math.prod(max(span, 0.01) for span in spans.values())

@@ -1,0 +1,152 @@
+"""The register tile that contractions and attention share, and how it is fed."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from eggfuse.lower.builder import Builder, lane
+from eggfuse.lower.ir import Value
+from eggfuse.lower.kernels import vectors
+from eggfuse.lower.machine import Machine
+from eggfuse.runtime import dims
+from eggfuse.runtime.dims import Dim
+from eggfuse.runtime.types import DType
+
+MOST_ROWS = 12
+_MOST_VECTORS = 8
+_UNROLLED_STEPS = 4
+_FULLY_UNROLLED_STEPS = 7
+
+# One step of the sum: the scalar for each row, and the vectors that they all multiply.
+Factors = tuple[Callable[[int], Value], Sequence[Value]]
+
+
+class Tile(NamedTuple):
+    rows: int
+    vectors: int
+
+    def step_cycles(self, machine: Machine) -> float:
+        rates = machine.rates
+        return max(
+            self.rows * self.vectors / rates.multiply_adds,
+            (self.rows + self.vectors) / rates.loads,
+            rates.latency,
+        )
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def tiles_for(
+    machine: Machine, rows: int, vectors: int, most_rows: int = MOST_ROWS
+) -> list[tuple[float, Tile]]:
+    """Tiles that fit the registers, each with its cycles for one step over the whole, best first."""
+    found = []
+    for width in range(1, min(vectors, _MOST_VECTORS) + 1):
+        # The vectors and one broadcast scalar need registers too; a single row keeps no vectors.
+        fitting = (machine.registers - width - 1) // width if rows > 1 else 1
+        tallest = min(rows, most_rows, fitting)
+        for height in range(max(tallest - 2, 1), tallest + 1):
+            cycles = sum(
+                down * across * Tile(tall, wide).step_cycles(machine)
+                for down, tall in _cover(rows, height)
+                for across, wide in _cover(vectors, width)
+            )
+            # Between equals, fewer loads leave more room for everything else.
+            found.append(
+                (cycles * (1 + (height + width) / (height * width) / 16), Tile(height, width))
+            )
+    return sorted(found)
+
+
+def _cover(extent: int, size: int) -> list[tuple[int, int]]:
+    return [(extent // size, size)] + [(1, extent % size)] * (extent % size > 0)
+
+
+def widths(columns: int, lanes: int) -> list[int]:
+    return [min(lanes, columns - start) for start in range(0, columns, lanes)]
+
+
+def multiply(
+    b: Builder, dtype: DType, rows: int, lanes: Sequence[int], steps: Iterable[Factors]
+) -> list[list[Value]]:
+    """Sums outer products in registers. `steps` opens the loops, and yields inside them."""
+    sums = [[b.variable(b.constant(0, dtype, width)) for width in lanes] for _ in range(rows)]
+    for scalar_of, columns in steps:
+        for row, totals in enumerate(sums):
+            scalar = scalar_of(row)
+            for column, total in zip(columns, totals, strict=True):
+                if dtype.is_float:
+                    total.set(b.op("fmuladd", scalar, column, total.get()))
+                else:
+                    total.set(b.op("add", b.op("mul", scalar, column), total.get()))
+    return [[total.get() for total in totals] for totals in sums]
+
+
+def unrolled(b: Builder, count: Dim) -> Iterator[tuple[Dim, int]]:
+    """Loops over `count` steps, a few at a time. Yields each, and how many it leads (or 0)."""
+    if isinstance(count, int) and count <= _FULLY_UNROLLED_STEPS:
+        group = count
+    else:
+        group = _UNROLLED_STEPS if count % _UNROLLED_STEPS == 0 or count % 3 != 0 else 3
+    for run in vectors.runs(count, [group]):
+        for counter in b.range(run.count):
+            for within in range(run.lanes):
+                yield run.start + counter * run.lanes + within, 0 if within else run.lanes
+
+
+def pack_panel(
+    b: Builder,
+    panel: Value,
+    pitch: int,
+    steps: Dim,
+    columns: Dim,
+    element: Callable[[Dim, Dim], Value],
+    lanes: int,
+    transposing: bool,
+) -> None:
+    """Sets `panel[step * pitch + column]` to `element(step, column)`.
+
+    If `transposing`, elements are read in vectors along the steps, and turned in registers.
+    """
+    for run in vectors.runs(columns, [lanes]) if transposing else ():
+        for counter in b.range(run.count):
+            first = run.start + counter * run.lanes
+            for along in vectors.runs(steps, [lanes]):
+                for block in b.range(along.count):
+                    top = along.start + block * along.lanes
+                    if along.lanes < lanes:
+                        for step in b.range(along.lanes):
+                            b.store(
+                                panel,
+                                (top + step) * pitch + run.at(counter),
+                                element(top + step, run.at(counter)),
+                            )
+                        continue
+                    square = [
+                        b.splat(element(top + lane(lanes), first + min(at, run.lanes - 1)), lanes)
+                        for at in range(lanes)
+                    ]
+                    for step, turned in enumerate(vectors.transpose(b, square)):
+                        b.store(
+                            panel,
+                            (top + step) * pitch + run.at(counter),
+                            b.shuffle(turned, turned, range(run.lanes)),
+                        )
+    for step in () if transposing else b.range(steps):
+        for column in vectors.sweep(b, columns, [lanes], unrolled=True):
+            b.store(panel, step * pitch + column, element(step, column))
+
+
+def transposing_cycles(elements: float, lanes: int) -> float:
+    return elements / lanes * (math.log2(lanes) + 1) * 0.75
+
+
+def cut(b: Builder, extent: Dim, size: int, first: Dim, count: Dim) -> Iterator[tuple[Dim, Dim]]:
+    """Loops over `count` pieces of `size` from piece `first`. Yields each piece and its length."""
+    whole, rest = extent // size, extent % size
+    if whole != 0:
+        with b.loop(first, dims.minimum(first + count, whole), whole - 1) as piece:
+            yield piece, size
+    if rest != 0:
+        for _ in b.only_if(b.holds(dims.minimum(first + count - 1 - whole, rest - 1))):
+            yield whole, rest

@@ -1,0 +1,172 @@
+"""Gives every tensor of a Plan a buffer, and lists the steps of its Program."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from eggfuse.egraph.graph import Check
+from eggfuse.egraph.operators import sources
+from eggfuse.egraph.term import Term
+from eggfuse.extract.plan import Kernel, Plan, Step, Stored, copy_kernel
+from eggfuse.lower import arena
+from eggfuse.lower.target import Lowered, StepNote
+from eggfuse.runtime import dims
+from eggfuse.runtime.dims import Dim, Symbol
+from eggfuse.runtime.program import Buffer, Callback, Home, Launch, Program
+from eggfuse.runtime.types import DType, TensorType
+
+CHECK = "eggfuse_check"  # a kernel that fails if its one buffer holds true
+
+
+class Call(NamedTuple):
+    """A kernel's function, and what it reads: operands as given, or terms made from weights."""
+
+    function: str
+    tasks: Dim
+    sizes: tuple[Symbol, ...]
+    reads: Sequence[Term]
+    method: str
+
+
+Compile = Callable[[Kernel, Sequence[Term]], Call]
+
+
+class Linked:
+    def __init__(self, plan: Plan, compile: Compile) -> None:
+        self._plan, self._compile = plan, compile
+        self._buffers: list[Buffer] = []
+        self._places: dict[Stored, int] = {}
+        self._weights: dict[Term, int] = {}
+        self._steps: list[Launch | Callback] = []
+        self._notes: list[StepNote] = []
+        graph = plan.graph
+        for term in graph.inputs:
+            self._places[plan.stored[term]] = self._buffer(Home.INPUT, term.type)
+        outputs = [
+            (plan.stored[term], self._buffer(Home.OUTPUT, term.type)) for term in graph.outputs
+        ]
+        for stored, place in outputs:
+            if not stored.constant:
+                self._places.setdefault(stored, place)
+
+        effects = list(graph.effects)
+        done = {plan.stored[term] for term in graph.inputs}
+        for number, step in enumerate(plan.steps):
+            self._check(effects, done)
+            self._compute(number, step)
+            done.add(step.result)
+        self._check(effects, done)
+        for stored, place in outputs:
+            if self._place(stored) != place:
+                self._copy(self._place(stored), place)
+        self._update()
+
+    def finish(self, code: bytes, scratch_bytes: tuple[Dim, ...], threads: int) -> Lowered:
+        uses: dict[int, list[int]] = {}
+        for number, step in enumerate(self._steps):
+            for place in (
+                step.buffers if isinstance(step, Launch) else (step.result, *step.operands)
+            ):
+                uses.setdefault(place, []).append(number)
+        lifetimes = {
+            place: arena.Lifetime(
+                steps[0], steps[-1], dims.example(self._buffers[place].type.bytes)
+            )
+            for place, steps in uses.items()
+            if self._buffers[place].home is Home.ARENA
+        }
+        stacked = arena.stack(lifetimes)
+        buffers = tuple(
+            dataclasses.replace(each, above=stacked.get(at, ()))
+            for at, each in enumerate(self._buffers)
+        )
+        sizes = {
+            size for each in buffers for extent in each.type.shape for size in dims.symbols(extent)
+        }
+        program = Program(
+            code,
+            buffers,
+            tuple(stacked),
+            tuple(self._steps),
+            tuple(sorted(sizes)),
+            scratch_bytes,
+            threads,
+        )
+        return Lowered(program, tuple(self._weights), tuple(self._notes))
+
+    def _buffer(self, home: Home, type: TensorType) -> int:
+        self._buffers.append(Buffer(Home.PYTHON if type.dtype is DType.object else home, type))
+        return len(self._buffers) - 1
+
+    def _place(self, stored: Stored) -> int:
+        if stored.constant:
+            if stored.term not in self._weights:
+                self._weights[stored.term] = self._buffer(Home.WEIGHT, stored.term.type)
+            return self._weights[stored.term]
+        if stored not in self._places:
+            self._places[stored] = self._buffer(Home.ARENA, stored.term.type)
+        return self._places[stored]
+
+    def _check(self, effects: list[Check | Term], done: set[Stored]) -> None:
+        """Makes, in order, the checks whose conditions have been computed."""
+        while effects:
+            effect = effects[0]
+            stored = self._plan.stored[effect.failed if isinstance(effect, Check) else effect]
+            if not stored.constant and stored not in done:
+                return
+            if isinstance(effect, Check):
+                self._steps.append(Launch(CHECK, 1, (self._place(stored),), failure=effect.failure))
+                self._notes.append(StepNote(None, "check"))
+            del effects[0]
+
+    def _compute(self, number: int, step: Step) -> None:
+        if step.kernel.is_fallback:
+            given = dict(zip(step.kernel.parameters, step.operands, strict=True))
+            operands = tuple(self._place(given[each]) for each in step.kernel.body.operands)
+            self._steps.append(
+                Callback(
+                    step.kernel.body.attrs["call"].function, operands, self._place(step.result)
+                )
+            )
+            self._notes.append(StepNote(number, "PyTorch"))
+        else:
+            pairs = list(zip(step.kernel.parameters, step.operands, strict=True))
+            operands_ = [
+                stored.term if stored.constant else parameter for parameter, stored in pairs
+            ]
+            places = {
+                parameter: self._place(stored) for parameter, stored in pairs if not stored.constant
+            }
+            self._launch(number, step.kernel, operands_, places, self._place(step.result))
+
+    def _copy(self, source: int, target: int) -> None:
+        kernel = copy_kernel(self._buffers[source].type)
+        self._launch(None, kernel, kernel.parameters, {kernel.body: source}, target)
+
+    def _launch(
+        self,
+        number: int | None,
+        kernel: Kernel,
+        operands: Sequence[Term],
+        places: dict[Term, int],
+        result: int,
+    ) -> None:
+        if 0 in kernel.body.shape:
+            return
+        call = self._compile(kernel, operands)
+        reads = [
+            places[each] if each.op is sources.input_ else self._place(Stored(each, constant=True))
+            for each in call.reads
+        ]
+        self._steps.append(Launch(call.function, call.tasks, (result, *reads), call.sizes))
+        self._notes.append(StepNote(number, call.method))
+
+    def _update(self) -> None:
+        writes = []
+        for target, value in self._plan.graph.updates:
+            source = self._place(self._plan.stored[value])
+            if self._buffers[source].home is Home.INPUT:  # which another update may overwrite
+                self._copy(source, source := self._buffer(Home.ARENA, value.type))
+            writes.append((source, self._place(self._plan.stored[target])))
+        for source, target_place in writes:
+            self._copy(source, target_place)

@@ -1,0 +1,44 @@
+"""What the kernel generators and the cost model know about a CPU."""
+
+from dataclasses import dataclass
+
+from eggfuse.runtime.types import DType
+
+
+@dataclass(frozen=True)
+class Rates:
+    """The speeds of one core, which the cost model's predictions are made from."""
+
+    hertz: float = 3.2e9
+    multiply_adds: float = 2  # vectors a cycle
+    loads: float = 2  # vectors a cycle
+    latency: float = 4  # cycles from one multiply-add to the next on the same accumulator
+    l2: float = 24  # bytes a cycle, as are the next two
+    l3: float = 12
+    memory: float = 5
+    launch: float = 60  # cycles, as are the next two
+    barrier: float = 2000
+    task: float = 150
+
+
+@dataclass(frozen=True)
+class Machine:
+    triple: str
+    cpu: str
+    features: str  # in LLVM's spelling
+    vector_bytes: int
+    registers: int
+    l1_bytes: int
+    l2_bytes: int  # for each core
+    l3_bytes: int  # shared
+    rates: Rates = Rates()
+
+    def lanes(self, dtype: DType = DType.float32) -> int:
+        return max(self.vector_bytes // max(dtype.size, 4), 1)
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")

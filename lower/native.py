@@ -1,0 +1,101 @@
+"""The back end for CPUs: prices a kernel by its best schedule, and compiles that schedule."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from eggfuse.egraph.term import Term, flat, replace, subterms
+from eggfuse.extract.plan import Kernel, Plan
+from eggfuse.lower import linker, llvm, scheduler
+from eggfuse.lower.ir import Function
+from eggfuse.lower.kernels import GENERATORS
+from eggfuse.lower.kernels.schedule import Schedule, Setting
+from eggfuse.lower.kernels.signature import Signature
+from eggfuse.lower.target import Lowered
+from eggfuse.runtime import dims
+from eggfuse.runtime.dims import Dim, Symbol
+from eggfuse.runtime.types import DType
+
+_FALLBACK_SECONDS = 50e-6
+
+
+class _Compiled(NamedTuple):
+    function: Function
+    schedule: Schedule
+    recipes: tuple[Term, ...]
+    sizes: tuple[Symbol, ...]
+    scratch_bytes: Dim
+
+
+class NativeBackend:
+    def __init__(self, setting: Setting) -> None:
+        self._setting = setting
+        self._schedules: dict[Kernel, Schedule | None] = {}
+        self._compiled: dict[Kernel, _Compiled] = {}
+
+    def price(self, kernel: Kernel) -> float:
+        if kernel.is_fallback:
+            return _FALLBACK_SECONDS
+        if 0 in kernel.body.shape:
+            return 0
+        schedule = self.schedule(kernel)
+        return schedule.cycles / self._setting.machine.rates.hertz if schedule else math.inf
+
+    def schedule(self, kernel: Kernel) -> Schedule | None:
+        if kernel not in self._schedules:
+            try:
+                found = [s for propose in GENERATORS if (s := propose(kernel, self._setting))]
+            except NotImplementedError:
+                found = []
+            self._schedules[kernel] = min(found, key=lambda each: each.cycles, default=None)
+        return self._schedules[kernel]
+
+    def lower(self, plan: Plan) -> Lowered:
+        linked = linker.Linked(plan, self._launch)
+        functions = [*self.functions(), _check(), *scheduler.functions()]
+        scratch = tuple(dict.fromkeys(each.scratch_bytes for each in self._compiled.values()))
+        return linked.finish(
+            llvm.object_code(functions, self._setting.machine), scratch, self._setting.threads
+        )
+
+    def functions(self) -> list[Function]:
+        """The loop IR of the kernels lowered so far."""
+        return [each.function for each in self._compiled.values()]
+
+    def _launch(self, kernel: Kernel, operands: Iterable[Term]) -> linker.Call:
+        if kernel not in self._compiled:
+            schedule = self.schedule(kernel)
+            assert schedule
+            signature = Signature(
+                f"kernel{len(self._compiled)}",
+                kernel.body.dtype,
+                schedule.tasks,
+                _sizes(kernel.body),
+            )
+            schedule.emit(signature)
+            function = signature.builder.function()
+            self._compiled[kernel] = _Compiled(
+                function,
+                schedule,
+                tuple(signature.operands),
+                signature.sizes,
+                signature.scratch_bytes,
+            )
+        function, schedule, recipes, sizes, _ = self._compiled[kernel]
+        actual = dict(zip(kernel.parameters, operands, strict=True))
+        buffers = [replace(recipe, actual) for recipe in recipes]
+        return linker.Call(function.name, schedule.tasks, sizes, buffers, schedule.method)
+
+
+def _sizes(body: Term) -> list[Symbol]:
+    values = flat([(term.shape, *term.attrs.values()) for term in subterms([body])])
+    return sorted(
+        {symbol for value in values if isinstance(value, dims.Expr) for symbol in value.symbols}
+    )
+
+
+def _check() -> Function:
+    signature = Signature(linker.CHECK, DType.bool, 1, ())
+    b = signature.builder
+    b.effect("return", b.convert(b.load(signature.result), DType.int64))
+    return b.function()

@@ -1,0 +1,181 @@
+"""The native code that walks a job's steps, on the caller's thread and on the pool's.
+
+Each thread owns an even share of a step's tasks, so it meets the same data step after step, and
+then takes what others have not begun. A step ends when its tasks are done, not when every thread
+arrives, so a thread that the system has put aside holds nobody up.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+from eggfuse.lower.builder import Builder
+from eggfuse.lower.ir import INDEX, MAIN, Function, Type, Value
+from eggfuse.runtime import abi
+from eggfuse.runtime.abi import Job, Pool, Step, Worker
+from eggfuse.runtime.dims import Dim
+from eggfuse.runtime.types import DType
+
+WORDS = Type(DType.int64, 1, MAIN)
+BYTES = Type(DType.uint8, 1, MAIN)
+
+_WORK = "eggfuse_work"
+_SPINS_BEFORE_YIELD = 1000
+_SPINS_BEFORE_SLEEP = 2000  # counting those that yield: about a millisecond
+_MONOTONIC = 1
+
+
+def functions() -> list[Function]:
+    return [_work(), _run(), _worker()]
+
+
+def _pointer(b: Builder, record: Value, field: Dim, type: Type = WORDS) -> Value:
+    return b.pure("bitcast", type, b.load(record, field))
+
+
+def _count(b: Builder, record: Value, field: Dim) -> Dim:
+    return b.name(b.load(record, field), 0, None)
+
+
+def _peek(b: Builder, record: Value, field: Dim) -> Value:
+    return b.ordered("atomic_load", INDEX, b.offset(record, field))
+
+
+def _atomic(b: Builder, operation: str, record: Value, field: Dim, value: Value | int) -> Value:
+    operand = b.index(value) if isinstance(value, int) else value
+    return b.ordered("atomic", INDEX, b.offset(record, field), operand, detail=operation)
+
+
+def _libc(b: Builder, name: str, *arguments: Value) -> None:
+    b.ordered("call", Type(DType.int32), *arguments, detail=name)
+
+
+@contextlib.contextmanager
+def _spinning(b: Builder) -> Iterator[Value]:
+    """A wait loop, which the body must break out of. Yields how often it has gone round."""
+    spins = b.variable(b.index(0))
+    with b.repeat():
+        count = spins.get()
+        yield count
+        spins.set(b.op("add", count, 1))
+        b.effect("pause")
+        for _ in b.only_if(b.op("lt", _SPINS_BEFORE_YIELD, count)):
+            _libc(b, "sched_yield")
+
+
+def _work() -> Function:
+    b = Builder(_WORK)
+    job, thread = b.parameter(WORDS), b.name(b.parameter(INDEX), 0, None)
+    steps, slots, counters, clock = (
+        _pointer(b, job, field) for field in (Job.STEPS, Job.SLOTS, Job.COUNTERS, Job.CLOCK)
+    )
+    threads, row = b.name(b.load(job, Job.THREADS), 1, None), _count(b, job, Job.COUNTER_ROW)
+    scratch = b.offset(
+        _pointer(b, job, Job.SCRATCH, BYTES), thread * _count(b, job, Job.SCRATCH_BYTES)
+    )
+    leads = b.holds(-thread)
+    timed = b.op("and", leads, b.op("ne", b.load(job, Job.CLOCK), 0))
+
+    def note_time(place: Dim) -> None:
+        for _ in b.only_if(timed):
+            _libc(
+                b, "clock_gettime", b.constant(_MONOTONIC, DType.int32), b.offset(clock, 2 * place)
+            )
+
+    note_time(0)
+    for step in b.range(_count(b, job, Job.COUNT)):
+        record = b.offset(steps, step * len(Step))
+        function, arguments = (
+            _pointer(b, record, Step.FUNCTION),
+            _pointer(b, record, Step.ARGUMENTS),
+        )
+        tasks = _count(b, record, Step.TASKS)
+
+        # A lone task stays with the caller, whose cache holds its operands. Only it may fail.
+        for _ in b.only_if(b.op("and", leads, b.op("eq", b.index(tasks), 1))):
+            status = b.ordered(
+                "call_address", INDEX, function, slots, arguments, b.index(0), scratch
+            )
+            b.effect("release", b.offset(counters, step), b.op("add", status, 1))
+        for _ in b.only_if(b.holds(tasks - 2)):
+            for turn in b.range(threads):
+                owner = (thread + turn) % threads
+                first, end = owner * tasks // threads, (owner + 1) * tasks // threads
+                claims = (owner + 1) * row + step
+                done = b.variable(b.index(0))
+                with b.repeat():
+                    b.break_if(b.op("le", b.index(end - first), _peek(b, counters, claims)))
+                    task = b.op("add", b.index(first), _atomic(b, "add", counters, claims, 1))
+                    b.break_if(b.op("le", b.index(end), task))
+                    b.ordered("call_address", INDEX, function, slots, arguments, task, scratch)
+                    done.set(b.op("add", done.get(), 1))
+                for _ in b.only_if(b.op("lt", 0, done.get())):
+                    _atomic(b, "add", counters, step, done.get())
+        with _spinning(b):
+            finished = _peek(b, counters, step)
+            for _ in b.only_if(b.op("lt", b.index(tasks), finished)):
+                b.effect("return", b.index(step))
+            b.break_if(b.op("eq", finished, b.index(tasks)))
+        note_time(step + 1)
+    b.effect("return", b.index(-1))
+    return b.function()
+
+
+def _run() -> Function:
+    b = Builder(abi.RUN)
+    address, pool = b.parameter(INDEX), b.parameter(WORDS)
+    job = b.pure("bitcast", WORDS, address)
+    threads, counters = _count(b, job, Job.THREADS), _pointer(b, job, Job.COUNTERS)
+    for place in b.range((threads + 1) * _count(b, job, Job.COUNTER_ROW)):
+        b.store(counters, place, b.index(0))
+
+    def work() -> Value:
+        return b.ordered("call", INDEX, job, b.index(0), detail=_WORK)
+
+    for _ in b.only_if(b.holds(threads - 2)):
+        # If another call has the pool, this one does all of its own work.
+        for _ in b.only_if(b.op("eq", _atomic(b, "xchg", pool, Pool.TAKEN, 1), 0)):
+            _atomic(b, "xchg", pool, Pool.JOB, address)
+            _atomic(b, "add", pool, Pool.GENERATION, 1)
+            with b.loop(1, threads) as thread:
+                worker = b.offset(pool, thread * abi.WORKER_WORDS + Pool.WORKERS)
+                for _ in b.only_if(b.op("ne", _atomic(b, "xchg", worker, Worker.ASLEEP, 0), 0)):
+                    _libc(b, "sem_post", b.offset(worker, Worker.SEMAPHORE))
+            result = work()
+            _atomic(b, "xchg", pool, Pool.JOB, 0)
+            with _spinning(b):
+                b.break_if(b.op("eq", _peek(b, pool, Pool.INSIDE), 0))
+            _atomic(b, "xchg", pool, Pool.TAKEN, 0)
+            b.effect("return", result)
+    b.effect("return", work())
+    return b.function()
+
+
+def _worker() -> Function:
+    b = Builder(abi.WORKER)
+    worker = b.parameter(WORDS)
+    pool, thread = _pointer(b, worker, Worker.POOL), b.load(worker, Worker.THREAD)
+    seen = b.variable(b.index(0))
+    unwanted = b.variable(b.index(0))  # a worker that the last job had no use for does not spin
+
+    def idle() -> Value:
+        return b.op("eq", _peek(b, pool, Pool.GENERATION), seen.get())
+
+    with b.repeat():
+        with _spinning(b) as spins:
+            b.break_if(b.op("xor", idle(), 1))
+            for _ in b.only_if(b.op("le", _SPINS_BEFORE_SLEEP, b.op("add", spins, unwanted.get()))):
+                _atomic(b, "xchg", worker, Worker.ASLEEP, 1)
+                for _ in b.only_if(idle()):
+                    _libc(b, "sem_wait", b.offset(worker, Worker.SEMAPHORE))
+        seen.set(_peek(b, pool, Pool.GENERATION))
+        unwanted.set(b.index(0))
+        _atomic(b, "add", pool, Pool.INSIDE, 1)
+        address = _peek(b, pool, Pool.JOB)
+        for _ in b.only_if(b.op("ne", address, 0)):
+            job = b.pure("bitcast", WORDS, address)
+            wanted = b.op("lt", thread, b.load(job, Job.THREADS))
+            unwanted.set(b.select(wanted, b.index(0), _SPINS_BEFORE_SLEEP))
+            for _ in b.only_if(wanted):
+                b.ordered("call", INDEX, job, thread, detail=_WORK)
+        _atomic(b, "sub", pool, Pool.INSIDE, 1)
+    return b.function()

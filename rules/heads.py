@@ -1,0 +1,27 @@
+"""Annotations that make a rule's parameter stand for any of several operators."""
+
+from typing import Annotated
+
+from eggfuse.egraph.operators import OPERATORS, contractions, elementwise, indexing, reductions
+from eggfuse.egraph.patterns import Head
+from eggfuse.egraph.term import Operator, Role
+
+
+def _elementwise(arity: int) -> tuple[Operator, ...]:
+    return tuple(
+        op for op in OPERATORS.values() if op.role is Role.ELEMENTWISE and op.arity == arity
+    )
+
+
+Unary = Annotated[Head, _elementwise(1)]
+Binary = Annotated[Head, _elementwise(2)]
+Cast = Annotated[Head, elementwise.cast]
+Reshape = Annotated[Head, indexing.reshape]
+Permute = Annotated[Head, indexing.permute]
+Broadcast = Annotated[Head, indexing.broadcast]
+Slice = Annotated[Head, indexing.slice_]
+Pad = Annotated[Head, indexing.pad]
+Reduce = Annotated[Head, reductions.reduce]
+Conv = Annotated[Head, contractions.conv]
+Contraction = Annotated[Head, contractions.conv, contractions.matmul]
+Attention = Annotated[Head, contractions.attention]

@@ -1,0 +1,65 @@
+"""Which layouts each tensor is offered. The cost model decides which it gets."""
+
+from collections.abc import Iterator
+
+from eggfuse.egraph.alternatives import PACKED, Layout
+from eggfuse.egraph.operators import contractions, indexing, reductions
+from eggfuse.egraph.term import Role, Term
+from eggfuse.rules.placement import Offer, Spread
+
+Offers = Iterator[tuple[Term, Layout]]
+
+_KEEP_AXES = (indexing.pad, indexing.concat, indexing.slice_, reductions.pool)
+
+
+def _channels_last(term: Term) -> Offers:
+    if term.op is contractions.conv:
+        layout = Layout((0, *range(2, term.ndim), 1))
+        yield from ((each, layout) for each in (term, term.operands[0]) if not each.is_constant)
+
+
+def _alike(term: Term) -> Iterator[Term]:
+    if term.op.role in (Role.ELEMENTWISE, Role.REDUCTION) or term.op in _KEEP_AXES:
+        yield from (x for x in term.operands if x.ndim == term.ndim and not x.is_constant)
+
+
+def _as_read(term: Term) -> Offers:
+    if term.op is indexing.permute and term.operands[0].op is contractions.attention:
+        yield term.operands[0], Layout(term.attrs["order"])
+    if term.op is contractions.attention:
+        for mask in term.operands[3:]:
+            if mask.ndim >= 2 and not mask.is_constant:
+                yield mask, Layout((*range(mask.ndim - 2), mask.ndim - 1, mask.ndim - 2))
+
+
+def _packed(term: Term) -> Offers:
+    if term.is_constant:
+        yield term, PACKED
+
+
+RULES = (
+    Offer(
+        name="channels_last",
+        family="layout",
+        doc="A convolution's image and result may have their channels innermost.",
+        offers=_channels_last,
+    ),
+    Spread(
+        name="share_layout",
+        family="layout",
+        doc="Operators that keep their axes can work in their neighbours' layouts.",
+        alike=_alike,
+    ),
+    Offer(
+        name="store_as_read",
+        family="layout",
+        doc="Attention's mask and its result may be stored in the order in which they are read.",
+        offers=_as_read,
+    ),
+    Offer(
+        name="pack_weights",
+        family="layout",
+        doc="A weight is laid out ahead of time, in the order in which its kernel reads it.",
+        offers=_packed,
+    ),
+)

@@ -1,0 +1,56 @@
+"""What every rule is, and how a compile picks its rules."""
+
+import enum
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from eggfuse.runtime.errors import OptionError, unknown
+
+
+class Numerics(enum.IntEnum):
+    """How far a rule may move a result. Each class allows those before it."""
+
+    exact = 0
+    rounding = 1
+    fast = 2
+
+    @staticmethod
+    def named(name: object) -> "Numerics":
+        if not isinstance(name, str) or name not in Numerics.__members__:
+            raise unknown("numerics", name, Numerics.__members__)
+        return Numerics[name]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Rule:
+    name: str
+    family: str
+    doc: str = ""
+    numerics: Numerics = Numerics.exact
+
+
+@dataclass(frozen=True)
+class Selection:
+    rules: tuple[Rule, ...]
+    left_out: dict[str, str]  # a rule's name, and why
+
+
+def select(rules: Sequence[Rule], disable: Iterable[str], numerics: Numerics) -> Selection:
+    names: set[str] = set()
+    for rule in rules:
+        if not isinstance(rule, Rule):
+            raise OptionError(f"rules= takes rules made with @eggfuse.rule, not {rule!r}")
+        if rule.name in names:
+            raise OptionError(f"Two rules are named {rule.name!r}")
+        names.add(rule.name)
+    known, disabled = names | {rule.family for rule in rules}, list(disable)
+    for name in disabled:
+        if name not in known:
+            raise unknown("rule or family", name, known)
+    left_out = {}
+    for rule in rules:
+        if rule.name in disabled or rule.family in disabled:
+            left_out[rule.name] = "disabled"
+        elif rule.numerics > numerics:
+            left_out[rule.name] = f"needs numerics={rule.numerics.name!r}"
+    return Selection(tuple(rule for rule in rules if rule.name not in left_out), left_out)

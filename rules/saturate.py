@@ -1,0 +1,116 @@
+"""Runs rules on a graph until nothing new follows or the budget ends, and freezes the result."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from eggfuse.egraph.alternatives import ROW_MAJOR, Alternatives, EClass, ENode
+from eggfuse.egraph.engine import EGraph
+from eggfuse.egraph.graph import Graph, Origin
+from eggfuse.egraph.operators import sources
+from eggfuse.egraph.patterns import Match
+from eggfuse.egraph.term import Term
+from eggfuse.rules import placement
+from eggfuse.rules.rewrite import Equation
+from eggfuse.rules.rule import Rule
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Limits are counts, never times, so that every run gives the same result."""
+
+    iterations: int = 64
+    terms_per_rule: int = 2000
+    terms_per_rule_and_operator: int = 4  # the allowance grows with the graph
+
+
+@dataclass(frozen=True)
+class Saturation:
+    alternatives: Alternatives
+    applied: Mapping[str, int]
+    over_budget: tuple[str, ...]  # rules that were stopped while they still had work
+    iterations: int
+
+
+@dataclass
+class _Search:
+    egraph: EGraph
+    origins: dict[Term, Origin]
+    built_by: dict[Term, str] = field(default_factory=dict)
+    applied: Counter[str] = field(default_factory=Counter)
+    spent: Counter[str] = field(default_factory=Counter)
+    known: set[tuple[Term, Term]] = field(default_factory=set)
+    matches: dict[Equation, list[Match]] = field(default_factory=lambda: defaultdict(list))
+
+    def apply(self, rule: Equation, matches: list[Match], allowance: int) -> bool:
+        """Whether the rule added anything."""
+        # What is computed ahead of the call is free, so its form does not matter.
+        fresh = [m for m in matches if not all(m.terms[root].is_constant for root in rule.patterns)]
+        before = self.applied[rule.name]
+        for left, right in rule.equalities(fresh, self.matches[rule]) if fresh else ():
+            if self.spent[rule.name] > allowance:
+                break
+            if left is right or (left, right) in self.known:
+                continue
+            self.known.add((left, right))
+            added = self.egraph.add([right])
+            self.egraph.union(left, right)
+            for term in added:
+                self.built_by[term] = rule.name
+                if left in self.origins:
+                    self.origins[term] = self.origins[left]
+            self.applied[rule.name] += 1
+            self.spent[rule.name] += max(len(added), 1)
+        self.matches[rule] += fresh
+        return self.applied[rule.name] > before
+
+
+def saturate(graph: Graph, rules: Sequence[Rule], budget: Budget | None = None) -> Saturation:
+    budget = budget or Budget()
+    equations = [rule for rule in rules if isinstance(rule, Equation)]
+    with EGraph() as egraph:
+        size = len(egraph.add([*graph.inputs, *graph.roots]))
+        allowance = budget.terms_per_rule + budget.terms_per_rule_and_operator * size
+        search = _Search(egraph, dict(graph.origins))
+        for rule in equations:
+            egraph.watch(rule.patterns)
+        busy, iterations = equations, 0
+        while busy and iterations < budget.iterations:
+            found = zip(equations, egraph.search(), strict=True)
+            busy = [rule for rule, matches in found if search.apply(rule, matches, allowance)]
+            iterations += 1
+        stopped = [r.name for r in equations if r in busy or search.spent[r.name] > allowance]
+        alternatives, placed = _freeze(graph, search, rules)
+    applied = {rule.name: (search.applied + placed)[rule.name] for rule in rules}
+    return Saturation(alternatives, applied, tuple(stopped), iterations)
+
+
+def _freeze(
+    graph: Graph, search: _Search, rules: Sequence[Rule]
+) -> tuple[Alternatives, Counter[str]]:
+    egraph = search.egraph
+    class_of = dict(zip(egraph.terms, egraph.classes(), strict=True))
+    placed = placement.derive(egraph, rules)
+    ahead = [rule for rule in rules if isinstance(rule, placement.Ahead)]
+    nodes: dict[int, dict[object, ENode]] = defaultdict(dict)
+    constants: dict[int, Term] = {}
+    for term, number in class_of.items():
+        children = tuple(class_of[operand] for operand in term.operands)
+        key = (term.op, term.label, tuple(sorted(children)) if term.op.commutative else children)
+        nodes[number].setdefault(key, ENode(term, children, search.built_by.get(term)))
+        if term.op is sources.weight:
+            constants[number] = term
+        elif number not in constants and (by := next((r for r in ahead if r.applies(term)), None)):
+            constants[number] = term
+            placed.applied[by.name] += bool(term.operands)
+    classes = {
+        number: EClass(
+            nodes=tuple(found.values()),
+            constant=constants.get(number),
+            layouts={ROW_MAJOR: None, **placed.layouts[number]},
+            inlines=placed.inlines[number],
+            origin=search.origins.get(egraph.terms[number]),
+        )
+        for number, found in nodes.items()
+    }
+    return Alternatives(graph, classes, class_of), placed.applied

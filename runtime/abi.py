@@ -1,0 +1,48 @@
+"""The records that Python and native code share. Every field is a 64-bit word."""
+
+import enum
+
+RUN = "eggfuse_run"  # (job, pool) -> the index of the step that failed, or -1
+WORKER = "eggfuse_worker"  # (worker record), a thread's start routine
+
+CACHE_LINE = 64
+WORDS_PER_LINE = CACHE_LINE // 8
+MAX_THREADS = 256
+
+
+class Step(enum.IntEnum):
+    FUNCTION = 0  # (slots, arguments, task, scratch) -> nonzero to stop the run
+    TASKS = 1
+    ARGUMENTS = 2  # the function's indices into the job's slots
+
+
+class Job(enum.IntEnum):
+    STEPS = 0
+    COUNT = 1
+    SLOTS = 2  # buffer addresses, then sizes
+    COUNTERS = 3  # a row of finished tasks, then a row of claimed tasks for each thread
+    COUNTER_ROW = 4
+    SCRATCH = 5
+    SCRATCH_BYTES = 6
+    THREADS = 7
+    CLOCK = 8  # null, or room for a timespec before the first step and after each
+
+
+class Pool(enum.IntEnum):
+    """Fields that different threads write lie on different cache lines."""
+
+    TAKEN = 0
+    GENERATION = WORDS_PER_LINE
+    JOB = WORDS_PER_LINE + 1
+    INSIDE = 2 * WORDS_PER_LINE
+    WORKERS = 3 * WORDS_PER_LINE
+
+
+class Worker(enum.IntEnum):
+    POOL = 0
+    THREAD = 1
+    ASLEEP = 2
+    SEMAPHORE = 3
+
+
+WORKER_WORDS = 2 * WORDS_PER_LINE

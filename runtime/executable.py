@@ -1,0 +1,128 @@
+"""A Program loaded into this process, with its weights."""
+
+import ctypes
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from eggfuse.runtime import abi, dims, memory, pool
+from eggfuse.runtime.frame import Frame, Job
+from eggfuse.runtime.native import Library
+from eggfuse.runtime.program import Callback, Home, Launch, Program
+from eggfuse.runtime.types import Array
+
+_RUN = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
+
+
+class _Weights(NamedTuple):
+    addresses: dict[int, int]
+    arrays: list[Array]
+
+
+class Executable:
+    """Safe to run from many threads at once: each call takes a frame of its own."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self._library = Library(program.code)
+        self._functions = {
+            step.function: self._library.address(step.function)
+            for step in program.steps
+            if isinstance(step, Launch)
+        }
+        self._run = _RUN(self._library.address(abi.RUN))
+        self._pool = pool.shared()
+        self._frames: list[Frame] = []
+        self._weights = _Weights({}, [])
+
+    def set_weights(self, values: Iterable[Array], shared: Sequence[bool]) -> None:
+        """Takes the weight buffers' values, in order.
+
+        Those marked `shared` are read where they lie. The others are copied into one block, in
+        the order of use, so that prefetching runs on from one kernel's weights to the next's.
+        """
+        places = self.program.at_home(Home.WEIGHT)
+        sizes = [dims.example(self.program.buffers[place].type.bytes) for place in places]
+        spans = [
+            0 if keep else memory.aligned(size) for size, keep in zip(sizes, shared, strict=True)
+        ]
+        block = memory.allocate(sum(spans))
+        arrays, start = [], 0
+        for value, keep, span in zip(values, shared, spans, strict=True):
+            if keep:
+                arrays.append(np.require(value, requirements="CA"))
+            else:
+                arrays.append(block[start : start + value.nbytes].view(value.dtype))
+                np.copyto(arrays[-1].reshape(value.shape), value)
+            start += span
+        self._weights = _Weights(
+            dict(zip(places, map(memory.address, arrays), strict=True)), arrays
+        )
+
+    def run(
+        self,
+        addresses: Sequence[int],
+        sizes: Sequence[int] = (),
+        seconds: list[float] | None = None,
+    ) -> dict[int, Any]:
+        """Runs on the inputs and outputs at `addresses`, which the caller has checked.
+
+        Returns the values that live in Python, by buffer. If `seconds` is given, each step's time
+        is appended to it.
+        """
+        try:
+            frame = self._frames.pop()
+        except IndexError:
+            frame = Frame(self.program, self._functions)
+        if frame.sizes != sizes:
+            frame.resize(sizes)
+        if frame.weights is not self._weights:
+            frame.weights = weights = self._weights
+            for place, address in weights.addresses.items():
+                frame.slots[place] = address
+        if self._pool.threads < self.program.threads:
+            self._pool.grow(self.program.threads, self.program.code)
+        frame.slots[: len(addresses)] = addresses
+        objects: dict[int, Any] = {}
+        try:
+            for step in frame.steps:
+                if isinstance(step, Callback):
+                    self._call_back(step, frame, objects, seconds)
+                elif seconds is not None:
+                    seconds += self._timed(step)
+                elif (failed := self._run(step.address, self._pool.address)) >= 0:
+                    raise self._failure(step.first + failed)
+        finally:
+            self._frames.append(frame)
+        return objects
+
+    def _call_back(
+        self, step: Callback, frame: Frame, objects: dict[int, Any], seconds: list[float] | None
+    ) -> None:
+        start = time.perf_counter()
+        operands = [objects[at] if at in objects else frame.array(at) for at in step.operands]
+        result = step.function(*operands)
+        if self.program.buffers[step.result].home is Home.PYTHON:
+            objects[step.result] = result
+        else:
+            np.copyto(frame.array(step.result), result, casting="no")
+        if seconds is not None:
+            seconds.append(time.perf_counter() - start)
+
+    def _timed(self, job: Job) -> list[float]:
+        clock = np.zeros((job.count + 1, 2), np.int64)
+        job.record[abi.Job.CLOCK] = memory.address(clock)
+        try:
+            failed = self._run(job.address, self._pool.address)
+        finally:
+            job.record[abi.Job.CLOCK] = 0
+        if failed >= 0:
+            raise self._failure(job.first + failed)
+        return list(map(float, np.diff(clock, axis=0) @ (1, 1e-9)))
+
+    def _failure(self, step: int) -> Exception:
+        launch = self.program.steps[step]
+        assert isinstance(launch, Launch) and launch.failure
+        return launch.failure.error(launch.failure.message)

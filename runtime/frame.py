@@ -1,0 +1,108 @@
+"""The working memory and step tables of one call in progress."""
+
+import ctypes
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from eggfuse.runtime import abi, dims, memory
+from eggfuse.runtime.program import Callback, Home, Launch, Program
+from eggfuse.runtime.types import Array
+
+
+class Job(NamedTuple):
+    """Consecutive launches, which take one native call."""
+
+    address: int
+    first: int
+    count: int
+    record: Array
+    tables: tuple[Array, ...]
+
+
+class Frame:
+    """Reused from call to call, but by one call at a time."""
+
+    def __init__(self, program: Program, functions: Mapping[str, int]) -> None:
+        self._program, self._functions = program, functions
+        self._memory = memory.allocate(0)
+        self.slots = (ctypes.c_int64 * (len(program.buffers) + len(program.sizes) + 1))()
+        self.sizes: Sequence[int] | None = None
+        self.weights: object = None
+        self.steps: list[Job | Callback] = []
+
+    def resize(self, sizes: Sequence[int]) -> None:
+        """Lays out the arena and the tables for these values of the program's sizes."""
+        program = self._program
+        self._values = dict(zip(program.sizes, sizes, strict=True))
+        starts: dict[int, int] = {}
+        ends: dict[int, int] = {}
+        for place in program.arena_order:
+            buffer = program.buffers[place]
+            starts[place] = max((ends[below] for below in buffer.above), default=0)
+            ends[place] = starts[place] + memory.aligned(self._evaluate(buffer.type.bytes))
+        self.arena_bytes = max(ends.values(), default=0)
+        scratch = memory.aligned(max(map(self._evaluate, program.scratch_bytes), default=0))
+        needed = self.arena_bytes + scratch * program.threads
+        if needed > self._memory.size:
+            self._memory = memory.allocate(needed)
+        base = memory.address(self._memory)
+        for place, start in starts.items():
+            self.slots[place] = base + start
+        for place, size in enumerate(sizes, len(program.buffers)):
+            self.slots[place] = size
+
+        self.steps = []
+        first = 0
+        for native, group in itertools.groupby(program.steps, lambda s: isinstance(s, Launch)):
+            steps = list(group)
+            if native:
+                launches = [step for step in steps if isinstance(step, Launch)]
+                self.steps.append(self._job(launches, first, base + self.arena_bytes, scratch))
+            else:
+                self.steps += [step for step in steps if isinstance(step, Callback)]
+            first += len(steps)
+        self.sizes = sizes
+
+    def array(self, place: int) -> Array:
+        """A view of a buffer, good until the call ends."""
+        buffer = self._program.buffers[place]
+        assert buffer.home is not Home.PYTHON
+        shape = tuple(map(self._evaluate, buffer.type.shape))
+        if 0 in shape:
+            return np.empty(shape, buffer.type.dtype.numpy)
+        raw = (ctypes.c_char * self._evaluate(buffer.type.bytes)).from_address(self.slots[place])
+        return np.frombuffer(raw, buffer.type.dtype.numpy).reshape(shape)
+
+    def _evaluate(self, dim: dims.Dim) -> int:
+        return dims.evaluate(dim, self._values)
+
+    def _job(self, launches: list[Launch], first: int, scratch: int, scratch_bytes: int) -> Job:
+        program = self._program
+        slot_of = {size: place for place, size in enumerate(program.sizes, len(program.buffers))}
+        lists = [(*step.buffers, *map(slot_of.__getitem__, step.sizes)) for step in launches]
+        arguments = np.fromiter(itertools.chain(*lists), np.int64)
+        steps = np.empty((len(launches), len(abi.Step)), np.int64)
+        steps[:, abi.Step.FUNCTION] = [self._functions[step.function] for step in launches]
+        steps[:, abi.Step.TASKS] = [self._evaluate(step.tasks) for step in launches]
+        offsets = np.cumsum([0, *map(len, lists[:-1])])
+        steps[:, abi.Step.ARGUMENTS] = memory.address(arguments) + 8 * offsets
+        threads = int(np.clip(steps[:, abi.Step.TASKS].max(), 1, program.threads))
+        row = memory.aligned(len(launches), abi.WORDS_PER_LINE)
+        counters = memory.allocate(8 * row * (threads + 1))
+        fields = {
+            abi.Job.STEPS: memory.address(steps),
+            abi.Job.COUNT: len(launches),
+            abi.Job.SLOTS: ctypes.addressof(self.slots),
+            abi.Job.COUNTERS: memory.address(counters),
+            abi.Job.COUNTER_ROW: row,
+            abi.Job.SCRATCH: scratch,
+            abi.Job.SCRATCH_BYTES: scratch_bytes,
+            abi.Job.THREADS: threads,
+            abi.Job.CLOCK: 0,
+        }
+        record = np.array([fields[field] for field in abi.Job], np.int64)
+        tables = (arguments, steps, counters)
+        return Job(memory.address(record), first, len(launches), record, tables)

@@ -1,0 +1,33 @@
+"""Aligned memory that goes back to the system when it is dropped."""
+
+import contextlib
+import mmap
+
+import numpy as np
+
+from eggfuse.runtime.abi import CACHE_LINE
+from eggfuse.runtime.types import Array
+
+_HUGE_PAGE = 2 << 20
+
+
+def aligned(size: int, unit: int = CACHE_LINE) -> int:
+    return -(-size // unit) * unit
+
+
+def allocate(size: int) -> Array:
+    """Zeroed bytes. Large blocks ask for huge pages, which spare streaming its TLB misses."""
+    huge = size >= _HUGE_PAGE // 2
+    length = aligned(size, _HUGE_PAGE) + _HUGE_PAGE if huge else max(size, 1)
+    pages = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    block = np.frombuffer(pages, np.uint8)
+    if not huge:
+        return block[:size]
+    with contextlib.suppress(OSError):  # the kernel may be built without them
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    start = -address(block) % _HUGE_PAGE
+    return block[start : start + size]
+
+
+def address(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])

@@ -1,0 +1,81 @@
+"""Element types and tensor types."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from eggfuse.runtime import dims
+from eggfuse.runtime.dims import Dim, Shape
+
+Array = NDArray[Any]
+
+
+class Kind(enum.IntEnum):
+    """Ordered as PyTorch promotes them."""
+
+    BOOL = 0
+    INTEGER = 1
+    FLOAT = 2
+    OBJECT = 3
+
+
+class DType(enum.Enum):
+    """An element type, named as in PyTorch."""
+
+    bool = np.bool_, Kind.BOOL
+    uint8 = np.uint8, Kind.INTEGER
+    int8 = np.int8, Kind.INTEGER
+    int16 = np.int16, Kind.INTEGER
+    int32 = np.int32, Kind.INTEGER
+    int64 = np.int64, Kind.INTEGER
+    float16 = np.float16, Kind.FLOAT
+    bfloat16 = ml_dtypes.bfloat16, Kind.FLOAT
+    float32 = np.float32, Kind.FLOAT
+    float64 = np.float64, Kind.FLOAT
+    # A value that only PyTorch understands, on its way from one fallback to another.
+    object = np.object_, Kind.OBJECT
+
+    def __init__(self, scalar: Any, kind: Kind) -> None:
+        self.numpy: np.dtype[Any] = np.dtype(scalar)
+        self.kind = kind
+        self.size = self.numpy.itemsize
+        self.is_float = kind is Kind.FLOAT
+        self.is_half = self.is_float and self.size == 2
+        self.is_signed = self.numpy.kind not in "bu"
+
+    def __repr__(self) -> str:
+        return self.name
+
+    __str__ = __repr__
+
+    def __hash__(self) -> int:
+        return id(self)
+
+
+def dtype_of(array: Array) -> DType:
+    return DType[array.dtype.name]
+
+
+class TensorType(NamedTuple):
+    dtype: DType
+    shape: Shape
+
+    @property
+    def elements(self) -> Dim:
+        return dims.product(self.shape)
+
+    @property
+    def bytes(self) -> Dim:
+        return self.elements * self.dtype.size
+
+    @property
+    def is_static(self) -> bool:
+        return all(isinstance(extent, int) for extent in self.shape)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
