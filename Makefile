@@ -1,0 +1,47 @@
+# Each target installs what it needs into $(VENV) first. ARGS goes to the command that it runs:
+#   make test ARGS="tests/lower -x"      make bench ARGS="--models bert --threads 1"
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: setup lint format test demo bench clean
+
+setup: $(VENV)/.dev
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/python tools/link_package.py
+	$(BIN)/mypy -p eggfuse
+
+format: setup
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+test: setup
+	$(BIN)/python -m pytest $(ARGS)
+
+demo: setup
+	$(BIN)/python examples/demo.py $(ARGS)
+
+bench: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.run $(ARGS)
+
+clean:
+	rm -rf build dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing eggfuse and its development tools into $(VENV); this takes a few minutes."
+	$(INSTALL) --editable ".[dev]"
+	@touch $@
+
+# OpenVINO works without its telemetry package, which would report each run.
+$(VENV)/.bench: $(VENV)/.dev
+	$(INSTALL) --editable ".[bench]"
+	$(BIN)/python -m pip uninstall --quiet --yes openvino-telemetry
+	@touch $@
