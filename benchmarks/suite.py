@@ -114,14 +114,64 @@ def smollm2() -> Workload:
     return _text(model, 32, "logits", use_cache=False)
 
 
+def convnext() -> Workload:
+    library = _transformers()
+    # The default layer scale of 1e-6 would hide every block from the check on the outputs.
+    config = library.ConvNextConfig(layer_scale_init_value=0.5, num_labels=1000)
+    return _vision(library.ConvNextForImageClassification(config))
+
+
+def gpt2() -> Workload:
+    model = _pretrained("AutoModelForCausalLM", "openai-community/gpt2")
+    return _text(model, 64, "logits", use_cache=False)
+
+
+class UNet(nn.Module):
+    """One level of a U-Net, holding the levels below it."""
+
+    def __init__(self, channels: int, width: int, *deeper: int) -> None:
+        super().__init__()
+        self.down = self._convolutions(channels, width)
+        self.below = None
+        if deeper:
+            self.below = nn.Sequential(
+                nn.MaxPool2d(2), UNet(width, *deeper), nn.ConvTranspose2d(deeper[0], width, 2, 2)
+            )
+            self.up = self._convolutions(2 * width, width)
+
+    @staticmethod
+    def _convolutions(channels: int, width: int) -> nn.Module:
+        return nn.Sequential(
+            *(nn.Conv2d(channels, width, 3, padding=1), nn.BatchNorm2d(width), nn.ReLU()),
+            *(nn.Conv2d(width, width, 3, padding=1), nn.BatchNorm2d(width), nn.ReLU()),
+        )
+
+    def forward(self, x: torch.Tensor) -> Any:
+        x = self.down(x)
+        return x if self.below is None else self.up(torch.cat([x, self.below(x)], 1))
+
+
+def unet() -> Workload:
+    model = nn.Sequential(UNet(3, 32, 64, 128, 256), nn.Conv2d(32, 2, 1))
+    return _with_statistics(Workload(model, _normal(3, 128, 128)))
+
+
+def whisper() -> Workload:
+    model = _pretrained("AutoModel", "openai/whisper-tiny").encoder
+    return Workload(Output(model, "last_hidden_state", "input_features"), _normal(80, 3000))
+
+
 SUITE = {
     make.__name__: make
     for make in (lenet, encoder, resnet50, mobilenetv2, minilm, bert, vit, smollm2)
 }
+# Models of other builds, which show whether a gain on the suite is a general one.
+EXTRAS = {make.__name__: make for make in (convnext, gpt2, unet, whisper)}
+MODELS = SUITE | EXTRAS
 
 
 def load(name: str) -> Workload:
     torch.manual_seed(0)
-    workload = SUITE[name]()
+    workload = MODELS[name]()
     workload.model.eval()
     return workload
