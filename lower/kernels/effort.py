@@ -5,8 +5,10 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from eggfuse.egraph.operators import elementwise
+from eggfuse.egraph.term import Term
+from eggfuse.lower.kernels import mixing
 from eggfuse.lower.kernels.addresses import Access, Addresses, Nest
-from eggfuse.lower.kernels.formula import Apply, Choice, Node, Position, Read, Reduce
+from eggfuse.lower.kernels.formula import Apply, Choice, Mix, Node, Position, Read, Reduce
 from eggfuse.lower.machine import Machine
 from eggfuse.lower.primitives import primitive
 from eggfuse.runtime import dims
@@ -15,6 +17,17 @@ from eggfuse.runtime.dims import Dim, Symbol
 _CYCLES_A_LANE = {Access.STRIDED: 1.25, Access.SCATTERED: 3.0}
 _FOLDING_LANES = 12  # cycles to reduce a vector to a scalar
 _LOOP = 1.5
+
+
+class Loops(NamedTuple):
+    nests: tuple[Nest, ...]  # outermost first
+    vector: Nest | None
+    lanes: int
+    # Nests of which several points are computed side by side, sharing what they have in common.
+    bundles: tuple[tuple[Nest, int], ...] = ()
+
+    def step(self, nest: Nest) -> int:
+        return self.lanes if nest == self.vector else dict(self.bundles).get(nest, 1)
 
 
 class ReductionLoops(NamedTuple):
@@ -29,6 +42,7 @@ class Effort:
         self.addresses, self.machine = addresses, machine
         self.formula = addresses.formula
         self._plans: dict[tuple[Reduce, bool], ReductionLoops] = {}
+        self._varying: dict[tuple[Node, Nest, int], bool] = {}
 
     def cycles(
         self,
@@ -39,7 +53,16 @@ class Effort:
         given: Collection[Node] = (),
     ) -> float:
         """To compute `root` at every point of `nests`, each node in the outermost loop it can be."""
-        return self._cycles(root, tuple(nests), vector, lanes, set(given))
+        return self._cycles(root, Loops(tuple(nests), vector, lanes), set(given))
+
+    def total(self, loops: Loops, given: Collection[Node] = ()) -> float:
+        """To compute and store the whole result."""
+        trips = [math.ceil(nest.size / loops.step(nest)) for nest in loops.nests]
+        points = math.prod(trips) * math.prod(count for _, count in loops.bundles)
+        stores = points * (self.moving(self.addresses.result, loops.vector, loops.lanes) + 0.5)
+        innermost = max((at for at, count in enumerate(trips) if count > 1), default=0)
+        entering = 4 * math.prod(trips[:innermost])
+        return self._cycles(self.formula.root, loops, set(given)) + stores + entering
 
     def moving(self, index: Dim, vector: Nest | None, lanes: int) -> float:
         """Cycles for one load or store at `index`."""
@@ -50,13 +73,13 @@ class Effort:
 
     def bytes_read(self, nodes: Sequence[Node]) -> tuple[float, float]:
         """Of activations and of weights, counting each element once."""
-        touched: dict[object, float] = {}
+        touched: dict[Term, float] = {}
         for node in nodes:
             if isinstance(node, Read):
                 x = node.parameter
                 size = touched.get(x, 0) + Nest(node.free).size * x.dtype.size
                 touched[x] = min(size, dims.example(x.type.bytes))
-        weights = sum(size for x, size in touched.items() if x.is_constant)  # type: ignore[attr-defined]
+        weights = sum(size for x, size in touched.items() if x.is_constant)
         return sum(touched.values()) - weights, weights
 
     def reduction(self, node: Reduce, is_vector: bool) -> ReductionLoops:
@@ -74,15 +97,12 @@ class Effort:
             self._plans[node, is_vector] = ReductionLoops(nests, across)
         return self._plans[node, is_vector]
 
-    def _cycles(
-        self, root: Node, nests: tuple[Nest, ...], vector: Nest | None, lanes: int, seen: set[Node]
-    ) -> float:
+    def _cycles(self, root: Node, loops: Loops, seen: set[Node]) -> float:
+        nests, vector, lanes, bundles = loops
         depths = {variable: depth for depth, nest in enumerate(nests, 1) for variable in nest}
         trips = [1.0]
         for nest in nests:
-            trips.append(
-                trips[-1] * (math.ceil(nest.size / lanes) if nest == vector else nest.size)
-            )
+            trips.append(trips[-1] * math.ceil(nest.size / loops.step(nest)))
         total, pending = 0.0, [root]
         while pending:
             node = pending.pop()
@@ -90,37 +110,48 @@ class Effort:
                 continue
             seen.add(node)
             depth = max([depths.get(variable, 0) for variable in node.free], default=0)
-            along = vector if vector and any(variable in node.free for variable in vector) else None
+            along = vector if vector and not set(vector).isdisjoint(node.free) else None
+            copies = math.prod([n for nest, n in bundles if self._varies(node, nest, n)])
             if isinstance(node, Reduce):
-                total += self._reducing(
-                    node, nests[:depth], trips[depth], along, vector, lanes, seen
-                )
+                outer = loops._replace(nests=nests[:depth])
+                total += self._reducing(node, outer, trips[depth] * copies, along, seen)
+                continue
+            if isinstance(node, Mix):
+                unrolled = any(self._moves(node.row, nest, n) for nest, n in bundles)
+                each = mixing.instructions(node.matrix) / (len(node.matrix) if unrolled else 0.5)
+                total += trips[depth] * copies * each * 0.75  # with the spills that it causes
             else:
-                total += trips[depth] * self._step(node, along, lanes)
-                pending += self.formula.children(node)
+                total += trips[depth] * copies * self._step(node, along, lanes)
+            pending += self.formula.children(node)
         return total
 
-    def _reducing(
-        self,
-        node: Reduce,
-        outer: tuple[Nest, ...],
-        trips: float,
-        along: Nest | None,
-        vector: Nest | None,
-        lanes: int,
-        seen: set[Node],
-    ) -> float:
+    def _moves(self, index: Dim, nest: Nest, count: int) -> bool:
+        return self.addresses.access(index, nest, count) is not Access.SAME
+
+    def _varies(self, node: Node, nest: Nest, count: int) -> bool:
+        """Whether the node differs among `count` neighbouring points of `nest`."""
+        if set(nest).isdisjoint(node.free):
+            return False
+        key = (node, nest, count)
+        if key not in self._varying:
+            self._varying[key] = any(self._moves(at, nest, count) for at in node.indices) or any(
+                self._varies(operand, nest, count) for operand in node.operands
+            )
+        return self._varying[key]
+
+    def _reducing(self, node: Reduce, outer: Loops, trips: float, along: Nest | None, seen: set[Node]) -> float:
         nests, across = self.reduction(node, along is not None)
         steps = float(Nest(node.variables).size)
+        inner = outer._replace(nests=outer.nests + nests)
         if across:
-            vector, lanes = nests[-1], self.machine.lanes(node.dtype)
-            steps *= math.ceil(vector.size / lanes) / vector.size
+            inner = inner._replace(vector=nests[-1], lanes=self.machine.lanes(node.dtype))
+            steps *= math.ceil(nests[-1].size / inner.lanes) / nests[-1].size
         body = node.operands[0]
         fused = node.kind == "sum" and isinstance(body, Apply) and body.op is elementwise.mul
         # One scalar accumulator waits on itself; vectors use several.
         each = (0.25 if fused else 0.75) if along or across else self.machine.rates.latency / 2
         own = trips * (steps * each + _LOOP + _FOLDING_LANES * across)
-        return own + self._cycles(body, outer + nests, vector, lanes, seen)
+        return own + self._cycles(body, inner, seen)
 
     def _step(self, node: Node, along: Nest | None, lanes: int) -> float:
         if isinstance(node, Read):

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from eggfuse.egraph.operators import elementwise, indexing, reductions, sources
+from eggfuse.egraph.operators import elementwise, indexing, reductions, sources, winograd
 from eggfuse.egraph.term import Operator, Role, Term
 from eggfuse.lower.kernels.formula import (
     Apply,
@@ -13,6 +13,7 @@ from eggfuse.lower.kernels.formula import (
     Formula,
     Guards,
     Literal,
+    Mix,
     Node,
     Position,
     Read,
@@ -288,6 +289,19 @@ def _gather(e: Elements, term: Term, index: Shape, guards: Guards) -> Node:
         e.lookups[next(iter(looked_up.symbols))] = node
         positions.append(looked_up)
     return e.at(x, (*positions, *index[shared:]), guards)
+
+
+@_element_of(winograd.mix)
+def _mix(e: Elements, term: Term, index: Shape, guards: Guards) -> Node:
+    (x,), matrix = term.operands, term.attrs["matrix"]
+
+    def along(axes: Sequence[int], at: Shape) -> Node:
+        if not axes:
+            return e.at(x, at, guards)
+        parts = [along(axes[1:], _moved(at, axes[0], n)) for n in range(len(matrix[0]))]
+        return e.make(Mix, term.dtype, *parts, matrix=matrix, row=at[axes[0]])
+
+    return along(term.attrs["axes"], index)
 
 
 @_element_of(reductions.reduce)

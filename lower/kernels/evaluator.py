@@ -1,25 +1,27 @@
 """Writes the loop IR that computes a formula's nodes at given indices."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from eggfuse.egraph.operators import elementwise, reductions
 from eggfuse.lower import primitives
 from eggfuse.lower.builder import Variable
 from eggfuse.lower.ir import Value
-from eggfuse.lower.kernels import vectors
+from eggfuse.lower.kernels import mixing, vectors
 from eggfuse.lower.kernels.addresses import Nest, place
 from eggfuse.lower.kernels.effort import Effort
-from eggfuse.lower.kernels.formula import Apply, Choice, Literal, Node, Position, Read, Reduce
+from eggfuse.lower.kernels.formula import Apply, Choice, Literal, Mix, Node, Position, Read, Reduce
 from eggfuse.lower.kernels.signature import Signature
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim, Symbol
 from eggfuse.runtime.types import DType
 
 Point = Mapping[Symbol, Dim]
+_Loops = Sequence[tuple[Nest, vectors.Run]]
 
 ACCUMULATORS = 4  # vectors, to hide the latency of adding
-_UNROLLED_STEPS = 27
+_UNROLLED_STEPS = 12
 _STEPS_A_PARTIAL_SUM = 512  # longer sums go in two levels, to keep their error small
 
 
@@ -41,6 +43,14 @@ class Evaluator:
         if value is None or not self.builder.sees(value):
             value = self._values[key] = self._compute(node, point)
         return value
+
+    def reduce_together(self, node: Reduce, points: Sequence[Point]) -> None:
+        """Computes a reduction at several points in one loop, so that they share its loads."""
+        distinct = {tuple(map(point.__getitem__, node.free)): point for point in points}
+        with self.builder.outside(self.builder.depth_of(*itertools.chain(*distinct))):
+            values = self._reduce(node, list(distinct.values()))
+        for point, value in zip(distinct.values(), values, strict=True):
+            self.assume(node, point, value)
 
     def store(self, value: Value, point: Point) -> None:
         self.builder.store(self.signature.result, place(self.addresses.result, point), value)
@@ -72,6 +82,8 @@ class Evaluator:
             if node.op is elementwise.cast:
                 return primitives.cast(b, operands[0], node.dtype, self.effort.machine)
             return primitives.primitive(node.op, operands[-1].dtype).emit(b, *operands)
+        if isinstance(node, Mix):
+            return self._mix(node, point)
         if isinstance(node, Choice):
             condition = self.condition(node.guards, point)
             if condition.literal is not None:
@@ -81,7 +93,17 @@ class Evaluator:
             if isinstance(node, Read):
                 return self._read(node, point)
             assert isinstance(node, Reduce)
-            return self._reduce(node, point)
+            return self._reduce(node, [point])[0]
+
+    def _mix(self, node: Mix, point: Point) -> Value:
+        b, row = self.builder, self.index(node.row, point)
+        parts = [self.value(operand, point) for operand in node.operands]
+        if isinstance(row, int) and 0 <= row < len(node.matrix):
+            return mixing.combination(b, node.matrix[row], parts)
+        result = mixing.combination(b, node.matrix[0], parts)
+        for at, weights in enumerate(node.matrix[1:], 1):
+            result = b.select(b.holds(row - at), mixing.combination(b, weights, parts), result)
+        return result
 
     def _read(self, read: Read, point: Point) -> Value:
         inside = self.condition(read.guards, point)
@@ -91,73 +113,62 @@ class Evaluator:
         buffer, index = self.signature.operand(recipe), self.index(address, point)
         return self.builder.load(buffer, index, None if inside.literal else inside, fixed=True)
 
-    def _reduce(self, node: Reduce, point: Point) -> Value:
+    def _reduce(self, node: Reduce, points: Sequence[Point]) -> list[Value]:
         b = self.builder
-        lanes = b.lanes_of(*map(point.__getitem__, node.free))
+        lanes = b.lanes_of(*map(points[0].__getitem__, node.free))
         nests, across = self.effort.reduction(node, lanes > 1)
-        combine = functools.partial(
-            primitives.primitive(reductions.COMBINE[node.kind], node.dtype).emit, b
-        )
+        loops = [(nest, vectors.Run(0, nest.extent, 1)) for nest in nests]
         if not across:
-            return self._accumulate(
-                node,
-                lanes,
-                [(nest, vectors.Run(0, nest.extent, 1)) for nest in nests],
-                point,
-                combine,
-            )
-        native = self.effort.machine.lanes(node.dtype)
-        outer = [(nest, vectors.Run(0, nest.extent, 1)) for nest in nests[:-1]]
+            return self._accumulate(node, lanes, loops, points)
+        native, combine = self.effort.machine.lanes(node.dtype), self._combine(node)
         parts = [
-            vectors.fold(
-                b,
-                self._accumulate(node, run.lanes, [*outer, (nests[-1], run)], point, combine),
-                combine,
-            )
-            for run in vectors.runs(nests[-1].extent, (native * ACCUMULATORS, native))
+            self._accumulate(node, run.lanes, [*loops[:-1], (nests[-1], run)], points)
+            for run in vectors.runs(nests[-1].extent, (native * max(ACCUMULATORS // len(points), 1), native))
         ]
-        return functools.reduce(combine, parts)
+        return [
+            functools.reduce(combine, [vectors.fold(b, part, combine) for part in own])
+            for own in zip(*parts, strict=True)
+        ]
 
-    def _accumulate(
-        self,
-        node: Reduce,
-        lanes: int,
-        loops: Sequence[tuple[Nest, vectors.Run]],
-        point: Point,
-        combine: Callable[[Value, Value], Value],
-    ) -> Value:
-        b, body = self.builder, node.operands[0]
+    def _combine(self, node: Reduce) -> Callable[[Value, Value], Value]:
+        emit = primitives.primitive(reductions.COMBINE[node.kind], node.dtype).emit
+        return functools.partial(emit, self.builder)
+
+    def _accumulate(self, node: Reduce, lanes: int, loops: _Loops, points: Sequence[Point]) -> list[Value]:
+        b, body, combine = self.builder, node.operands[0], self._combine(node)
         neutral = b.constant(reductions.neutral(node.kind, node.dtype), node.dtype, lanes)
         is_sum = node.kind == "sum" and node.dtype.is_float
 
-        def add_up(
-            total: Variable, loops: Sequence[tuple[Nest, vectors.Run]], point: Point
-        ) -> None:
+        def step(total: Variable, point: Point) -> None:
+            if is_sum and isinstance(body, Apply) and body.op is elementwise.mul:
+                factors = [self.value(factor, point) for factor in body.operands]
+                total.set(b.op("fmuladd", *factors, total.get()))
+            else:
+                total.set(combine(total.get(), self.value(body, point)))
+
+        def add_up(totals: Sequence[Variable], loops: _Loops, reached: Point) -> None:
             if not loops:
-                if is_sum and isinstance(body, Apply) and body.op is elementwise.mul:
-                    factors = [self.value(factor, point) for factor in body.operands]
-                    total.set(b.op("fmuladd", *factors, total.get()))
-                else:
-                    total.set(combine(total.get(), self.value(body, point)))
+                for total, point in zip(totals, points, strict=True):
+                    step(total, {**point, **reached})
                 return
             (nest, run), inner = loops[0], loops[1:]
             below = dims.example(dims.product(each.count for _, each in inner))
             steps = below * dims.example(run.count)
             if is_sum and steps > 2 * _STEPS_A_PARTIAL_SUM:
-                for counters in self._blocks(run.count, max(_STEPS_A_PARTIAL_SUM // below, 1)):
-                    partial = b.variable(neutral)
+                for counters in self._blocks(run.count, max(_STEPS_A_PARTIAL_SUM // max(below, 1), 1)):
+                    partials = [b.variable(neutral) for _ in points]
                     for counter in counters:
-                        add_up(partial, inner, {**point, **nest.at(run.at(counter))})
-                    total.set(combine(total.get(), partial.get()))
+                        add_up(partials, inner, {**reached, **nest.at(run.at(counter))})
+                    for total, partial in zip(totals, partials, strict=True):
+                        total.set(combine(total.get(), partial.get()))
                 return
-            for counter in b.range(
-                run.count, unrolled=steps <= (_UNROLLED_STEPS if run.lanes == 1 else 2)
-            ):
-                add_up(total, inner, {**point, **nest.at(run.at(counter))})
+            unrolled = steps <= (_UNROLLED_STEPS if run.lanes == 1 else 2)
+            for counter in b.range(run.count, unrolled):
+                add_up(totals, inner, {**reached, **nest.at(run.at(counter))})
 
-        total = b.variable(neutral)
-        add_up(total, loops, point)
-        return total.get()
+        totals = [b.variable(neutral) for _ in points]
+        add_up(totals, loops, {})
+        return [total.get() for total in totals]
 
     def _blocks(self, count: Dim, size: int) -> Iterator[Iterator[Dim]]:
         def counters(block: Dim) -> Iterator[Dim]:

@@ -79,6 +79,18 @@ class Reduce(Node):
     variables: tuple[Symbol, ...]
 
 
+@dataclass(eq=False, kw_only=True)
+class Mix(Node):
+    """The operands, weighted by one row of a literal matrix."""
+
+    matrix: tuple[tuple[float, ...], ...]
+    row: Dim
+
+    @property
+    def indices(self) -> Shape:
+        return (self.row,)
+
+
 def extent(variable: Symbol) -> Dim:
     assert variable.last is not None
     return variable.last + 1

@@ -7,172 +7,124 @@ norms, and is correct, if slow, for anything else that has a formula.
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from eggfuse.extract.plan import Kernel
-from eggfuse.lower.kernels import vectors
-from eggfuse.lower.kernels.addresses import Access, Addresses, Nest, in_result_order
-from eggfuse.lower.kernels.effort import Effort
+from eggfuse.lower.builder import lane, lane_in
+from eggfuse.lower.kernels import nesting, vectors
+from eggfuse.lower.kernels.addresses import Access, Nest
 from eggfuse.lower.kernels.evaluator import ACCUMULATORS, Evaluator, Point
-from eggfuse.lower.kernels.formula import Choice, Formula, Read, Reduce
-from eggfuse.lower.kernels.schedule import Schedule, Setting, overlapped
+from eggfuse.lower.kernels.formula import Choice, Read, Reduce
+from eggfuse.lower.kernels.nesting import Nesting
+from eggfuse.lower.kernels.schedule import Schedule, Setting
 from eggfuse.lower.kernels.signature import Signature
 from eggfuse.runtime import dims
-from eggfuse.runtime.dims import Dim, Symbol
+from eggfuse.runtime.dims import Dim
 
-_TASKS_A_THREAD = 8
-_LEAST_TASK_CYCLES = 8000
 _MOST_PIECES = 128  # copies of the body, for the places where guards change
 
 
-@dataclass(frozen=True)
-class _Nesting:
-    effort: Effort
-    nests: tuple[Nest, ...]
-    vector: Nest | None
-    lanes: int
-    cycles: float
-
-
 def propose(kernel: Kernel, setting: Setting) -> Schedule | None:
-    formula = setting.formula(kernel)
-    stored = in_result_order(formula, kernel)
-    reductions = [node for node in formula.nodes if isinstance(node, Reduce)]
-    # A reduction runs once for each point of the loops around it, so its own variables go outside.
-    by_reuse = sorted(stored, key=lambda v: -sum(v in each.free for each in reductions))
-    effort = Effort(Addresses(formula, kernel, stored), setting.machine)
-    orders = dict.fromkeys([tuple(stored), tuple(by_reuse)])
-    best = min(
-        (each for order in orders for each in _nestings(effort, order)),
-        key=lambda each: each.cycles,
-    )
-
-    activations, weights = effort.bytes_read(formula.nodes)
-    traffic = setting.traffic(activations + dims.example(kernel.body.type.bytes), weights)
-    cycles = overlapped(best.cycles, traffic)
-    level, chunks = _cut(
-        best,
-        reductions,
-        min(cycles / _LEAST_TASK_CYCLES, _TASKS_A_THREAD * setting.threads),
-        setting.threads,
-    )
-    shape = (*(nest.extent for nest in best.nests[:level]), chunks)
-    tasks = dims.product(shape)
+    chosen = nesting.best(kernel, setting)
+    _, vector, lanes, bundles = chosen.loops
+    method = ["loops"]
+    if vector:
+        method.append(f"vectors of {min(lanes, vector.size)}")
+    if bundles:
+        method.append(f"{'x'.join(str(count) for _, count in bundles)} at a time")
 
     def emit(signature: Signature) -> None:
-        *outer, chunk = dims.unflatten(signature.task, shape)
-        point = {
-            v: at
-            for nest, flat in zip(best.nests, outer, strict=False)
-            for v, at in nest.at(flat).items()
-        }
-        _Writer(Evaluator(signature, effort), best).loops(level, point, chunk, chunks, _MOST_PIECES)
+        _Writer(signature, chosen).task(signature.task)
 
-    method = "loops" + (f", vectors of {min(best.lanes, best.vector.size)}" if best.vector else "")
-    return Schedule(setting.elapsed(cycles, dims.example(tasks)), method, tasks, emit)
-
-
-def _nestings(effort: Effort, order: Sequence[Symbol]) -> list[_Nesting]:
-    addresses, formula = effort.addresses, effort.formula
-    nests = tuple(addresses.merged(order, formula.nodes, addresses.result))
-    lanes = effort.machine.lanes(formula.root.dtype)
-    indices = [
-        addresses.result,
-        *(addresses.of(n).address for n in formula.nodes if isinstance(n, Read)),
-    ]
-    found = []
-    for vector in (*reversed(nests), None):
-        if vector and all(
-            addresses.access(at, vector, lanes) is not Access.CONTIGUOUS for at in indices
-        ):
-            continue
-        trips = [math.ceil(nest.size / lanes) if nest == vector else nest.size for nest in nests]
-        stores = math.prod(trips) * (effort.moving(addresses.result, vector, lanes) + 0.5)
-        entering = 4 * math.prod(trips[:-1])
-        cycles = effort.cycles(formula.root, nests, vector, lanes) + stores + entering
-        found.append(_Nesting(effort, nests, vector, lanes, cycles))
-    return found
-
-
-def _cut(
-    nesting: _Nesting, reductions: Sequence[Reduce], wanted: float, threads: int
-) -> tuple[int, int]:
-    """Tasks are the points of the outer loops, times some chunks of the loop at the level returned."""
-    if threads == 1 or wanted < 2:
-        return 0, 1
-    best, outer = (0, 1), 1
-    for level, nest in enumerate(nesting.nests):
-        if any(not set(nest) & set(each.free) and not _is_short(each) for each in reductions):
-            break  # every task would repeat that reduction
-        steps = (
-            math.ceil(nest.size / (nesting.lanes * ACCUMULATORS))
-            if nest == nesting.vector
-            else nest.size
-        )
-        chunks = math.ceil(wanted / outer / threads) * threads
-        best = level, min(chunks, steps)
-        outer *= nest.size
-        if steps >= chunks or outer >= wanted / 2 or nest == nesting.vector:
-            break
-    return best
-
-
-def _is_short(reduction: Reduce) -> bool:
-    return Nest(reduction.variables).size < _LEAST_TASK_CYCLES / 64 and not reduction.free
-
-
-def _cuts(formula: Formula, nest: Nest, bound: frozenset[Symbol]) -> tuple[list[int], bool]:
-    """Where guards come to hold, or cease to, whatever the reductions' variables; and if exactly."""
-    cuts, exact = set(), True
-    guards = {
-        guard for node in formula.nodes if isinstance(node, Read | Choice) for guard in node.guards
-    }
-    for guard in guards if len(nest) == 1 else ():
-        step = dims.coefficient(guard, nest[0])
-        if isinstance(step, int) and step and dims.symbols(guard) <= bound | {nest[0]}:
-            low, high = dims.interval(guard - step * dims.of(nest[0]))
-            if math.isfinite(low):
-                cuts.add(-(int(low) // step) if step > 0 else int(low) // -step + 1)
-                exact &= low == high
-    return sorted(cut for cut in cuts if cut > 0 and dims.at_most(cut + 1, nest.extent)), exact
+    return Schedule(chosen.cycles, ", ".join(method), dims.product(chosen.grid), emit)
 
 
 class _Writer:
-    def __init__(self, evaluator: Evaluator, nesting: _Nesting) -> None:
-        self._evaluator, self._nesting = evaluator, nesting
-        self._formula = formula = nesting.effort.formula
-        reductions = [node for node in formula.nodes if isinstance(node, Reduce)]
-        self._bound = frozenset(variable for each in reductions for variable in each.variables)
-        self._widths = [nesting.lanes]
-        if vector := nesting.vector:
-            addresses = evaluator.addresses
-            indices = [
-                addresses.result,
-                *(addresses.of(n).address for n in formula.nodes if isinstance(n, Read)),
-            ]
-            accumulates = any(variable in each.free for each in reductions for variable in vector)
-            wide = nesting.lanes * (ACCUMULATORS if accumulates else 2)
-            plain = (Access.SAME, Access.CONTIGUOUS)
-            if all(addresses.access(at, vector, wide) in plain for at in indices):
-                self._widths.insert(0, wide)
+    def __init__(self, signature: Signature, chosen: Nesting) -> None:
+        self._evaluator, self._nesting = Evaluator(signature, chosen.effort), chosen
+        self._formula = formula = chosen.effort.formula
+        self._reductions = [node for node in formula.nodes if isinstance(node, Reduce)]
+        self._bound = frozenset(v for each in self._reductions for v in each.variables)
+        guarded = [node for node in formula.nodes if isinstance(node, Read | Choice)]
+        self._guards = {guard for node in guarded for guard in node.guards}
 
-    def loops(self, level: int, point: Point, chunk: Dim, chunks: int, pieces: int) -> None:
-        evaluator, nesting = self._evaluator, self._nesting
-        if level == len(nesting.nests):
-            evaluator.store(evaluator.value(self._formula.root, point), point)
+    def task(self, task: Dim) -> None:
+        chosen = self._nesting
+        *outer, chunk = dims.unflatten(task, chosen.grid)
+        given = iter(outer)
+        points: list[Point] = [{}]
+        for nest in chosen.loops.nests[: chosen.level]:
+            places = range(nest.size) if chosen.is_unrolled(nest) else [next(given)]
+            points = [{**point, **nest.at(at)} for point in points for at in places]
+        self._loops(chosen.level, points, chunk, chosen.chunks, _MOST_PIECES)
+
+    def _loops(self, level: int, points: Sequence[Point], chunk: Dim, chunks: int, pieces: int) -> None:
+        loops = self._nesting.loops
+        if level == len(loops.nests):
+            self._body(points)
             return
-        nest = nesting.nests[level]
-        cuts, exact = _cuts(self._formula, nest, self._bound)
-        spans: list[tuple[Dim, Dim]] = list(
-            itertools.pairwise([0, *(cuts if len(cuts) < pieces else ()), nest.extent])
-        )
+        nest = loops.nests[level]
+        cuts, exact = self._cuts(nest)
+        ends: list[Dim] = [0, *(cuts if len(cuts) < pieces else ()), nest.extent]
+        spans = list(itertools.pairwise(ends))
         widest = max(spans, key=lambda span: dims.example(span[1] - span[0]))
         for start, end in spans:
             # A window's borders are thin, and not worth cutting further.
             budget = pieces // len(spans) if exact or (start, end) == widest else 0
-            for run in vectors.runs(end - start, self._widths if nest == nesting.vector else [1]):
+            for run in vectors.runs(end - start, self._widths(nest)):
                 first, stop = chunk * run.count // chunks, (chunk + 1) * run.count // chunks
-                with evaluator.builder.loop(first, stop, run.count - 1) as counter:
-                    self.loops(
-                        level + 1, {**point, **nest.at(start + run.at(counter))}, 0, 1, budget
-                    )
+                offsets = [lane(run.lanes)] if nest == loops.vector else range(run.lanes)
+                with self._evaluator.builder.loop(first, stop, run.count - 1) as counter:
+                    places = [nest.at(start + run.start + counter * run.lanes + at) for at in offsets]
+                    inner = [{**point, **place} for point in points for place in places]
+                    self._loops(level + 1, inner, 0, 1, budget)
+
+    def _widths(self, nest: Nest) -> list[int]:
+        loops, addresses = self._nesting.loops, self._evaluator.addresses
+        if nest != loops.vector or loops.bundles:
+            return [loops.step(nest)]
+        reads = [node for node in self._formula.nodes if isinstance(node, Read)]
+        indices = [addresses.result, *(addresses.of(read).address for read in reads)]
+        accumulates = any(variable in each.free for each in self._reductions for variable in nest)
+        wide = loops.lanes * (ACCUMULATORS if accumulates else 2)
+        if all(addresses.access(at, nest, wide) in (Access.SAME, Access.CONTIGUOUS) for at in indices):
+            return [wide, loops.lanes]
+        return [loops.lanes]
+
+    def _body(self, points: Sequence[Point]) -> None:
+        evaluator = self._evaluator
+        if len(points) > 1 and len(self._reductions) == 1:
+            evaluator.reduce_together(self._reductions[0], points)
+        for read in self._nesting.turned:
+            self._turn(read, points)
+        for point in points:
+            evaluator.store(evaluator.value(self._formula.root, point), point)
+
+    def _turn(self, read: Read, points: Sequence[Point]) -> None:
+        """Loads a whole square of `read` across the vectors of `points`, and transposes it."""
+        evaluator, b, side = self._evaluator, self._evaluator.builder, self._nesting.loops.lanes
+        recipe, address = evaluator.addresses.of(read)
+        indices = [evaluator.index(address, point) for point in points]
+        counting = lane_in(indices[0])
+        adjacent = indices == [indices[0] + at for at in range(side)]
+        if not adjacent or counting is None or counting.last != side - 1:
+            return  # an edge, which is read lane by lane
+        buffer = evaluator.signature.operand(recipe)
+        starts = [dims.substitute(indices[0], {counting: at}) for at in range(side)]
+        square = [b.load(buffer, start + lane(side), fixed=True) for start in starts]
+        for point, turned in zip(points, vectors.transpose(b, square), strict=True):
+            evaluator.assume(read, point, turned)
+
+    def _cuts(self, nest: Nest) -> tuple[list[int], bool]:
+        """Where guards come to hold at every step of the reductions, or cease to.
+
+        The cuts are exact if no guard varies within a piece.
+        """
+        cuts, exact = set(), True
+        for guard in self._guards if len(nest) == 1 else ():
+            step = dims.coefficient(guard, nest[0])
+            if isinstance(step, int) and step and dims.symbols(guard) <= self._bound | {nest[0]}:
+                low, high = dims.interval(guard - step * dims.of(nest[0]))
+                if math.isfinite(low):
+                    cuts.add(-(int(low) // step) if step > 0 else int(low) // -step + 1)
+                    exact &= low == high
+        return sorted(cut for cut in cuts if cut > 0 and dims.at_most(cut + 1, nest.extent)), exact
