@@ -22,6 +22,7 @@ _WORK = "eggfuse_work"
 _SPINS_BEFORE_YIELD = 1000
 _SPINS_BEFORE_SLEEP = 2000  # counting those that yield: about a millisecond
 _MONOTONIC = 1
+_MASK_WORDS = 16  # a cpu_set_t, which has 2**10 bits
 
 
 def functions() -> list[Function]:
@@ -45,8 +46,24 @@ def _atomic(b: Builder, operation: str, record: Value, field: Dim, value: Value 
     return b.ordered("atomic", INDEX, b.offset(record, field), operand, detail=operation)
 
 
-def _libc(b: Builder, name: str, *arguments: Value) -> None:
-    b.ordered("call", Type(DType.int32), *arguments, detail=name)
+def _libc(b: Builder, name: str, *arguments: Value) -> Value:
+    status = b.ordered("call", Type(DType.int32), *arguments, detail=name)
+    return b.convert(status, DType.int64)
+
+
+def _move_off(b: Builder, cpu: Value) -> None:
+    """Linux may wake a worker on the caller's CPU, and take seconds to part the two."""
+    shares = b.op("eq", _libc(b, "sched_getcpu"), cpu)
+    for _ in b.only_if(b.op("and", shares, b.op("eq", b.op("shift_right", cpu, 10), 0))):
+        mask, this_thread = b.local(DType.int64, _MASK_WORDS), b.constant(0, DType.int32)
+        arguments = this_thread, b.index(8 * _MASK_WORDS), mask
+        for _ in b.only_if(b.op("eq", _libc(b, "sched_getaffinity", *arguments), 0)):
+            word = b.name(b.op("shift_right", cpu, 6), 0, _MASK_WORDS - 1)
+            allowed = b.load(mask, word)
+            others = b.op("xor", b.op("shift_left", 1, b.op("and", cpu, 63)), -1)
+            for bits in (b.op("and", allowed, others), allowed):
+                b.store(mask, word, bits)
+                _libc(b, "sched_setaffinity", *arguments)
 
 
 @contextlib.contextmanager
@@ -134,6 +151,7 @@ def _run() -> Function:
     for _ in b.only_if(b.holds(threads - 2)):
         # If another call has the pool, this one does all of its own work.
         for _ in b.only_if(b.op("eq", _atomic(b, "xchg", pool, Pool.TAKEN, 1), 0)):
+            b.effect("release", b.offset(pool, Pool.CALLERS_CPU), _libc(b, "sched_getcpu"))
             _atomic(b, "xchg", pool, Pool.JOB, address)
             _atomic(b, "add", pool, Pool.GENERATION, 1)
             with b.loop(1, threads) as thread:
@@ -169,6 +187,7 @@ def _worker() -> Function:
                     _libc(b, "sem_wait", b.offset(worker, Worker.SEMAPHORE))
         seen.set(_peek(b, pool, Pool.GENERATION))
         unwanted.set(b.index(0))
+        _move_off(b, _peek(b, pool, Pool.CALLERS_CPU))
         _atomic(b, "add", pool, Pool.INSIDE, 1)
         address = _peek(b, pool, Pool.JOB)
         for _ in b.only_if(b.op("ne", address, 0)):
