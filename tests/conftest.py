@@ -1,0 +1,26 @@
+"""What every test starts from: fixed seeds, and nothing kept between runs."""
+
+import os
+
+import hypothesis
+import pytest
+import torch
+
+# Set here, not in a fixture, so that collection and child processes leave the home folder alone.
+os.environ["EGGFUSE_CACHE"] = "off"
+
+hypothesis.settings.register_profile(
+    "seeded",
+    deadline=None,
+    derandomize=True,
+    database=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
+
+pytest.register_assert_rewrite("support")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
