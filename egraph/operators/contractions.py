@@ -79,12 +79,14 @@ def conv(
     return TensorType(x.dtype, shape), {**geometry, "groups": groups}
 
 
-def masked_scores(scores: Term, mask: Sequence[Term], scale: float, causal: bool) -> Term:
+def masked_scores(
+    scores: Term, mask: Sequence[Term], scale: float, causal: bool, fill: float
+) -> Term:
     """Attention's logits, from the products of queries and keys."""
     if scale != 1:
         scores = scores * scale
     for each in mask:
-        scores = scores.where_self(each, -math.inf) if each.dtype is DType.bool else scores + each
+        scores = scores.where_self(each, fill) if each.dtype is DType.bool else scores + each
     if causal:
         queries, keys = (iota(length=extent) for extent in scores.shape[-2:])
         scores = scores.where_self(keys <= queries.unsqueeze(-1), -math.inf)
@@ -110,8 +112,11 @@ def attention(
     scale: float,
     causal: bool,
     zero_empty: bool,
+    fill: float = -math.inf,
 ) -> Typed:
-    """`softmax(q @ k.mT * scale) @ v`. A bool mask selects the scores to keep; any other is added.
+    """`softmax(q @ k.mT * scale) @ v`. Masks apply in order.
+
+    A bool mask selects the scores to keep, and the rest become `fill`; any other is added.
 
     A query with every key masked gives zeros if `zero_empty`, as PyTorch's built-in does, and
     otherwise NaN, as a written softmax does.
@@ -120,7 +125,6 @@ def attention(
     require(min(len(q.shape), len(k.shape), len(v.shape)) >= 2, "needs matrices")
     require(q.shape[-1] == k.shape[-1] and k.shape[-2] == v.shape[-2], "the extents differ")
     scores = (*broadcast_shapes(q.shape[:-2], k.shape[:-2]), q.shape[-2], k.shape[-2])
-    require(len(mask) <= 1, "takes one mask at most")
     for each in mask:
         require(each.dtype in (dtype, DType.bool), "the mask has the wrong dtype")
         require(
@@ -128,4 +132,4 @@ def attention(
         )
     shape = (*broadcast_shapes(scores[:-2], v.shape[:-2]), q.shape[-2], v.shape[-1])
     attributes = {"scale": float(scale), "causal": bool(causal), "zero_empty": bool(zero_empty)}
-    return TensorType(dtype, shape), attributes
+    return TensorType(dtype, shape), {**attributes, "fill": float(fill)}

@@ -88,7 +88,9 @@ def _parts(kernel: Kernel, setting: Setting) -> _Parts:
     *batch, query, key, feature, channel = (index for index, _ in axes)
     *outer, queries, keys, features, channels = (Nest(variables) for _, variables in axes)
     products = sources.input_(name="products", dtype=term.dtype, shape=sizes[:-2])
-    scores = contractions.masked_scores(products, mask, term.attrs["scale"], term.attrs["causal"])
+    scores = contractions.masked_scores(
+        products, mask, term.attrs["scale"], term.attrs["causal"], term.attrs["fill"]
+    )
     nodes = [
         elements.at(q, (*batch, query, feature)),
         elements.at(k, (*batch, key, feature)),
