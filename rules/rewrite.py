@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
+from eggfuse.egraph.graph import Graph
 from eggfuse.egraph.operators import sources
 from eggfuse.egraph.patterns import ANY_OF, HeadVariable, Match, is_variable, variable
 from eggfuse.egraph.term import Term, flat, subterms
@@ -38,6 +39,8 @@ class Equation(Rule):
     """The lower level: patterns to look for, and any function from matches to equalities."""
 
     patterns: tuple[Term, ...]
+    # An analysis of the model that says which matches are worth following. It only limits growth.
+    scope: Callable[[Graph], Callable[[Match], bool]] | None = None
 
     def equalities(self, fresh: Sequence[Match], earlier: Sequence[Match]) -> Iterator[Equality]:
         """Pairs of a matched term and a term that equals it."""

@@ -19,7 +19,7 @@ from eggfuse.rules.rule import Rule
 class Budget:
     """Limits are counts, never times, so that every run gives the same result."""
 
-    iterations: int = 64
+    iterations: int = 256
     terms_per_rule: int = 2000
     terms_per_rule_and_operator: int = 4  # the allowance grows with the graph
 
@@ -74,9 +74,11 @@ def saturate(graph: Graph, rules: Sequence[Rule], budget: Budget | None = None) 
         search = _Search(egraph, dict(graph.origins))
         for rule in equations:
             egraph.watch(rule.patterns)
+        scopes = [rule.scope(graph) if rule.scope else None for rule in equations]
         busy, iterations = equations, 0
         while busy and iterations < budget.iterations:
-            found = zip(equations, egraph.search(), strict=True)
+            wanted = [list(filter(*each)) for each in zip(scopes, egraph.search(), strict=True)]
+            found = zip(equations, wanted, strict=True)
             busy = [rule for rule, matches in found if search.apply(rule, matches, allowance)]
             iterations += 1
         stopped = [r.name for r in equations if r in busy or search.spent[r.name] > allowance]
