@@ -54,8 +54,21 @@ def _quotient(a: Array, b: Array) -> Array:
     return np.asarray((a - np.fmod(a, b)) // b)
 
 
-def _erf(x: Array) -> Array:
-    return np.asarray(np.frompyfunc(math.erf, 1, 1)(x.astype(np.float64)), x.dtype)
+def _from_math(function: Callable[[float], float]) -> Callable[[Array], Array]:
+    """For what NumPy lacks."""
+    return lambda x: np.asarray(np.frompyfunc(function, 1, 1)(x.astype(np.float64)), x.dtype)
+
+
+def _lgamma(x: float) -> float:
+    try:
+        return math.lgamma(x)
+    except (ValueError, OverflowError):
+        return math.inf
+
+
+def _shift(shift: np.ufunc) -> Callable[[Array, Array], Array]:
+    """Only the count's low bits matter, as in hardware."""
+    return lambda x, count: np.asarray(shift(x, count & (8 * x.itemsize - 1)))
 
 
 def _cast(x: Array, dtype: DType) -> Array:
@@ -74,6 +87,9 @@ quotient = _declare("quotient", 2, _INTEGERS, _quotient)
 fmod = _declare("fmod", 2, _NUMBERS, np.fmod)
 pow_ = _declare("pow", 2, _FLOATS, np.power)
 atan2 = _declare("atan2", 2, _FLOATS, np.arctan2)
+hypot = _declare("hypot", 2, _FLOATS, np.hypot)
+copysign = _declare("copysign", 2, _FLOATS, np.copysign)
+nextafter = _declare("nextafter", 2, _FLOATS, np.nextafter)
 # Both pass NaN on, and give the first operand when the two are equal.
 maximum = _declare("maximum", 2, _NUMBERS, lambda a, b: np.where((a < b) | (b != b), b, a))
 minimum = _declare("minimum", 2, _NUMBERS, lambda a, b: np.where((b < a) | (b != b), b, a))
@@ -84,6 +100,8 @@ bitwise_and = _declare("bitwise_and", 2, _BITS, np.bitwise_and, commutative=True
 bitwise_or = _declare("bitwise_or", 2, _BITS, np.bitwise_or, commutative=True)
 bitwise_xor = _declare("bitwise_xor", 2, _BITS, np.bitwise_xor, commutative=True)
 bitwise_not = _declare("bitwise_not", 1, _BITS, np.invert)
+shift_left = _declare("shift_left", 2, _INTEGERS, _shift(np.left_shift))
+shift_right = _declare("shift_right", 2, _INTEGERS, _shift(np.right_shift))
 
 eq = _declare("eq", 2, _ALL, np.equal, DType.bool, commutative=True)
 ne = _declare("ne", 2, _ALL, np.not_equal, DType.bool, commutative=True)
@@ -98,7 +116,21 @@ log1p = _declare("log1p", 1, _FLOATS, np.log1p)
 sin = _declare("sin", 1, _FLOATS, np.sin)
 cos = _declare("cos", 1, _FLOATS, np.cos)
 tanh = _declare("tanh", 1, _FLOATS, np.tanh)
-erf = _declare("erf", 1, _FLOATS, _erf)
+erf = _declare("erf", 1, _FLOATS, _from_math(math.erf))
+erfc = _declare("erfc", 1, _FLOATS, _from_math(math.erfc))
+lgamma = _declare("lgamma", 1, _FLOATS, _from_math(_lgamma))
+exp2 = _declare("exp2", 1, _FLOATS, np.exp2)
+log2 = _declare("log2", 1, _FLOATS, np.log2)
+log10 = _declare("log10", 1, _FLOATS, np.log10)
+tan = _declare("tan", 1, _FLOATS, np.tan)
+asin = _declare("asin", 1, _FLOATS, np.arcsin)
+acos = _declare("acos", 1, _FLOATS, np.arccos)
+atan = _declare("atan", 1, _FLOATS, np.arctan)
+sinh = _declare("sinh", 1, _FLOATS, np.sinh)
+cosh = _declare("cosh", 1, _FLOATS, np.cosh)
+asinh = _declare("asinh", 1, _FLOATS, np.arcsinh)
+acosh = _declare("acosh", 1, _FLOATS, np.arccosh)
+atanh = _declare("atanh", 1, _FLOATS, np.arctanh)
 floor = _declare("floor", 1, _FLOATS, np.floor)
 ceil = _declare("ceil", 1, _FLOATS, np.ceil)
 trunc = _declare("trunc", 1, _FLOATS, np.trunc)
