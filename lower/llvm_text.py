@@ -291,10 +291,10 @@ class _Writer:
             "void", name, self._storable(value), self._pointers(pointer, indices), every
         )
 
-    def _prefetch(self, pointer: Value, locality: int) -> str:
-        return self._calling(
-            "void", "llvm.prefetch.p0", _typed(pointer), "i32 0", f"i32 {locality}", "i32 1"
-        )
+    def _prefetch(self, pointer: Value, detail: tuple[bool, int]) -> str:
+        to_write, locality = detail
+        hints = f"i32 {int(to_write)}", f"i32 {locality}", "i32 1"
+        return self._calling("void", "llvm.prefetch.p0", _typed(pointer), *hints)
 
     def _call(self, type: Type, *operands: Any) -> str:
         *arguments, name = operands

@@ -9,14 +9,15 @@ from eggfuse.runtime.types import DType
 class Rates:
     """The speeds of one core, which the cost model's predictions are made from."""
 
-    hertz: float = 3.2e9
+    hertz: float = 3e9
     multiply_adds: float = 2  # vectors a cycle
     loads: float = 2  # vectors a cycle
     latency: float = 4  # cycles from one multiply-add to the next on the same accumulator
-    l2: float = 24  # bytes a cycle, as are the next two
+    l2: float = 24  # bytes a cycle, as are the next three
     l3: float = 12
-    memory: float = 5
-    launch: float = 60  # cycles, as are the next two
+    memory: float = 4.5
+    handover: float = 3  # from the cache of another core
+    launch: float = 250  # cycles, as are the next two
     barrier: float = 2000
     task: float = 150
 

@@ -1,7 +1,7 @@
 """The back end for CPUs: prices a kernel by its best schedule, and compiles that schedule."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from eggfuse.egraph.term import Term, flat, replace, subterms
@@ -43,12 +43,20 @@ class NativeBackend:
 
     def schedule(self, kernel: Kernel) -> Schedule | None:
         if kernel not in self._schedules:
-            try:
-                found = [s for propose in GENERATORS if (s := propose(kernel, self._setting))]
-            except NotImplementedError:
-                found = []
+            found = self._proposals(kernel)
             self._schedules[kernel] = min(found, key=lambda each: each.cycles, default=None)
         return self._schedules[kernel]
+
+    def _proposals(self, kernel: Kernel) -> Iterator[Schedule]:
+        for propose in GENERATORS:
+            try:
+                schedule = propose(kernel, self._setting)
+            except NotImplementedError:  # an operator in it has no formula
+                continue
+            if schedule:
+                yield schedule
+                if schedule.decisive:
+                    return
 
     def lower(self, plan: Plan) -> Lowered:
         linked = linker.Linked(plan, self._launch)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from eggfuse.egraph.alternatives import PACKED, Layout
-from eggfuse.egraph.operators import contractions, indexing, reductions
+from eggfuse.egraph.operators import contractions, indexing, reductions, winograd
 from eggfuse.egraph.term import Role, Term
 from eggfuse.rules.placement import Offer, Spread
 
@@ -32,6 +32,11 @@ def _as_read(term: Term) -> Offers:
                 yield mask, Layout((*range(mask.ndim - 2), mask.ndim - 1, mask.ndim - 2))
 
 
+def _by_tile(term: Term) -> Offers:
+    if term.op in (winograd.to_tiles, winograd.from_tiles):
+        yield term if term.op is winograd.to_tiles else term.operands[0], Layout((1, 0, 2))
+
+
 def _packed(term: Term) -> Offers:
     if term.is_constant:
         yield term, PACKED
@@ -55,6 +60,12 @@ RULES = (
         family="layout",
         doc="Attention's mask and its result may be stored in the order in which they are read.",
         offers=_as_read,
+    ),
+    Offer(
+        name="store_by_tile",
+        family="layout",
+        doc="All the points of one Winograd tile may lie together.",
+        offers=_by_tile,
     ),
     Offer(
         name="pack_weights",

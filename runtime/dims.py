@@ -67,7 +67,9 @@ class Expr:
         return _spell(self, _short)
 
     def __add__(self, other: Dim) -> Dim:
-        return self if other == 0 else total((self, other))
+        if not isinstance(other, int | Expr):
+            return NotImplemented
+        return self if other == 0 else _add(self, other)
 
     __radd__ = __add__
 
@@ -111,9 +113,10 @@ Shape: TypeAlias = tuple[Dim, ...]
 Monomial: TypeAlias = tuple[Atom, ...]
 
 
+@_memoised
 def symbol(name: str, low: int, last: Dim | None, example: int | None = None) -> Expr:
     """An unknown in `low..last`. Costs use `example` in its place."""
-    atom = Symbol(f"{name}[{low}:{last!r}]")
+    atom = Symbol(f"{name}[{low}:{last!r}]" + ("" if example is None else f"~{example}"))
     atom.name, atom.last, atom.example = name, last, low if example is None else example
     atom.low, atom.high = low, math.inf if last is None else interval(last)[1]
     atom.symbols = frozenset((atom,))
@@ -153,7 +156,7 @@ def compounds(dim: Dim) -> Iterator[Compound]:
 
 
 def total(dims: Iterable[Dim]) -> Dim:
-    return _collect(term for dim in dims for term in terms(dim))
+    return _collect([term for dim in dims for term in terms(dim)])
 
 
 def product(dims: Iterable[Dim]) -> Dim:
@@ -191,6 +194,7 @@ def at_most(small: Dim, large: Dim) -> bool:
     return gap >= 0 if isinstance(gap, int) else _never_negative(gap)
 
 
+@_memoised
 def coefficient(dim: Dim, variable: Symbol) -> Dim | None:
     """How much `dim` grows with each step of `variable`, or None if it is not linear in it."""
     found = []
@@ -296,6 +300,11 @@ def without_remainders(dim: Dim) -> Dim:
 
 def flatten(index: Iterable[Dim], shape: Iterable[Dim]) -> Dim:
     """The row-major position of `index`."""
+    return _flatten(tuple(index), tuple(shape))
+
+
+@_memoised
+def _flatten(index: Shape, shape: Shape) -> Dim:
     flat: Dim = 0
     for position, extent in zip(index, shape, strict=True):
         flat = flat * extent + position
@@ -303,6 +312,7 @@ def flatten(index: Iterable[Dim], shape: Iterable[Dim]) -> Dim:
     return joined if len(set(compounds(joined))) < len(set(compounds(flat))) else flat
 
 
+@_memoised
 def unflatten(flat: Dim, shape: Shape) -> Shape:
     """The index at a row-major position, which is taken to be in range."""
     index = []
@@ -320,6 +330,11 @@ def _collect(parts: Iterable[tuple[Monomial, int]]) -> Dim:
     if not kept or not kept[-1][0]:
         return sums.get((), 0)
     return Expr(tuple(kept))
+
+
+@_memoised
+def _add(a: Expr, b: Dim) -> Dim:
+    return total((a, b))
 
 
 @_memoised

@@ -13,9 +13,10 @@ from eggfuse.lower.kernels.tiles import Tile
 from eggfuse.runtime import dims
 
 _TILES_TRIED = 2
+_BLOCKED = 2  # how many of the tiles and feeds go on to the search for blocks
 _MOST_ROW_POINTERS = 8
 _TILE_CYCLES = 20  # to start a tile, and to leave its loop
-_TASKS_A_THREAD = (1, 2, 4, 8, 16)
+_TASKS_A_THREAD = (1, 4, 16)
 
 
 @dataclass(frozen=True)
@@ -36,12 +37,14 @@ def best(product: Product, setting: Setting) -> Blocking:
     options = tiles.tiles_for(
         setting.machine, model.m, math.ceil(model.n / product.lanes), most_rows
     )
-    found = [
-        model.blocking(step_cycles, tile, left, right)
+    feeds = list(itertools.product(product.left_feeds(), product.right_feeds()))
+    rough = [
+        (model.arithmetic(step_cycles, tile, left, right), tile, left, right)
         for step_cycles, tile in options[:_TILES_TRIED]
-        for left, right in itertools.product(product.left_feeds(), product.right_feeds())
+        for left, right in feeds
     ]
-    return min(found, key=lambda each: each.cycles)
+    rough.sort(key=lambda each: each[0] + model.packing(*each[2:]))
+    return min((model.blocking(*each) for each in rough[:_BLOCKED]), key=lambda each: each.cycles)
 
 
 class _Model:
@@ -97,13 +100,12 @@ class _Model:
             others[0] + self.batches * self.m * self.n * formula.root.dtype.size, others[1]
         )
 
-    def blocking(self, step_cycles: float, tile: Tile, left: Feed, right: Feed) -> Blocking:
+    def packing(self, left: Feed, right: Feed) -> float:
+        return self.left_packing * (left is Feed.SCRATCH) + self.right_packing * (right is Feed.SCRATCH)
+
+    def arithmetic(self, step_cycles: float, tile: Tile, left: Feed, right: Feed) -> float:
         product, machine = self.product, self.setting.machine
-        down, across = (
-            math.ceil(self.m / tile.rows),
-            math.ceil(self.n / (tile.vectors * product.lanes)),
-        )
-        passes = self._passes(tile)
+        (down, across), passes = self._tiles(tile), self._passes(tile)
         guarded = (
             left is Feed.DIRECT and isinstance(product.left, Read) and bool(product.left.guards)
         )
@@ -120,6 +122,10 @@ class _Model:
         if right is Feed.DIRECT:
             plain = self.batches * self.k * math.ceil(self.n / product.lanes) / machine.rates.loads
             arithmetic += down * (max(self.right_reading - plain, 0) + plain / 4 * (across > 1))
+        return arithmetic
+
+    def blocking(self, arithmetic: float, tile: Tile, left: Feed, right: Feed) -> Blocking:
+        (down, across), passes = self._tiles(tile), self._passes(tile)
         options = [
             (
                 self._cycles(arithmetic, tile, left, right, down, across, tall, wide, passes),
@@ -130,6 +136,9 @@ class _Model:
         ]
         cycles, tall, wide = min(options)
         return Blocking(cycles, tile, left, right, tall, wide, passes)
+
+    def _tiles(self, tile: Tile) -> tuple[int, int]:
+        return math.ceil(self.m / tile.rows), math.ceil(self.n / (tile.vectors * self.product.lanes))
 
     def _passes(self, tile: Tile) -> int:
         """A panel of the right factor must stay in L2 while the rows stream past it."""
@@ -167,9 +176,11 @@ class _Model:
         setting, machine = self.setting, self.setting.machine
         row_blocks, column_blocks = math.ceil(down / tall), math.ceil(across / wide)
         tasks = self.batches * row_blocks * column_blocks
-        # Threads take consecutive tasks, so they share out batches, then rows, then columns.
-        sharing_rows = min(math.ceil(setting.threads / (self.batches * row_blocks)), column_blocks)
-        sharing_columns = min(math.ceil(setting.threads / self.batches), row_blocks)
+        # Threads take consecutive tasks, so they part at the outermost cut that there is.
+        threads = setting.threads
+        sharing_rows = min(math.ceil(threads / (self.batches * row_blocks)), column_blocks)
+        ahead = 1 if self.product.rows_lead else self.batches
+        sharing_columns = min(math.ceil(threads / ahead), row_blocks)
         block = sum(self.left_bytes) / self.batches * tall / down
         if left is Feed.SCRATCH:
             arithmetic += self.left_packing * column_blocks
@@ -199,6 +210,11 @@ class _Model:
         work = overlapped(arithmetic, traffic)
         if tasks == 1:
             return setting.elapsed(work, 1)
+        outermost = self.product.outermost
+        parts = row_blocks if self.product.rows_lead else self.batches if outermost in self.product.batch else column_blocks
+        if parts < threads:  # unlike its neighbours, which cut the outermost axis
+            handed = self.left_bytes[0] + self.batches * self.m * self.n * self.element
+            work += min(handed, threads * machine.l2_bytes * 4) * (1 - parts / threads) / machine.rates.handover
         shares = self._largest_share(down, across, tall, wide, tasks)
         # Small tasks let a thread that falls behind be helped.
         return setting.elapsed(0, tasks) + work * (shares + 0.1 / tasks * (setting.threads > 1))

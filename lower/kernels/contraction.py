@@ -3,6 +3,7 @@
 A task is a block of tiles. It takes one panel of columns at a time, and runs down the rows.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
@@ -11,6 +12,7 @@ from eggfuse.extract.plan import Kernel
 from eggfuse.lower.builder import lane
 from eggfuse.lower.ir import Value
 from eggfuse.lower.kernels import blocking, products, tiles, vectors
+from eggfuse.lower.kernels.addresses import place
 from eggfuse.lower.kernels.blocking import Blocking
 from eggfuse.lower.kernels.evaluator import Evaluator, Point
 from eggfuse.lower.kernels.formula import Apply, Read, Reduce
@@ -23,7 +25,7 @@ from eggfuse.runtime.abi import CACHE_LINE
 from eggfuse.runtime.dims import Dim
 
 _UNROLLED_EPILOGUE_CYCLES = 6
-_INTO_L2 = 2
+_INTO_L1, _INTO_L2 = 3, 2
 
 
 def propose(kernel: Kernel, setting: Setting) -> Schedule | None:
@@ -43,9 +45,14 @@ def propose(kernel: Kernel, setting: Setting) -> Schedule | None:
     )
 
     def emit(signature: Signature) -> None:
-        _Writer(signature, product, blocks, *dims.unflatten(signature.task, grid)).task()
+        if product.rows_lead:
+            rows, batch, columns = dims.unflatten(signature.task, (grid[1], grid[0], grid[2]))
+        else:
+            batch, rows, columns = dims.unflatten(signature.task, grid)
+        _Writer(signature, product, blocks, batch, rows, columns).task()
 
-    return Schedule(blocks.cycles, method, dims.product(grid), emit)
+    fills_tiles = min(product.rows.size, product.columns.size, product.depth.size) >= 16
+    return Schedule(blocks.cycles, method, dims.product(grid), emit, decisive=fills_tiles)
 
 
 class _Writer:
@@ -172,6 +179,8 @@ class _Writer:
         lanes = tiles.widths(columns if isinstance(columns, int) else self.width, product.lanes)
         if blocks.right is not Feed.DIRECT:
             lanes = [product.lanes] * len(lanes)
+        for _ in b.only_if(b.holds(part + 1 - blocks.passes)):
+            self._prefetch_epilogue(places, panel, columns)
         sums = tiles.multiply(
             b, self.dtype, height, lanes, self._factors(part, tile, places, panel, lanes)
         )
@@ -238,7 +247,25 @@ class _Writer:
         share = math.ceil(self.width / self.blocks.tiles_down)
         ahead = self.product.depth.extent * self.width + (tile * self.depth + step) * share
         for line in range(0, steps * share, CACHE_LINE // self.dtype.size):
-            self.b.effect("prefetch", self.b.offset(panel, ahead + line), detail=_INTO_L2)
+            self.b.effect("prefetch", self.b.offset(panel, ahead + line), detail=(False, _INTO_L2))
+
+    def _prefetch_epilogue(self, rows: Sequence[Dim], panel: Dim, columns: Dim) -> None:
+        """The tile's places in the result, and in a residual, arrive while it is being summed."""
+        b, product, addresses = self.b, self.product, self.product.addresses
+        signature = self.evaluator.signature
+        targets = [(signature.result, addresses.result)]
+        for node in addresses.formula.nodes:
+            if isinstance(node, Read) and set(node.free) == set(product.sum.free):
+                recipe, address = addresses.of(node)
+                if dims.symbols(address).isdisjoint(addresses.formula.lookups):
+                    targets.append((signature.operand(recipe), address))
+        for buffer, address in targets:
+            width = columns if isinstance(columns, int) else 1
+            line = CACHE_LINE // buffer.dtype.size
+            for row, column in itertools.product(rows, range(0, width, line)):
+                point = {**self.point, **product.rows.at(row), **product.columns.at(panel * self.width + column)}
+                pointer = b.offset(buffer, place(address, point))
+                b.effect("prefetch", pointer, detail=(buffer is signature.result, _INTO_L1))
 
     def _row_pointer(self, row: Dim, part: Dim, done: Dim, point: Point) -> Value:
         b, product, evaluator = self.b, self.product, self.evaluator

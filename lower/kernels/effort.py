@@ -17,6 +17,9 @@ from eggfuse.runtime.dims import Dim, Symbol
 _CYCLES_A_LANE = {Access.STRIDED: 1.25, Access.SCATTERED: 3.0}
 _FOLDING_LANES = 12  # cycles to reduce a vector to a scalar
 _LOOP = 1.5
+_PAGE_BYTES = 4096
+_STREAMS = 20  # beyond this many pages at once, prefetchers lose track and cache sets fill
+_CYCLES_A_STREAM = 6
 
 
 class Loops(NamedTuple):
@@ -62,7 +65,24 @@ class Effort:
         stores = points * (self.moving(self.addresses.result, loops.vector, loops.lanes) + 0.5)
         innermost = max((at for at, count in enumerate(trips) if count > 1), default=0)
         entering = 4 * math.prod(trips[:innermost])
+        if loops.bundles:
+            entering += math.prod(trips) * _CYCLES_A_STREAM * max(self._streams(loops) - _STREAMS, 0)
         return self._cycles(self.formula.root, loops, set(given)) + stores + entering
+
+    def _streams(self, loops: Loops) -> int:
+        """How many pages one round of the innermost loop touches."""
+        places: list[tuple[Term | None, Dim]] = [(None, self.addresses.result)]
+        places += [self.addresses.of(node) for node in self.formula.nodes if isinstance(node, Read)]
+        page = _PAGE_BYTES // self.formula.root.dtype.size
+        pages = set()
+        for buffer, address in places:
+            offsets = [dict(dims.terms(address)).get((), 0)]
+            for nest, count in loops.bundles:
+                step = dims.coefficient(address, nest[-1])
+                step = 0 if step is None else dims.example(step)
+                offsets = [offset + at * step for offset in offsets for at in range(count if step else 1)]
+            pages.update((buffer, offset // page) for offset in offsets)
+        return len(pages)
 
     def moving(self, index: Dim, vector: Nest | None, lanes: int) -> float:
         """Cycles for one load or store at `index`."""

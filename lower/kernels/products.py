@@ -39,10 +39,16 @@ class Product:
     columns: Nest
     steps: tuple[Nest, ...]  # outermost first
     lanes: int
+    outermost: Symbol  # in the result
 
     @property
     def addresses(self) -> Addresses:
         return self.effort.addresses
+
+    @property
+    def rows_lead(self) -> bool:
+        """Tasks go in the order of the result's memory, so a thread keeps its part from kernel to kernel."""
+        return self.outermost in self.rows
 
     @property
     def depth(self) -> Nest:
@@ -131,6 +137,7 @@ def find(kernel: Kernel, setting: Setting) -> Product | None:
         columns=Nest(v for v in order if v not in left.free),
         steps=_steps(effort.addresses, total, left, right),
         lanes=setting.machine.lanes(total.dtype),
+        outermost=order[0],
     )
 
 

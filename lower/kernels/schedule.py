@@ -58,6 +58,7 @@ class Schedule(NamedTuple):
     method: str
     tasks: Dim
     emit: Callable[[Signature], None]  # writes the body of one task
+    decisive: bool = False  # no later generator could do better, so none need be asked
 
 
 Generator = Callable[[Kernel, Setting], Schedule | None]

@@ -16,7 +16,7 @@ from eggfuse.runtime.types import DType
 MOST_ROWS = 12
 _MOST_VECTORS = 8
 _UNROLLED_STEPS = 4
-_FULLY_UNROLLED_STEPS = 7
+_FULLY_UNROLLED_STEPS = 9
 
 # One step of the sum: the scalar for each row, and the vectors that they all multiply.
 Factors = tuple[Callable[[int], Value], Sequence[Value]]
@@ -53,7 +53,7 @@ def tiles_for(
             )
             # Between equals, fewer loads leave more room for everything else.
             found.append(
-                (cycles * (1 + (height + width) / (height * width) / 16), Tile(height, width))
+                (cycles * (1 + (height + width) / (height * width) / 6), Tile(height, width))
             )
     return sorted(found)
 
