@@ -1,13 +1,15 @@
 """Calls a compiled program on torch tensors, and builds the model's results from its outputs."""
 
 import inspect
+import math
 from typing import Any
 
 import torch
+from torch._C._dynamo.guards import _empty_strided_cpu  # a fifth of the time of torch.empty
 from torch.utils import _pytree as pytree
 
 from eggfuse.arguments import Arguments
-from eggfuse.egraph.boundary import Fixed
+from eggfuse.egraph.boundary import Fixed, Result
 from eggfuse.egraph.tensors import TORCH_DTYPES, type_of
 from eggfuse.pipeline import Compiled
 from eggfuse.runtime import dims
@@ -15,8 +17,6 @@ from eggfuse.runtime.dims import Symbol
 from eggfuse.runtime.errors import InputError
 from eggfuse.runtime.executable import Executable
 from eggfuse.weights import Weights
-
-_CPU = torch.device("cpu")
 
 
 class Runner:
@@ -30,55 +30,67 @@ class Runner:
         self.weights.prepare(self.executable)
         graph = imported.graph
         self._written = [graph.inputs.index(update.target) for update in graph.updates]
-        self._outputs = [(term.shape, TORCH_DTYPES.get(term.dtype)) for term in graph.outputs]
         self._sizes = compiled.lowered.program.sizes
+        self._outputs = [] if self._sizes else self._output_layouts({})
+        # Where the results are, if each is simply an input or an output.
+        places = [
+            each.source for each in imported.results if isinstance(each, Result) and not each.views
+        ]
+        self._places = places if len(places) == len(imported.results) else None
         self._is_one_tensor = imported.result_structure.is_leaf()
 
     def __call__(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], seconds: list[float] | None = None
     ) -> Any:
-        imported = self._imported
+        # Plain loops: for a small model, this method is most of the call.
         sizes: dict[Symbol, int] = {}
-        inputs = self.arguments.tensors(args, kwargs, sizes)
-        if imported.state:
-            inputs += imported.state
+        values = self.arguments.tensors(args, kwargs, sizes)
+        if self.has_state:
+            values += self._imported.state
         if self._written:
-            self._check_writes(inputs)
-        dense = [
-            x if x.is_contiguous() and not x.is_neg() else x.detach().resolve_neg().contiguous()
-            for x in inputs
-        ]
-        outputs = [
-            torch.empty(
-                [dims.evaluate(dim, sizes) for dim in shape] if sizes else shape,
-                dtype=dtype,
-                device=_CPU,
-            )  # type: ignore[arg-type]
-            for shape, dtype in self._outputs
-        ]
-        addresses = [x.data_ptr() for x in dense + outputs]
-        objects = self.executable.run(addresses, [sizes[size] for size in self._sizes], seconds)
-        for place in self._written:
-            if dense[place] is inputs[place]:
-                torch.autograd.graph.increment_version(inputs[place])
-            else:
-                inputs[place].detach().copy_(dense[place])
-
-        sources = inputs + outputs
-        results = []
-        for result in imported.results:
-            if type(result) is Fixed:
-                results.append(result.value)
-                continue
-            value = objects.get(result.source, sources[result.source])  # type: ignore[union-attr]
-            for view in result.views:  # type: ignore[union-attr]
-                value = view(value)
-            results.append(value)
-        return (
-            results[0]
-            if self._is_one_tensor
-            else pytree.tree_unflatten(results, imported.result_structure)
+            self._check_writes(values)
+        copies, addresses = {}, []
+        for x in values:
+            if not x.is_contiguous() or x.is_neg():
+                x = copies[len(addresses)] = x.detach().resolve_neg().contiguous()
+            addresses.append(x.data_ptr())
+        for layout in self._output_layouts(sizes) if self._sizes else self._outputs:
+            values.append(x := _empty_strided_cpu(*layout))
+            addresses.append(x.data_ptr())
+        objects = self.executable.run(
+            addresses, [sizes[size] for size in self._sizes] if sizes else (), seconds
         )
+        for place in self._written:
+            if place in copies:
+                values[place].detach().copy_(copies[place])
+            else:
+                torch.autograd.graph.increment_version(values[place])
+        if self._places is None or objects:
+            results = [self._result(each, values, objects) for each in self._imported.results]
+        elif self._is_one_tensor:
+            return values[self._places[0]]
+        else:
+            results = [values[place] for place in self._places]
+        return pytree.tree_unflatten(results, self._imported.result_structure)
+
+    def _output_layouts(
+        self, sizes: dict[Symbol, int]
+    ) -> list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]:
+        layouts = []
+        for term in self._imported.graph.outputs:
+            shape = tuple(dims.evaluate(dim, sizes) for dim in term.shape)
+            strides = tuple(math.prod(shape[axis + 1 :]) or 1 for axis in range(len(shape)))
+            layouts.append((shape, strides, TORCH_DTYPES.get(term.dtype, torch.uint8)))
+        return layouts
+
+    @staticmethod
+    def _result(result: Result | Fixed, values: list[torch.Tensor], objects: dict[int, Any]) -> Any:
+        if isinstance(result, Fixed):
+            return result.value
+        value = objects.get(result.source, values[result.source])
+        for view in result.views:
+            value = view(value)
+        return value
 
     def state_changed_type(self) -> bool:
         state = self._imported.state
@@ -86,7 +98,7 @@ class Runner:
         return any(type_of(value) != term.type for term, value in zip(terms, state, strict=True))
 
     def _check_writes(self, inputs: list[torch.Tensor]) -> None:
-        """The program reads everything before it writes, which is not what eager does if they overlap."""
+        """The program reads everything before it writes, as eager does not if they overlap."""
         spans = [_span(x) for x in (*inputs, *self.weights.tensors)]
         for place in self._written:
             start, end = spans[place]

@@ -269,7 +269,9 @@ class Builder:
         """Outermost first, so that partial sums leave inner loops; the constant goes last."""
         summands = []
         for monomial, factor in dims.terms(index):
-            factors: list[Operand] = sorted(map(self._atom, monomial), key=lambda value: value.depth)
+            factors: list[Operand] = sorted(
+                map(self._atom, monomial), key=lambda value: value.depth
+            )
             if factor != 1 or not factors:
                 factors.insert(0, self.constant(factor, DType.int64))
             summands.append(functools.reduce(functools.partial(self.op, "mul"), factors))

@@ -101,7 +101,9 @@ class _Model:
         )
 
     def packing(self, left: Feed, right: Feed) -> float:
-        return self.left_packing * (left is Feed.SCRATCH) + self.right_packing * (right is Feed.SCRATCH)
+        return self.left_packing * (left is Feed.SCRATCH) + self.right_packing * (
+            right is Feed.SCRATCH
+        )
 
     def arithmetic(self, step_cycles: float, tile: Tile, left: Feed, right: Feed) -> float:
         product, machine = self.product, self.setting.machine
@@ -138,7 +140,9 @@ class _Model:
         return Blocking(cycles, tile, left, right, tall, wide, passes)
 
     def _tiles(self, tile: Tile) -> tuple[int, int]:
-        return math.ceil(self.m / tile.rows), math.ceil(self.n / (tile.vectors * self.product.lanes))
+        return math.ceil(self.m / tile.rows), math.ceil(
+            self.n / (tile.vectors * self.product.lanes)
+        )
 
     def _passes(self, tile: Tile) -> int:
         """A panel of the right factor must stay in L2 while the rows stream past it."""
@@ -211,10 +215,20 @@ class _Model:
         if tasks == 1:
             return setting.elapsed(work, 1)
         outermost = self.product.outermost
-        parts = row_blocks if self.product.rows_lead else self.batches if outermost in self.product.batch else column_blocks
+        parts = (
+            row_blocks
+            if self.product.rows_lead
+            else self.batches
+            if outermost in self.product.batch
+            else column_blocks
+        )
         if parts < threads:  # unlike its neighbours, which cut the outermost axis
             handed = self.left_bytes[0] + self.batches * self.m * self.n * self.element
-            work += min(handed, threads * machine.l2_bytes * 4) * (1 - parts / threads) / machine.rates.handover
+            work += (
+                min(handed, threads * machine.l2_bytes * 4)
+                * (1 - parts / threads)
+                / machine.rates.handover
+            )
         shares = self._largest_share(down, across, tall, wide, tasks)
         # Small tasks let a thread that falls behind be helped.
         return setting.elapsed(0, tasks) + work * (shares + 0.1 / tasks * (setting.threads > 1))

@@ -237,10 +237,7 @@ class _Writer:
                     columns = [b.load(here, (done + step) * self.width + at) for at in offsets]
                     if feed is Feed.AHEAD and leads:
                         self._prefetch(here, tile - self.first_tile, done + step, leads)
-                yield (
-                    (lambda row, at=step * stride, pointers=pointers: b.load(pointers[row], at)),
-                    columns,
-                )  # type: ignore[misc]
+                yield (b.load(pointer, step * stride) for pointer in pointers), columns
 
     def _prefetch(self, panel: Value, tile: Dim, step: Dim, steps: int) -> None:
         """The block's tiles share out fetching the next panel, so memory works while they do."""
@@ -263,7 +260,11 @@ class _Writer:
             width = columns if isinstance(columns, int) else 1
             line = CACHE_LINE // buffer.dtype.size
             for row, column in itertools.product(rows, range(0, width, line)):
-                point = {**self.point, **product.rows.at(row), **product.columns.at(panel * self.width + column)}
+                point = {
+                    **self.point,
+                    **product.rows.at(row),
+                    **product.columns.at(panel * self.width + column),
+                }
                 pointer = b.offset(buffer, place(address, point))
                 b.effect("prefetch", pointer, detail=(buffer is signature.result, _INTO_L1))
 

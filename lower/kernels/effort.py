@@ -66,7 +66,9 @@ class Effort:
         innermost = max((at for at, count in enumerate(trips) if count > 1), default=0)
         entering = 4 * math.prod(trips[:innermost])
         if loops.bundles:
-            entering += math.prod(trips) * _CYCLES_A_STREAM * max(self._streams(loops) - _STREAMS, 0)
+            entering += (
+                math.prod(trips) * _CYCLES_A_STREAM * max(self._streams(loops) - _STREAMS, 0)
+            )
         return self._cycles(self.formula.root, loops, set(given)) + stores + entering
 
     def _streams(self, loops: Loops) -> int:
@@ -80,7 +82,9 @@ class Effort:
             for nest, count in loops.bundles:
                 step = dims.coefficient(address, nest[-1])
                 step = 0 if step is None else dims.example(step)
-                offsets = [offset + at * step for offset in offsets for at in range(count if step else 1)]
+                offsets = [
+                    offset + at * step for offset in offsets for at in range(count if step else 1)
+                ]
             pages.update((buffer, offset // page) for offset in offsets)
         return len(pages)
 
@@ -159,7 +163,9 @@ class Effort:
             )
         return self._varying[key]
 
-    def _reducing(self, node: Reduce, outer: Loops, trips: float, along: Nest | None, seen: set[Node]) -> float:
+    def _reducing(
+        self, node: Reduce, outer: Loops, trips: float, along: Nest | None, seen: set[Node]
+    ) -> float:
         nests, across = self.reduction(node, along is not None)
         steps = float(Nest(node.variables).size)
         inner = outer._replace(nests=outer.nests + nests)

@@ -123,7 +123,9 @@ class Evaluator:
         native, combine = self.effort.machine.lanes(node.dtype), self._combine(node)
         parts = [
             self._accumulate(node, run.lanes, [*loops[:-1], (nests[-1], run)], points)
-            for run in vectors.runs(nests[-1].extent, (native * max(ACCUMULATORS // len(points), 1), native))
+            for run in vectors.runs(
+                nests[-1].extent, (native * max(ACCUMULATORS // len(points), 1), native)
+            )
         ]
         return [
             functools.reduce(combine, [vectors.fold(b, part, combine) for part in own])
@@ -134,7 +136,9 @@ class Evaluator:
         emit = primitives.primitive(reductions.COMBINE[node.kind], node.dtype).emit
         return functools.partial(emit, self.builder)
 
-    def _accumulate(self, node: Reduce, lanes: int, loops: _Loops, points: Sequence[Point]) -> list[Value]:
+    def _accumulate(
+        self, node: Reduce, lanes: int, loops: _Loops, points: Sequence[Point]
+    ) -> list[Value]:
         b, body, combine = self.builder, node.operands[0], self._combine(node)
         neutral = b.constant(reductions.neutral(node.kind, node.dtype), node.dtype, lanes)
         is_sum = node.kind == "sum" and node.dtype.is_float
@@ -155,7 +159,9 @@ class Evaluator:
             below = dims.example(dims.product(each.count for _, each in inner))
             steps = below * dims.example(run.count)
             if is_sum and steps > 2 * _STEPS_A_PARTIAL_SUM:
-                for counters in self._blocks(run.count, max(_STEPS_A_PARTIAL_SUM // max(below, 1), 1)):
+                for counters in self._blocks(
+                    run.count, max(_STEPS_A_PARTIAL_SUM // max(below, 1), 1)
+                ):
                     partials = [b.variable(neutral) for _ in points]
                     for counter in counters:
                         add_up(partials, inner, {**reached, **nest.at(run.at(counter))})

@@ -57,7 +57,9 @@ class _Writer:
             points = [{**point, **nest.at(at)} for point in points for at in places]
         self._loops(chosen.level, points, chunk, chosen.chunks, _MOST_PIECES)
 
-    def _loops(self, level: int, points: Sequence[Point], chunk: Dim, chunks: int, pieces: int) -> None:
+    def _loops(
+        self, level: int, points: Sequence[Point], chunk: Dim, chunks: int, pieces: int
+    ) -> None:
         loops = self._nesting.loops
         if level == len(loops.nests):
             self._body(points)
@@ -74,7 +76,9 @@ class _Writer:
                 first, stop = chunk * run.count // chunks, (chunk + 1) * run.count // chunks
                 offsets = [lane(run.lanes)] if nest == loops.vector else range(run.lanes)
                 with self._evaluator.builder.loop(first, stop, run.count - 1) as counter:
-                    places = [nest.at(start + run.start + counter * run.lanes + at) for at in offsets]
+                    places = [
+                        nest.at(start + run.start + counter * run.lanes + at) for at in offsets
+                    ]
                     inner = [{**point, **place} for point in points for place in places]
                     self._loops(level + 1, inner, 0, 1, budget)
 
@@ -86,7 +90,9 @@ class _Writer:
         indices = [addresses.result, *(addresses.of(read).address for read in reads)]
         accumulates = any(variable in each.free for each in self._reductions for variable in nest)
         wide = loops.lanes * (ACCUMULATORS if accumulates else 2)
-        if all(addresses.access(at, nest, wide) in (Access.SAME, Access.CONTIGUOUS) for at in indices):
+        if all(
+            addresses.access(at, nest, wide) in (Access.SAME, Access.CONTIGUOUS) for at in indices
+        ):
             return [wide, loops.lanes]
         return [loops.lanes]
 

@@ -58,16 +58,23 @@ def best(kernel: Kernel, setting: Setting) -> Nesting:
     return Nesting(effort, chosen.loops, chosen.turned, elapsed, level, chunks)
 
 
-def _nestings(effort: Effort, order: Sequence[Symbol], reductions: Sequence[Reduce]) -> Iterator[Nesting]:
+def _nestings(
+    effort: Effort, order: Sequence[Symbol], reductions: Sequence[Reduce]
+) -> Iterator[Nesting]:
     addresses, formula = effort.addresses, effort.formula
     nests = tuple(addresses.merged(order, formula.nodes, addresses.result))
     lanes = effort.machine.lanes(formula.root.dtype)
     reads = [node for node in formula.nodes if isinstance(node, Read)]
     # Reads of one buffer mostly differ by a constant, so one of each speaks for the others.
-    indices = [addresses.result, *{read.parameter: addresses.of(read).address for read in reads}.values()]
+    indices = [
+        addresses.result,
+        *{read.parameter: addresses.of(read).address for read in reads}.values(),
+    ]
     periods = _periods(effort, nests)
     for vector in (*reversed(nests), None):
-        if vector and all(addresses.access(at, vector, lanes) is not Access.CONTIGUOUS for at in indices):
+        if vector and all(
+            addresses.access(at, vector, lanes) is not Access.CONTIGUOUS for at in indices
+        ):
             continue
         loops = Loops(nests, vector, lanes, tuple(each for each in periods if each[0] != vector))
         yield Nesting(effort, loops, (), effort.total(loops))
@@ -102,17 +109,23 @@ def _transposing(effort: Effort, loops: Loops, reads: Sequence[Read]) -> Iterato
         return addresses.access(addresses.of(read).address, nest, lanes) is Access.CONTIGUOUS
 
     strided = [
-        read for read in reads
-        if not read.guards and addresses.access(addresses.of(read).address, vector, lanes) is Access.STRIDED
+        read
+        for read in reads
+        if not read.guards
+        and addresses.access(addresses.of(read).address, vector, lanes) is Access.STRIDED
     ]
     for nest in nests if strided else ():
-        if nest.size >= lanes and (turned := tuple(read for read in strided if lies_along(read, nest))):
+        if nest.size >= lanes and (
+            turned := tuple(read for read in strided if lies_along(read, nest))
+        ):
             bundled = loops._replace(bundles=((nest, lanes),))
             turning = sum(tiles.transposing_cycles(Nest(read.free).size, lanes) for read in turned)
             yield Nesting(effort, bundled, turned, effort.total(bundled, turned) + turning)
 
 
-def _cut(nesting: Nesting, reductions: Sequence[Reduce], work: float, threads: int) -> tuple[int, int]:
+def _cut(
+    nesting: Nesting, reductions: Sequence[Reduce], work: float, threads: int
+) -> tuple[int, int]:
     wanted = min(work / _LEAST_TASK_CYCLES, _TASKS_A_THREAD * threads)
     if threads == 1 or wanted < 2:
         return 0, 1

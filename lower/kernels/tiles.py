@@ -19,7 +19,8 @@ _UNROLLED_STEPS = 4
 _FULLY_UNROLLED_STEPS = 9
 
 # One step of the sum: the scalar for each row, and the vectors that they all multiply.
-Factors = tuple[Callable[[int], Value], Sequence[Value]]
+# The scalars come lazily, so that each is loaded just before its use.
+Factors = tuple[Iterable[Value], Sequence[Value]]
 
 
 class Tile(NamedTuple):
@@ -27,12 +28,14 @@ class Tile(NamedTuple):
     vectors: int
 
     def step_cycles(self, machine: Machine) -> float:
+        """A limit that is nearly reached costs something too."""
         rates = machine.rates
-        return max(
+        limits = (
             self.rows * self.vectors / rates.multiply_adds,
             (self.rows + self.vectors) / rates.loads,
             rates.latency,
         )
+        return float(sum(limit**8 for limit in limits) ** (1 / 8))
 
 
 @functools.lru_cache(maxsize=1 << 12)
@@ -51,10 +54,7 @@ def tiles_for(
                 for down, tall in _cover(rows, height)
                 for across, wide in _cover(vectors, width)
             )
-            # Between equals, fewer loads leave more room for everything else.
-            found.append(
-                (cycles * (1 + (height + width) / (height * width) / 6), Tile(height, width))
-            )
+            found.append((cycles, Tile(height, width)))
     return sorted(found)
 
 
@@ -71,9 +71,8 @@ def multiply(
 ) -> list[list[Value]]:
     """Sums outer products in registers. `steps` opens the loops, and yields inside them."""
     sums = [[b.variable(b.constant(0, dtype, width)) for width in lanes] for _ in range(rows)]
-    for scalar_of, columns in steps:
-        for row, totals in enumerate(sums):
-            scalar = scalar_of(row)
+    for scalars, columns in steps:
+        for scalar, totals in zip(scalars, sums, strict=True):
             for column, total in zip(columns, totals, strict=True):
                 if dtype.is_float:
                     total.set(b.op("fmuladd", scalar, column, total.get()))

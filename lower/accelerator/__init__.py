@@ -1,0 +1,3 @@
+"""What is derived from an accelerator's description: assembler, simulator and compiler."""
+
+__all__: list[str] = []
