@@ -1,15 +1,23 @@
-"""Lets terms be written as tensors are: `x @ w + b`, `x.mT`, `x[:, -1]`, `x.relu()`."""
+"""Lets terms be written as tensors are: `x @ w + b`, `x.mT`, `x.relu()`, `torch.cat([x, y])`."""
 
 from __future__ import annotations
 
+import difflib
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from eggfuse.egraph.term import Term
+
+
+class UnknownOperator(AttributeError):
+    def __init__(self, name: str) -> None:
+        near = difflib.get_close_matches(name, _ops().__all__, n=1)
+        hint = f" (did you mean {near[0]!r}?)" if near else ""
+        super().__init__(f"unknown operator {name!r}: it is not in eggfuse.ops{hint}")
 
 
 @functools.cache
@@ -23,6 +31,51 @@ def _method(name: str) -> Callable[..., Term]:
 
 def _reflected(name: str) -> Callable[..., Term]:
     return lambda right, left: getattr(_ops(), name)(left, right)
+
+
+def _cast(dtype: str) -> Callable[..., Term]:
+    return lambda x: _method("to")(x, dtype)
+
+
+# What tensors have beyond `ops`, mostly other names for its functions.
+_ALIASES: dict[str, Callable[..., Any]] = {
+    "bmm": _method("matmul"),
+    "mm": _method("matmul"),
+    "view": _method("reshape"),
+    "swapaxes": _method("transpose"),
+    "clamp_min": _method("maximum"),
+    "clamp_max": _method("minimum"),
+    "negative": _method("neg"),
+    "multiply": _method("mul"),
+    "concat": lambda tensors, dim=0: _method("cat")(tensors, dim),
+    "clone": lambda x: x,
+    "contiguous": lambda x: x,
+    "detach": lambda x: x,
+    "dim": lambda x: x.ndim,
+    "numel": lambda x: x.type.elements,
+    "size": lambda x, dim=None: x.shape if dim is None else x.shape[dim],
+    "is_floating_point": lambda x: x.dtype.is_float,
+    "expand_as": lambda x, other: x.expand(other.shape),
+    "view_as": lambda x, other: x.reshape(other.shape),
+    "type_as": lambda x, other: x.to(other.dtype),
+    "bool": _cast("bool"),
+    "int": _cast("int32"),
+    "long": _cast("int64"),
+    "half": _cast("float16"),
+    "bfloat16": _cast("bfloat16"),
+    "float": _cast("float32"),
+    "double": _cast("float64"),
+}
+# torch.nn.functional passes these on at their defaults. None changes a result in inference.
+_IDLE = {"inplace": False, "return_indices": False, "out": None, "training": False}
+_UNUSED = ("_stacklevel", "momentum")
+
+
+def function_named(name: str) -> Callable[..., Any]:
+    found = getattr(_ops(), name) if name in _ops().__all__ else _ALIASES.get(name)
+    if found is None:
+        raise UnknownOperator(name)
+    return found
 
 
 class TorchSyntax:
@@ -56,6 +109,20 @@ class TorchSyntax:
         return _method("t")(self)
 
     def __getattr__(self, name: str) -> Callable[..., Term]:
-        if name not in _ops().__all__:
-            raise AttributeError(f"{name!r} is not one of eggfuse.ops")
-        return functools.partial(getattr(_ops(), name), self)
+        if name in ("type", "shape", "dtype", "ndim"):
+            raise AttributeError(f"A pattern has no {name}")
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return functools.partial(function_named(name), self)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        options = dict(kwargs or {})
+        custom = importlib.import_module("eggfuse.egraph.custom")
+        if custom.is_custom(function):
+            return custom.call(function, args, options)
+        for name in (*_UNUSED, *(name for name in _IDLE if options.get(name) is _IDLE[name])):
+            options.pop(name, None)
+        return function_named(function.__name__.partition(".")[0])(*args, **options)

@@ -121,7 +121,7 @@ class Rewrite(Equation):
 
 
 def rule(
-    *, numerics: str = "exact", family: str = "user", when: Callable[..., Any] | None = None
+    *, numerics: str = "exact", family: str = "user", when: Callable[..., Any] | None = None, examples: Any = None
 ) -> Callable[[Callable[..., Sides]], Rewrite]:
     """Makes a rule of a function that returns two equal terms. `when` guards it, by parameter name."""
     level = Numerics.named(numerics)
@@ -142,6 +142,7 @@ def rule(
             family=family,
             doc=inspect.getdoc(sides) or "",
             numerics=level,
+            examples=examples,
             patterns=patterns,
             sides=sides,
             variables=variables,

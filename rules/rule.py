@@ -1,9 +1,11 @@
 """What every rule is, and how a compile picks its rules."""
 
 import enum
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from random import Random
 
+from eggfuse.egraph.term import Term
 from eggfuse.runtime.errors import OptionError, unknown
 
 
@@ -27,6 +29,8 @@ class Rule:
     family: str
     doc: str = ""
     numerics: Numerics = Numerics.exact
+    # The results of a small program on which it fires, for tests that cannot derive one.
+    examples: Callable[[Random], Iterable[Term]] | None = None
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ class Saturation:
     applied: Mapping[str, int]
     over_budget: tuple[str, ...]  # rules that were stopped while they still had work
     iterations: int
+    equalities: Mapping[tuple[Term, Term], str]  # each with its rule, in the order found
 
 
 @dataclass
@@ -39,7 +40,7 @@ class _Search:
     built_by: dict[Term, str] = field(default_factory=dict)
     applied: Counter[str] = field(default_factory=Counter)
     spent: Counter[str] = field(default_factory=Counter)
-    known: set[tuple[Term, Term]] = field(default_factory=set)
+    known: dict[tuple[Term, Term], str] = field(default_factory=dict)
     matches: dict[Equation, list[Match]] = field(default_factory=lambda: defaultdict(list))
 
     def apply(self, rule: Equation, matches: list[Match], allowance: int) -> bool:
@@ -52,7 +53,7 @@ class _Search:
                 break
             if left is right or (left, right) in self.known:
                 continue
-            self.known.add((left, right))
+            self.known[left, right] = rule.name
             added = self.egraph.add([right])
             self.egraph.union(left, right)
             for term in added:
@@ -84,7 +85,7 @@ def saturate(graph: Graph, rules: Sequence[Rule], budget: Budget | None = None) 
         stopped = [r.name for r in equations if r in busy or search.spent[r.name] > allowance]
         alternatives, placed = _freeze(graph, search, rules)
     applied = {rule.name: (search.applied + placed)[rule.name] for rule in rules}
-    return Saturation(alternatives, applied, tuple(stopped), iterations)
+    return Saturation(alternatives, applied, tuple(stopped), iterations, search.known)
 
 
 def _freeze(
