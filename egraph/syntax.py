@@ -99,6 +99,7 @@ class TorchSyntax:
     __neg__, __abs__, __invert__ = _method("neg"), _method("abs"), _method("bitwise_not")
     __matmul__ = _method("matmul")
     __getitem__ = _method("getitem")
+    where = _method("where_self")  # unlike the function, the method takes the condition second
 
     @property
     def mT(self) -> Term:

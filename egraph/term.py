@@ -28,6 +28,7 @@ class Role(enum.IntEnum):
     REDUCTION = enum.auto()
     CONTRACTION = enum.auto()
     ATTENTION = enum.auto()
+    WHOLE = enum.auto()  # its elements are made in turn, by a kernel that holds nothing else
     OPAQUE = enum.auto()  # run by PyTorch
 
 

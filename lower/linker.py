@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from eggfuse.egraph.graph import Check
-from eggfuse.egraph.operators import sources
+from eggfuse.egraph.operators import ordering, sources
 from eggfuse.egraph.term import Term
 from eggfuse.extract.plan import Kernel, Plan, Step, Stored, copy_kernel
 from eggfuse.lower import arena
@@ -53,6 +53,8 @@ class Linked:
         done = {plan.stored[term] for term in graph.inputs}
         for number, step in enumerate(plan.steps):
             self._check(effects, done)
+            if step.kernel.body.op is ordering.scatter:
+                self._overwrite(number, step, may_fail=bool(effects))
             self._compute(number, step)
             done.add(step.result)
         self._check(effects, done)
@@ -83,6 +85,7 @@ class Linked:
         sizes = {
             size for each in buffers for extent in each.type.shape for size in dims.symbols(extent)
         }
+        sizes.update(*[step.sizes for step in self._steps if isinstance(step, Launch)])
         program = Program(
             code,
             buffers,
@@ -118,6 +121,19 @@ class Linked:
                 self._steps.append(Launch(CHECK, 1, (self._place(stored),), failure=effect.failure))
                 self._notes.append(StepNote(None, "check"))
             del effects[0]
+
+    def _overwrite(self, number: int, step: Step, may_fail: bool) -> None:
+        """Gives a scatter's result the memory of its first operand, if that is needed no more."""
+        plan, kernel = self._plan, step.kernel
+        old = step.operands[kernel.parameters.index(kernel.body.operands[0])]
+        needed = [plan.stored[root] for root in plan.graph.roots]
+        needed += [each for later in plan.steps[number + 1 :] for each in later.operands]
+        if old.constant or old in needed or len(step.operands) < len(kernel.body.operands):
+            return
+        updates = [(plan.stored[target], plan.stored[new]) for target, new in plan.graph.updates]
+        is_due = (old, step.result) in updates and not may_fail
+        if is_due or self._buffers[self._place(old)].home is Home.ARENA:
+            self._places.setdefault(step.result, self._place(old))
 
     def _compute(self, number: int, step: Step) -> None:
         if step.kernel.is_fallback:
@@ -165,6 +181,8 @@ class Linked:
         writes = []
         for target, value in self._plan.graph.updates:
             source = self._place(self._plan.stored[value])
+            if source == self._place(self._plan.stored[target]):
+                continue
             if self._buffers[source].home is Home.INPUT:  # which another update may overwrite
                 self._copy(source, source := self._buffer(Home.ARENA, value.type))
             writes.append((source, self._place(self._plan.stored[target])))

@@ -61,6 +61,11 @@ def _divide_integers(opcode: str) -> Primitive:
     return Primitive(emit, 12, by_lane=True)
 
 
+def _shift(opcode: str) -> Primitive:
+    """LLVM makes poison of a count past the width."""
+    return Primitive(lambda b, x, n: b.op(opcode, x, b.op("and", n, 8 * x.dtype.size - 1)), 1)
+
+
 def _negate(b: Builder, x: Value) -> Value:
     return b.op("negate", x) if x.dtype.is_float else b.op("sub", 0, x)
 
@@ -82,6 +87,9 @@ _ON_ANY: dict[Operator, Primitive] = {
     op.bitwise_or: _instruction("or"),
     op.bitwise_xor: _instruction("xor"),
     op.bitwise_not: Primitive(lambda b, x: b.op("xor", x, -1), 0.5),
+    op.shift_left: _shift("shift_left"),
+    op.shift_right: _shift("shift_right"),
+    op.copysign: _instruction("copysign"),
     op.maximum: _extreme(larger=True),
     op.minimum: _extreme(larger=False),
     op.quotient: _divide_integers("quotient"),

@@ -10,9 +10,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
-from typing import TypeAlias
+from typing import NoReturn, TypeAlias
 
 _memoised = lru_cache(maxsize=1 << 16)
+
+
+class Undecided(TypeError):
+    """Python needed the value of a size that is not known until the call."""
 
 
 class Atom(str):
@@ -57,8 +61,17 @@ class Expr:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Expr) and self.terms == other.terms
 
-    def __bool__(self) -> bool:
-        raise TypeError(f"The truth of {self} is not known until the call")
+    def _undecided(self) -> NoReturn:
+        raise Undecided(f"{self} is not known until the call")
+
+    def _with_a_number(self, other: object) -> Dim:
+        """Any other operand, such as a term, gets its turn."""
+        if isinstance(other, int | float | Expr):
+            self._undecided()
+        return NotImplemented  # type: ignore[no-any-return]
+
+    __bool__ = __index__ = __float__ = _undecided
+    __lt__ = __le__ = __gt__ = __ge__ = __truediv__ = __rtruediv__ = __pow__ = _with_a_number
 
     def __repr__(self) -> str:
         return _spell(self, str)
@@ -68,7 +81,7 @@ class Expr:
 
     def __add__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Expr):
-            return NotImplemented
+            return self._with_a_number(other)
         return self if other == 0 else _add(self, other)
 
     __radd__ = __add__
@@ -86,7 +99,7 @@ class Expr:
         if isinstance(other, int):
             return self if other == 1 else _scale(self, other)
         if not isinstance(other, Expr):
-            return NotImplemented
+            return self._with_a_number(other)
         return _collect(
             (tuple(sorted(left + right)), a * b)
             for left, a in self.terms

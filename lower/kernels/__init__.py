@@ -1,6 +1,11 @@
 """Generators of native kernels. Each proposes a schedule for a kernel, with its predicted time."""
 
-from eggfuse.lower.kernels import attention, contraction, loops
+from eggfuse.lower.kernels import attention, contraction, loops, ordering
 from eggfuse.lower.kernels.schedule import Generator
 
-GENERATORS: tuple[Generator, ...] = (attention.propose, contraction.propose, loops.propose)
+GENERATORS: tuple[Generator, ...] = (
+    attention.propose,
+    contraction.propose,
+    loops.propose,
+    ordering.propose,
+)
