@@ -3,34 +3,33 @@
 The groups that fusion allows are exponentially many. As in technology mapping, each class keeps
 only its best group of each kind, and its readers extend those. Every candidate gets the target's
 true price, so the choice among them is a plain DAG extraction with additive costs.
+
+Groups are ranked by a score: the price, plus that of every kernel that only this one needs.
 """
 
 import itertools
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from eggfuse.egraph.alternatives import (
-    KIND_OF_ROLE,
-    PACKED,
-    ROW_MAJOR,
-    Alternatives,
-    ENode,
-    Fused,
-    Layout,
-)
-from eggfuse.egraph.operators import indexing, sources
-from eggfuse.egraph.term import Role, in_order
+from eggfuse.egraph.alternatives import PACKED, ROW_MAJOR, Alternatives, ENode, Fused, Layout
+from eggfuse.egraph.operators import contractions, indexing, sources
+from eggfuse.egraph.term import Role, Term
 from eggfuse.extract.acyclic import usable_nodes
 from eggfuse.extract.groups import Group, Grouper
+from eggfuse.extract.parts import Parts
 from eggfuse.extract.plan import CostModel, Kernel, copy_kernel
+from eggfuse.extract.sharing import Sharing
+from eggfuse.runtime import dims
 
 Place = tuple[int, Layout]
 
 _LARGEST_GROUP = 64
 _MOST_OPERANDS_VARIED = 4
-_MOST_LAYOUT_CHOICES = 4
+_MOST_VIEWS_KEPT = 3
+_MOST_READERS = 8  # of a tensor that a reader may compute for itself
+_LONG_SCORES = 1 << 20  # for one head
+_REPEATING = (indexing.broadcast, indexing.window)
 
 
 class Candidate(NamedTuple):
@@ -40,6 +39,30 @@ class Candidate(NamedTuple):
     members: Mapping[int, ENode]
 
 
+class _Fit(NamedTuple):
+    """Layouts in which a contraction did well. Its epilogues try no others."""
+
+    layout: Layout | None  # of the result; None once a view has moved its axes
+    operands: Mapping[int, Layout]
+    seconds: float
+
+
+class _Trial(NamedTuple):
+    """A kernel that has not been priced yet."""
+
+    group: Group
+    layout: Layout
+    operands: tuple[Place, ...]
+    charge: float  # the score, less the price
+    least: float  # a price that it is taken not to beat
+
+
+class _Scored(NamedTuple):
+    score: float
+    trial: _Trial
+    seconds: float
+
+
 class Candidates:
     def __init__(self, alternatives: Alternatives, costs: CostModel) -> None:
         self._classes = alternatives.classes
@@ -47,18 +70,24 @@ class Candidates:
         self._prices: dict[Kernel, float] = {}
         self._grouper = Grouper(self._classes)
         roots = [alternatives.class_of[root] for root in alternatives.graph.roots]
-        self._nodes = usable_nodes(self._classes, roots)
-        self._readers = self._readers_as_written(roots)
-        self._groups: dict[int, list[Group]] = {}  # every group that ends in the class
+        self._parts = Parts(self._classes, usable_nodes(self._classes, roots), self._grouper)
+        self._nodes = self._parts.other_nodes
+        self._sharing = Sharing(self._classes, self._nodes, roots)
+        self._layouts = {number: self._offered(number) for number in self._nodes}
+        self._listed: dict[int, list[_Trial]] = {}
+        self._views: dict[int, list[Group]] = {}  # seldom stored, so priced only on demand
         self._kept: dict[int, list[Group]] = {}  # those that its readers may extend
         self._scores: dict[Group, float] = {}
-        self._own: dict[Place, float] = {}  # what storing it costs, with all that only it needs
-        self._priced: dict[tuple[Group, Layout], list[Candidate]] = {}
+        self._fits: dict[Group, list[_Fit]] = {}
+        self._own: dict[Place, float] = {}  # the best score
+        self._cheapest: dict[int, Layout] = {}
+        self._attended: set[int] = set()  # the attention kernel can give these
         for number in self._nodes:
             if self.is_given((number, ROW_MAJOR)):
                 self._settle_given(number)
             else:
                 self._settle(number)
+            self._cheapest[number] = min(self._layouts[number], key=lambda x: self._own[number, x])
 
     def is_given(self, place: Place) -> bool:
         """Whether it is in memory before the call starts."""
@@ -68,28 +97,27 @@ class Candidates:
 
     def at(self, place: Place) -> list[Candidate]:
         number, layout = place
-        found = [each for group in self._groups[number] for each in self._kernels(group, layout)]
-        for other in self._layouts(number):
+        trials = [trial for trial in self._listed[number] if trial.layout == layout]
+        groups = [*self._views[number], *dict.fromkeys(trial.group for trial in trials)]
+        for group in (*self._views[number], *self._parts.variants(number, groups)):
+            trials += self._trials(group, layout)
+        found = list(map(self._candidate, trials))
+        for other in self._layouts[number]:
             if other != layout:
                 kernel = copy_kernel(self._classes[number].term.type, other, layout)
                 found.append(Candidate(kernel, ((number, other),), self._price(kernel), {}))
-        return found
+        return [each for each in found if each.seconds < math.inf]
 
-    def _readers_as_written(self, roots: Sequence[int]) -> dict[int, set[int]]:
-        """Who reads each class in the model itself, looking through views. -1 is the caller."""
-        readers: dict[int, set[int]] = defaultdict(set, {root: {-1} for root in roots})
-        for number in reversed(in_order(roots, lambda number: self._nodes[number][0].children)):
-            for child in self._nodes[number][0].children:
-                readers[child] |= readers[number] if self._is_view(number) else {number}
-        return readers
+    def unfused(self, place: Place) -> list[Candidate]:
+        """The model's own operator in a kernel to itself, which `at` may have ruled out."""
+        group = self._grouper.group(place[0], {place[0]: self._nodes[place[0]][0]})
+        found = map(self._candidate, self._trials(group, place[1])[:1] if group.leaves else ())
+        return [each for each in found if each.seconds < math.inf]
 
-    def _is_view(self, number: int) -> bool:
-        return self._classes[number].term.op.role is Role.VIEW
+    def score(self, candidate: Candidate) -> float:
+        return candidate.seconds + self._charges(candidate.members, candidate.operands)
 
-    def _is_shared(self, number: int) -> bool:
-        return len(self._readers[number]) > 1 and not self._is_view(number)
-
-    def _layouts(self, number: int) -> list[Layout]:
+    def _offered(self, number: int) -> list[Layout]:
         eclass = self._classes[number]
         if eclass.constant is not None:
             return [PACKED if PACKED in eclass.layouts else ROW_MAJOR]
@@ -100,59 +128,127 @@ class Candidates:
             self._prices[kernel] = self._costs.price(kernel)
         return self._prices[kernel]
 
+    def _candidate(self, trial: _Trial) -> Candidate:
+        group, layouts = trial.group, tuple(layout for _, layout in trial.operands)
+        kernel = Kernel(group.body, group.parameters, layouts, trial.layout)
+        return Candidate(kernel, trial.operands, self._price(kernel), group.members)
+
     def _settle_given(self, number: int) -> None:
-        self._groups[number], self._kept[number] = [], []
-        for layout in self._layouts(number):
-            given = self.is_given((number, layout))
-            self._own[number, layout] = 0 if given else self.at((number, layout))[0].seconds
+        self._listed[number], self._views[number], self._kept[number] = [], [], []
+        for layout in self._layouts[number]:
+            copy = copy_kernel(self._classes[number].term.type, ROW_MAJOR, layout)
+            self._own[number, layout] = 0 if self.is_given((number, layout)) else self._price(copy)
         # A constant that only repeats itself is cheaper to make in the kernel than to read.
         for node in self._nodes[number]:
-            if node.term.op in (sources.full, indexing.broadcast):
-                inner = [self._kept[child][0] for child in node.children if self._kept[child]]
+            inner = [self._kept[child][0] for child in node.children if self._kept[child]]
+            repeats = node.term.op in (sources.full, indexing.broadcast)
+            if repeats or (inner and node.term.op.role is Role.VIEW):
                 self._kept[number] = [self._join(number, node, inner)]
 
     def _settle(self, number: int) -> None:
-        groups: dict[object, Group] = {}
-        for node in self._nodes[number]:
+        copying = self._price(copy_kernel(self._classes[number].term.type))
+        views: dict[Group, float] = {}
+        scored: list[_Scored] = []
+        # Attention goes first, since it rules out the forms that store long scores.
+        for nodes in _split_by_scores(self._nodes[number]):
+            if number in self._attended:
+                break
+            trials = []
+            for group, inner in self._groups(number, nodes):
+                if self._sharing.is_view(number) and _only_rearranges(group):
+                    views[group] = self._view_score(group, inner)
+                    fits = [fit for each in inner for fit in self._fits.get(each, ())]
+                    self._fits[group] = [fit._replace(layout=None) for fit in fits]
+                else:
+                    for layout in self._layouts[number]:
+                        trials += self._trials(group, layout, inner, copying / 2)
+            self._try(trials, scored)
+            if any(each.trial.group.node.term.op.role is Role.ATTENTION for each in scored) or any(
+                node.term.op.role is Role.VIEW and self._attended.intersection(node.children)
+                for node in nodes
+            ):
+                self._attended.add(number)
+
+        own = dict.fromkeys(self._layouts[number], math.inf)
+        for score, trial, _ in scored:
+            own[trial.layout] = min(own[trial.layout], score)
+        stored = [score + copying * (group.kind is Fused.VIEW) for group, score in views.items()]
+        converted = min(own.values()) + 2 * copying
+        for layout, score in own.items():
+            self._own[number, layout] = min(score, converted, *stored)
+        self._listed[number] = [each.trial for each in scored]
+        self._keep(number, scored, views, converted)
+        self._views[number] = [group for group in self._kept[number] if group in views]
+
+    def _try(self, trials: Iterable[_Trial], scored: list[_Scored]) -> None:
+        """Prices each trial, unless one that is priced already beats the best that it could do."""
+        for trial in sorted(trials, key=lambda each: (-each.group.kind, each.charge + each.least)):
+            bound = trial.charge + trial.least
+            if not any(score <= bound and self._replaces(by, trial) for score, by, _ in scored):
+                seconds = self._candidate(trial).seconds
+                if seconds < math.inf:
+                    scored.append(_Scored(seconds + trial.charge, trial, seconds))
+
+    def _replaces(self, winner: _Trial, loser: _Trial) -> bool:
+        """Whether their scores compare, whatever else the plan comes to share."""
+        if winner.layout != loser.layout or winner.group.kind < loser.group.kind:
+            return False
+        return winner.group.node is loser.group.node or all(
+            place in loser.operands or self.is_given(place) for place in winner.operands
+        )
+
+    def _keep(
+        self, number: int, scored: list[_Scored], views: Mapping[Group, float], converted: float
+    ) -> None:
+        slots: dict[object, tuple[float, Group]] = {}
+        ranked = [(score, trial.group, trial.layout) for score, trial, _ in scored]
+        ranked += [(score, group, None) for group, score in views.items()]
+        ranked.sort(key=lambda each: each[0])
+        for score, group, layout in ranked:
+            if group.kind is Fused.VIEW:
+                slots.setdefault(group.leaves, (score, group))
+            elif group.kind is Fused.CONTRACTION:
+                if layout is None or score <= converted:
+                    slots.setdefault((group.kind, layout), (score, group))
+            # What is best done as an epilogue is not offered to readers as a prologue.
+            elif group.kind is not Fused.POINTWISE or ranked[0][1].kind is not Fused.CONTRACTION:
+                slots.setdefault((group.kind, layout), (score, group))
+        for score, group in slots.values():
+            self._scores.setdefault(group, score)
+        for layout in self._layouts[number]:
+            if (Fused.CONTRACTION, layout) in slots:
+                _, group = slots[Fused.CONTRACTION, layout]
+                ways = [x for x in scored if x.trial.group is group and x.trial.layout == layout]
+                best = min(ways, key=lambda x: x.score), min(ways, key=lambda x: x.seconds)
+                self._fits.setdefault(group, []).extend(
+                    _Fit(layout, dict(operands), seconds)
+                    for operands, seconds in {x.trial.operands: x.seconds for x in best}.items()
+                )
+        kept = list(dict.fromkeys(group for _, group in slots.values()))
+        surplus = [group for group in kept if group.kind is Fused.VIEW][_MOST_VIEWS_KEPT:]
+        self._kept[number] = [group for group in kept if group not in surplus]
+
+    def _groups(self, number: int, nodes: Sequence[ENode]) -> Iterable[tuple[Group, list[Group]]]:
+        """Each group that ends in one of the nodes, with the groups that it extends."""
+        found: dict[object, tuple[Group, list[Group]]] = {}
+        for node in nodes:
             for inner in self._ways_to_read(node):
                 group = self._join(number, node, inner)
+                if node.term.op.role is Role.CONTRACTION and node.rule:
+                    # Inlining what a rule took out of a contraction only gives that one back.
+                    first = self._classes[number].nodes[0]
+                    if inner and first.term.op is node.term.op and first.children == group.leaves:
+                        continue
                 if len(group.members) <= _LARGEST_GROUP or not inner:
-                    groups.setdefault((group.body, group.leaves), group)
-                    if node.term.op.role is Role.VIEW:
-                        self._scores[group] = self._view_score(group, inner)
-        layouts = self._layouts(number)
-        best: dict[object, tuple[float, Group]] = {}
-        own = dict.fromkeys(layouts, math.inf)
-        copying = self._price(copy_kernel(self._classes[number].term.type))
-        for group, layout in itertools.product(groups.values(), layouts):
-            # Most views are never stored, so they are priced only if a plan asks for that.
-            lazy = group.members[number].term.op.role is Role.VIEW and self._is_view(number)
-            if lazy:
-                score = self._scores[group]
-            else:
-                score = min(map(self._score, self._kernels(group, layout)), default=math.inf)
-            own[layout] = min(
-                own[layout], score + (copying if lazy and group.kind is Fused.VIEW else 0)
-            )
-            slot = (group.kind, layout) if group.kind is not Fused.VIEW else group.leaves
-            if score < best.get(slot, (math.inf,))[0]:
-                best[slot] = score, group
-        kept: dict[Group, float] = {}
-        for score, group in sorted(best.values(), key=lambda scored: scored[0]):
-            kept.setdefault(group, score)
-        self._scores.update(kept)
-        self._kept[number] = list(kept)
-        self._groups[number] = list(kept if self._is_view(number) else groups.values())
-        for layout in layouts:
-            self._own[number, layout] = min(own[layout], min(own.values()) + 2 * copying)
+                    found.setdefault((group.body, group.leaves), (group, inner))
+        return found.values()
 
     def _join(self, number: int, node: ENode, inner: Sequence[Group]) -> Group:
         """What one operand computes, the others use too, rather than load."""
         choices = {number: node}
         for group in inner:
             choices = {**group.members, **choices}
-        kind = max([KIND_OF_ROLE.get(node.term.op.role, Fused.ATTENTION), *(g.kind for g in inner)])
-        return self._grouper.group(number, kind, choices)
+        return self._grouper.group(number, choices)
 
     def _ways_to_read(self, node: ENode) -> Iterator[list[Group]]:
         """A few telling choices of which operands to compute in the kernel, and how."""
@@ -162,13 +258,15 @@ class Candidates:
                 group
                 for group in self._kept[child]
                 if (group.kind, role) in self._classes[child].inlines
+                and not (group.kind is Fused.CONTRACTION and node.term.op in _REPEATING)
+                and (group.kind is Fused.VIEW or len(self._sharing.readers[child]) <= _MOST_READERS)
             ]
             for child in node.children
         }
 
         def plain(child: int, rank: int = 0) -> Group | None:
             views: list[Group | None] = [g for g in options[child] if g.kind is Fused.VIEW]
-            if not self._is_view(child) and self._classes[child].constant is None:
+            if not self._sharing.is_view(child) and self._classes[child].constant is None:
                 views.insert(0, None)
             return views[min(rank, len(views) - 1)] if views else None
 
@@ -185,58 +283,90 @@ class Candidates:
                 ways.append({**plainly, child: group})
                 if group.kind is Fused.CONTRACTION:
                     ways.append({**pointwise, child: group})
-            if role > Role.MOVE and self._classes[child].constant is None:
+            if self._listed[child] or (role > Role.MOVE and self._views[child]):
                 ways.append({**plainly, child: None})
         distinct = dict.fromkeys(tuple(filter(None, way.values())) for way in ways)
         if sum(len(group.members) for group in next(iter(distinct))) >= _LARGEST_GROUP:
             distinct[()] = None
         return map(list, distinct)
 
-    def _kernels(self, group: Group, layout: Layout) -> list[Candidate]:
-        if (group, layout) not in self._priced:
-            found = []
-            for layouts in self._operand_layouts(group, layout):
-                kernel = Kernel(group.body, group.parameters, layouts, layout)
-                if (seconds := self._price(kernel)) < math.inf:
-                    operands = tuple(zip(group.leaves, layouts, strict=True))
-                    found.append(Candidate(kernel, operands, seconds, group.members))
-            self._priced[group, layout] = found
-        return self._priced[group, layout]
+    def _trials(
+        self, group: Group, layout: Layout, inner: Sequence[Group] = (), least: float = 0
+    ) -> list[_Trial]:
+        """Operands lie as the result does, or each as is cheapest, or all in one other layout."""
+        role = group.node.term.op.role
+        if role is Role.OPAQUE:
+            operands = tuple((leaf, ROW_MAJOR) for leaf in group.leaves)
+            charge = self._charges(group.members, operands)
+            return [_Trial(group, layout, operands, charge, 0)] * (layout == ROW_MAJOR)
+        fits = [fit for each in (group, *inner) for fit in self._fits.get(each, ())]
+        wanted: list[Layout | None] = [layout, None]
+        if fits:
+            source = next(each for each in (group, *inner) if self._fits.get(each))
+            if role is Role.ELEMENTWISE and layout in self._layouts[source.result]:
+                fits = [fit for fit in fits if fit.layout in (layout, None)]
+            if any(node.term.op is indexing.slice_ for node in group.members.values()):
+                fits = [fit._replace(seconds=0) for fit in fits]
+        else:
+            fits = [_Fit(None, {}, least)]
+            offered = [self._layouts[leaf] for leaf in group.leaves]
+            wanted += itertools.chain(*(x for x in offered if x != self._layouts[group.result]))
+        found = {
+            tuple(
+                (leaf, fit.operands.get(leaf, self._lying(leaf, each))) for leaf in group.leaves
+            ): fit
+            for fit in fits
+            for each in dict.fromkeys(wanted)
+        }
+        return [
+            _Trial(group, layout, operands, self._charges(group.members, operands), fit.seconds)
+            for operands, fit in found.items()
+        ]
 
-    def _operand_layouts(self, group: Group, layout: Layout) -> list[tuple[Layout, ...]]:
-        if group.body.op.role is Role.OPAQUE:
-            return [(ROW_MAJOR,) * len(group.leaves)] if layout == ROW_MAJOR else []
-        offered = [self._layouts(leaf) for leaf in group.leaves]
-        if math.prod(map(len, offered)) <= _MOST_LAYOUT_CHOICES:
-            return list(itertools.product(*offered))
-        uniform = dict.fromkeys([layout, *itertools.chain(*offered)])
-        return list(
-            dict.fromkeys(
-                tuple(each if each in own else own[0] for own in offered) for each in uniform
-            )
-        )
+    def _lying(self, number: int, wanted: Layout | None) -> Layout:
+        return wanted if wanted in self._layouts[number] else self._cheapest[number]
 
-    def _score(self, candidate: Candidate) -> float:
-        """The price, with what only this kernel needs, less the shared tensors that it makes needless."""
-        members = candidate.members
-        score = candidate.seconds + sum(map(self._charge, candidate.operands))
+    def _charges(self, members: Mapping[int, ENode], operands: Iterable[Place]) -> float:
+        """What only this kernel needs, less the shared tensors that it makes needless."""
+        total, sharing = sum(self._charge(each, members) for each in operands), self._sharing
         for number in list(members)[:-1]:
-            if self._is_shared(number) and all(
-                reader in members for reader in self._readers[number]
-            ):
-                score -= min(self._own[number, layout] for layout in self._layouts(number))
-        return score
+            if sharing.is_shared(number) and sharing.readers[number] <= members.keys():
+                total -= self._own[number, self._cheapest[number]]
+        return total
 
-    def _charge(self, place: Place) -> float:
+    def _charge(self, place: Place, members: Mapping[int, ENode]) -> float:
         """A shared tensor is stored anyway, but perhaps not in this layout."""
         number = place[0]
-        if not self._is_shared(number):
-            return self._own[place]
-        return self._own[place] - min(self._own[number, layout] for layout in self._layouts(number))
+        if self._sharing.is_shared(number) and self._own[place] < math.inf:
+            return self._own[place] - self._own[number, self._cheapest[number]]
+        return self._own[place] * self._sharing.share(number, members.keys())
 
     def _view_score(self, group: Group, inner: Sequence[Group]) -> float:
         if inner and inner[0].kind is not Fused.VIEW:
             return self._scores[inner[0]]
-        return sum(
-            min(self._charge((leaf, each)) for each in self._layouts(leaf)) for leaf in group.leaves
-        )
+        return sum(self._charge((leaf, self._cheapest[leaf]), {}) for leaf in group.leaves)
+
+
+def _only_rearranges(group: Group) -> bool:
+    """Whether its last operator leaves the price as it was. A slice of what is computed does not."""
+    op = group.node.term.op
+    return op.role is Role.VIEW and (op is not indexing.slice_ or group.kind is Fused.VIEW)
+
+
+def _split_by_scores(nodes: Sequence[ENode]) -> Iterator[list[ENode]]:
+    """The other nodes, and then the products that read what may be a long sequence's scores."""
+    reading = [node for node in nodes if _reads_long_matrix(node.term)]
+    yield [node for node in nodes if node not in reading]
+    if reading:
+        yield reading
+
+
+def _reads_long_matrix(term: Term) -> bool:
+    if term.op is not contractions.matmul:
+        return False
+    return any(
+        not any(isinstance(extent, int) for extent in each.shape[-2:])
+        or dims.example(dims.product(each.shape[-2:])) >= _LONG_SCORES
+        for each in term.operands
+        if not each.is_constant
+    )

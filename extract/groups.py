@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from eggfuse.egraph.alternatives import EClass, ENode, Fused
+from eggfuse.egraph.alternatives import KIND_OF_ROLE, EClass, ENode, Fused
 from eggfuse.egraph.term import Term
 from eggfuse.extract.plan import parameter
 
@@ -13,10 +13,37 @@ class Group:
     """`members` gives a node for each class that the kernel computes; it loads the `leaves`."""
 
     kind: Fused
-    members: Mapping[int, ENode]
+    members: Mapping[int, ENode]  # operands first
     leaves: tuple[int, ...]
     body: Term
     parameters: tuple[Term, ...]
+
+    @property
+    def result(self) -> int:
+        return next(reversed(self.members))
+
+    @property
+    def node(self) -> ENode:
+        return self.members[self.result]
+
+
+def kind_of(node: ENode) -> Fused:
+    """What fuses with nothing ranks with attention, which joins no reader."""
+    return KIND_OF_ROLE.get(node.term.op.role, Fused.ATTENTION)
+
+
+def fusions(classes: Mapping[int, EClass], members: Mapping[int, ENode]) -> list[str | None] | None:
+    """The rules that let these members share a kernel, or None if some pair may not."""
+    kinds: dict[int, Fused] = {}
+    rules = []
+    for number, node in members.items():
+        inner = [child for child in node.children if child in kinds]
+        for child in inner:
+            if (kinds[child], node.term.op.role) not in classes[child].inlines:
+                return None
+            rules.append(classes[child].inlines[kinds[child], node.term.op.role])
+        kinds[number] = max([kind_of(node), *map(kinds.__getitem__, inner)])
+    return rules
 
 
 class Grouper:
@@ -24,14 +51,14 @@ class Grouper:
 
     def __init__(self, classes: Mapping[int, EClass]) -> None:
         self._classes = classes
-        self._bodies: dict[object, tuple[Term, tuple[Term, ...]]] = {}
+        self._bodies: dict[object, tuple[Fused, Term, tuple[Term, ...]]] = {}
 
-    def group(self, root: int, kind: Fused, choices: Mapping[int, ENode]) -> Group:
+    def group(self, root: int, choices: Mapping[int, ENode]) -> Group:
         members: dict[int, ENode] = {}
         places: dict[int, int] = {}
         shape: list[object] = []
 
-        def visit(number: int) -> int:
+        def visit(number: int) -> int:  # as deep as a group is, which is bounded
             if number not in places:
                 node = choices.get(number)
                 if node is None:
@@ -48,11 +75,12 @@ class Grouper:
         key = tuple(shape)
         if key not in self._bodies:
             self._bodies[key] = self._build(root, members, leaves)
-        return Group(kind, members, leaves, *self._bodies[key])
+        kind, body, parameters = self._bodies[key]
+        return Group(kind, members, leaves, body, parameters)
 
     def _build(
         self, root: int, members: Mapping[int, ENode], leaves: tuple[int, ...]
-    ) -> tuple[Term, tuple[Term, ...]]:
+    ) -> tuple[Fused, Term, tuple[Term, ...]]:
         terms = {}
         for place, number in enumerate(leaves):
             eclass = self._classes[number]
@@ -60,4 +88,4 @@ class Grouper:
         parameters = tuple(terms.values())
         for number, node in members.items():
             terms[number] = node.term.with_operands(terms[child] for child in node.children)
-        return terms[root], parameters
+        return max(map(kind_of, members.values())), terms[root], parameters

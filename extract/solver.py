@@ -29,12 +29,23 @@ def solve(problem: Problem, start: Mapping[int, int] | None = None) -> dict[int,
     return found if start is None else min(start, found, key=problem.cost)
 
 
-def _search(core: Core, best: Selection) -> Selection:
+def solve_greedily(problem: Problem) -> dict[int, int]:
+    """A quick answer: the greedy choices and local search alone."""
+    presolved = Presolved(problem)
+    core = presolved.core
+    return presolved.widen(_descended(core, Selection(core, critical_path(core))).choice)
+
+
+def _descended(core: Core, best: Selection) -> Selection:
     best.descend()
     # Sharing is estimated from a real plan: most of the readers on offer are never used.
     flow = Selection(core, area_flow(core, [count > 1 for count in best.references]))
     flow.descend()
-    best = _merge(best, flow)
+    return _merge(best, flow)
+
+
+def _search(core: Core, best: Selection) -> Selection:
+    best = _descended(core, best)
 
     # Two orders and two kinds of guess, because each pair prunes what the other would keep.
     cheapest = [options[0][0] for options in core.options]
