@@ -19,6 +19,14 @@ from eggfuse.runtime.types import DType
 
 def fall_back(node: fx.Node, args: Any, kwargs: Any, reason: str) -> Any:
     """The node's results as terms. An empty `reason` marks plumbing that is no operator."""
+    name, value = origin_of(node).operator, node.meta.get("val")
+    return foreign_call(name, node.target, args, kwargs, value, reason, bool(written_by(node)))
+
+
+def foreign_call(
+    name: str, target: Any, args: Any, kwargs: Any, value: Any, reason: str, copies_first: bool
+) -> Any:
+    """A call of `target` as terms. `value` is an example of its result."""
     leaves, structure = pytree.tree_flatten((args, kwargs))
     varying = [place for place, leaf in enumerate(leaves) if isinstance(leaf, Term | Expr)]
     unwrap = [_unwrapper(leaves[place]) for place in varying]
@@ -27,9 +35,6 @@ def fall_back(node: fx.Node, args: Any, kwargs: Any, reason: str) -> Any:
         for at in varying
     ]
     fixed = [None if place in varying else leaf for place, leaf in enumerate(leaves)]
-    target: Any = node.target
-    copies_first = bool(written_by(node))
-    value = node.meta.get("val")
 
     def call(*values: Any) -> Any:
         filled = list(fixed)
@@ -41,13 +46,13 @@ def fall_back(node: fx.Node, args: Any, kwargs: Any, reason: str) -> Any:
         with torch.no_grad():
             return target(*real_args, **real_kwargs)
 
-    whole = _opaque(origin_of(node).operator, reason, call, operands, value)
+    whole = _opaque(name, reason, call, operands, value, _use(target, args, kwargs))
     if not isinstance(value, list | tuple):
         return whole
     return Results(
         whole,
         [
-            _opaque("getitem", "", operator.itemgetter(at), [whole], each)
+            _opaque("getitem", "", operator.itemgetter(at), [whole], each, at)
             for at, each in enumerate(value)
         ],
     )
@@ -67,6 +72,20 @@ def is_impure(node: fx.Node) -> bool:
     return torch.Tag.nondeterministic_seeded in tags or node.meta.get("val") is None
 
 
+def _use(target: Any, args: Any, kwargs: Any) -> Any:
+    """The operator, and all its arguments in the schema's order, with `...` for each operand."""
+    if not isinstance(target, torch._ops.OpOverload) or target._schema.is_mutable:
+        return None
+    rest = [kwargs.get(x.name, x.default_value) for x in target._schema.arguments[len(args) :]]
+
+    def fixed(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return tuple(map(fixed, value))
+        return ... if isinstance(value, Term | Expr) else value
+
+    return target, fixed([*args, *rest])
+
+
 def _unwrapper(leaf: Term | Expr) -> Callable[[Any], Any]:
     if isinstance(leaf, Expr):
         return int
@@ -74,7 +93,7 @@ def _unwrapper(leaf: Term | Expr) -> Callable[[Any], Any]:
 
 
 def _opaque(
-    name: str, reason: str, call: Callable[..., Any], operands: list[Term], value: Any
+    name: str, reason: str, call: Callable[..., Any], operands: list[Term], value: Any, use: Any
 ) -> Term:
     dtype, shape = tensors.type_of(value)
 
@@ -84,5 +103,5 @@ def _opaque(
             raise RuntimeError(f"{name} returned shape {np.shape(result)}, but promised {shape}")
         return result
 
-    foreign = Foreign(name, reason, call if dtype is DType.object else as_array)
+    foreign = Foreign(name, reason, call if dtype is DType.object else as_array, use)
     return opaque(*operands, call=foreign, dtype=dtype, shape=shape)

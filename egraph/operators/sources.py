@@ -49,6 +49,8 @@ class Foreign:
     operator: str
     reason: str  # empty for mere plumbing, such as taking a result out of a tuple
     function: Callable[..., Any]
+    # What a rule recognises it by: the operator and its fixed arguments, or a place in a tuple.
+    use: Any = None
 
     def __repr__(self) -> str:
         return f"{self.operator}@{id(self):x}"
