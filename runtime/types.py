@@ -45,6 +45,7 @@ class DType(enum.Enum):
         self.kind = kind
         self.size = self.numpy.itemsize
         self.is_float = kind is Kind.FLOAT
+        self.is_floating_point = self.is_float  # as a rule's author knows it from torch
         self.is_half = self.is_float and self.size == 2
         self.is_signed = self.numpy.kind not in "bu"
 
@@ -52,6 +53,10 @@ class DType(enum.Enum):
         return self.name
 
     __str__ = __repr__
+
+    def __eq__(self, other: Any) -> Any:
+        """Equal to torch's dtype of the same name too, for the guards of rules."""
+        return self is other or (type(other) is not DType and str(other) == f"torch.{self.name}")
 
     def __hash__(self) -> int:
         return id(self)
