@@ -7,8 +7,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
+from eggfuse.arguments import Arguments
+from eggfuse.custom_costs import with_custom_costs
 from eggfuse.egraph.boundary import Imported, import_program
 from eggfuse.egraph.capture import capture
+from eggfuse.egraph.tensors import to_array
+from eggfuse.egraph.term import Term
 from eggfuse.extract.choose import extract
 from eggfuse.lower.target import Lowered
 from eggfuse.options import Options
@@ -16,6 +22,7 @@ from eggfuse.progress import Progress
 from eggfuse.report import Fallback, Report, fallbacks_in, make_report
 from eggfuse.rules.saturate import saturate
 from eggfuse.runtime.errors import UnsupportedError
+from eggfuse.runtime.types import Array
 
 
 @dataclass(frozen=True)
@@ -37,17 +44,43 @@ def compile_model(
             program = capture(model, args, kwargs, options.dynamic_shapes)
         with progress.stage("import"):
             imported = import_program(program)
-            _announce(fallbacks_in(imported.graph), options.strict)
         with progress.stage("saturate"):
             saturation = saturate(imported.graph, options.selection.rules)
-        backend = options.target.backend(imported.graph, options.threads)
-        with progress.stage("extract"):
-            plan = extract(saturation.alternatives, backend)
-        with progress.stage("lower"):
-            lowered = backend.lower(plan)
+        if options.tuning_seconds:
+            # A fallback may draw random numbers, which the user's own calls must not miss.
+            with progress.stage("tune"), torch.random.fork_rng([]):
+                values = _example_values(
+                    imported, (args, kwargs) if args or kwargs else program.example_inputs
+                )
+                plan, lowered = options.target.tune(
+                    saturation.alternatives,
+                    options.threads,
+                    values,
+                    options.tuning_seconds,
+                    progress.advance,
+                )
+        else:
+            backend = options.target.backend(imported.graph, options.threads)
+            with progress.stage("extract"):
+                plan = extract(
+                saturation.alternatives, with_custom_costs(backend, options.selection.rules)
+            )
+            # A rule may have removed one of the model's; one that a rule brought in was asked for.
+            kept = {s.kernel.body.attrs["call"].operator for s in plan.steps if s.kernel.is_fallback}
+            written = fallbacks_in(imported.graph)
+            _announce(tuple(each for each in written if each.operator in kept), options.strict)
+            with progress.stage("lower"):
+                lowered = backend.lower(plan)
     return Compiled(
         imported, lowered, make_report(options, saturation, plan, lowered, progress.seconds)
     )
+
+
+def _example_values(imported: Imported, example: Any) -> dict[Term, Array]:
+    with torch.no_grad():
+        given = Arguments(imported, None).tensors(example[0], dict(example[1]), {})
+    values = dict(zip(imported.graph.inputs, (*given, *imported.state), strict=True))
+    return {term: to_array(value) for term, value in (values | imported.weights).items()}
 
 
 @contextlib.contextmanager
