@@ -17,6 +17,7 @@ from eggfuse.runtime.errors import (
 
 if TYPE_CHECKING:
     from eggfuse import targets
+    from eggfuse.calibration import calibrate
     from eggfuse.compiler import optimize
     from eggfuse.egraph import ops
     from eggfuse.module import Optimized
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 _DEFINED_IN = {
     "Optimized": "module",
     "Report": "report",
+    "calibrate": "calibration",
     "optimize": "compiler",
     "rule": "rules.rewrite",
 }
@@ -40,6 +42,7 @@ __all__ = [
     "Report",
     "RuleError",
     "UnsupportedError",
+    "calibrate",
     "ops",
     "optimize",
     "rule",

@@ -28,6 +28,7 @@ def optimize(
     dynamic_shapes: Any = None,
     threads: int | None = None,
     strict: bool = False,
+    tune: bool | float = False,
     **misspelled: Any,
 ) -> Optimized:
     """Compiles a model for inference, and returns a module that is called as the model is.
@@ -46,6 +47,8 @@ def optimize(
         dynamic_shapes: Which sizes may vary from call to call, as in `torch.export`.
         threads: How many threads a call uses; by default `torch.get_num_threads()`.
         strict: Raise `UnsupportedError` rather than let PyTorch run an operator.
+        tune: Measure the best few plans and tilings, for about a minute or this many seconds,
+            and keep the winners for later compiles with `tune`.
     """
     for name in misspelled:
         raise unknown("option", name, inspect.signature(check_options).parameters)
@@ -59,15 +62,18 @@ def optimize(
         dynamic_shapes=dynamic_shapes,
         threads=threads,
         strict=strict,
+        tune=tune,
     )
     if not callable(model) and not isinstance(model, ExportedProgram):
         raise InputError(
-            f"model must be a module, function, GraphModule or ExportedProgram, not {type(model).__name__}"
+            "model must be a module, function, GraphModule or ExportedProgram,"
+            f" not {type(model).__name__}"
         )
     if isinstance(args, torch.Tensor):
         args = (args,)
     if not isinstance(args, tuple | list | None):
         raise InputError(
-            f"args must be a tuple of example arguments, not {type(args).__name__}; pass keywords as kwargs"
+            f"args must be a tuple of example arguments, not {type(args).__name__};"
+            " pass keywords as kwargs"
         )
     return Optimized(model, tuple(args or ()), dict(kwargs or {}), options)

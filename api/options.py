@@ -1,5 +1,6 @@
 """The options of a compile, checked before any work is done."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,8 @@ from eggfuse.rules.rule import Numerics, Rule, Selection, select
 from eggfuse.runtime.abi import MAX_THREADS
 from eggfuse.runtime.errors import OptionError
 
+_TUNING_SECONDS = 60
+
 
 @dataclass(frozen=True)
 class Options:
@@ -21,6 +24,7 @@ class Options:
     threads: int
     strict: bool
     dynamic_shapes: Any
+    tuning_seconds: float
 
 
 def check_options(
@@ -34,6 +38,7 @@ def check_options(
     dynamic_shapes: Any = None,
     threads: int | None = None,
     strict: bool = False,
+    tune: bool | float = False,
 ) -> Options:
     machine = target if isinstance(target, Target) else targets.get(target)
     if precision is not None or calibration is not None:
@@ -41,13 +46,22 @@ def check_options(
             f"Unknown precision {precision!r}. Known: None, which keeps the model's own types"
             " and takes no calibration."
         )
+    if not isinstance(tune, int | float) or not 0 <= tune < math.inf:
+        raise OptionError(f"tune must be True, False or a number of seconds, not {tune!r}")
+    added = [rules] if isinstance(rules, Rule) else list(rules)
+    names = [disable] if isinstance(disable, str) else disable
+    selection = select([*BUILTIN, *machine.rules, *added], names, Numerics.named(numerics))
+    seconds = _TUNING_SECONDS if tune is True else tune
+    return Options(
+        machine, selection, check_threads(threads), bool(strict), dynamic_shapes, seconds
+    )
+
+
+def check_threads(threads: int | None) -> int:
     if threads is None:
-        threads = min(torch.get_num_threads(), MAX_THREADS)
+        return min(torch.get_num_threads(), MAX_THREADS)
     if type(threads) is not int or not 1 <= threads <= MAX_THREADS:
         raise OptionError(
             f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}"
         )
-    added = [rules] if isinstance(rules, Rule) else list(rules)
-    names = [disable] if isinstance(disable, str) else disable
-    selection = select([*BUILTIN, *machine.rules, *added], names, Numerics.named(numerics))
-    return Options(machine, selection, threads, bool(strict), dynamic_shapes)
+    return threads

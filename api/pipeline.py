@@ -63,10 +63,12 @@ def compile_model(
             backend = options.target.backend(imported.graph, options.threads)
             with progress.stage("extract"):
                 plan = extract(
-                saturation.alternatives, with_custom_costs(backend, options.selection.rules)
-            )
+                    saturation.alternatives, with_custom_costs(backend, options.selection.rules)
+                )
             # A rule may have removed one of the model's; one that a rule brought in was asked for.
-            kept = {s.kernel.body.attrs["call"].operator for s in plan.steps if s.kernel.is_fallback}
+            kept = {
+                s.kernel.body.attrs["call"].operator for s in plan.steps if s.kernel.is_fallback
+            }
             written = fallbacks_in(imported.graph)
             _announce(tuple(each for each in written if each.operator in kept), options.strict)
             with progress.stage("lower"):

@@ -10,12 +10,13 @@ from collections.abc import Iterator
 _LOG = logging.getLogger("eggfuse")
 _SILENT_SECONDS = 2.0
 _REFRESH_SECONDS = 0.25
+_BAR_WIDTH = 30
 
 
 class Progress:
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}
-        self._stage = ""
+        self._stage = self._bar = ""
         self._start = time.perf_counter()
         self._done = threading.Event()
         self._terminal = sys.stderr
@@ -35,17 +36,21 @@ class Progress:
 
     @contextlib.contextmanager
     def stage(self, name: str) -> Iterator[None]:
-        self._stage, start = name, time.perf_counter()
+        self._stage, self._bar, start = name, "", time.perf_counter()
         yield
         self.seconds[name] = time.perf_counter() - start
         _LOG.info("%s took %.2f s", name, self.seconds[name])
+
+    def advance(self, share: float) -> None:
+        """For a stage that knows how far along it is."""
+        self._bar = f" [{'#' * round(share * _BAR_WIDTH):-<{_BAR_WIDTH}}]"
 
     def _tick(self) -> None:
         if self._done.wait(_SILENT_SECONDS):
             return
         while not self._done.is_set():
             elapsed = time.perf_counter() - self._start
-            self._terminal.write(f"\r\x1b[Keggfuse: {self._stage} ({elapsed:.0f} s)")
+            self._terminal.write(f"\r\x1b[Keggfuse: {self._stage}{self._bar} ({elapsed:.0f} s)")
             self._terminal.flush()
             self._done.wait(_REFRESH_SECONDS)
         self._terminal.write("\r\x1b[K")

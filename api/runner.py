@@ -1,7 +1,9 @@
 """Calls a compiled program on torch tensors, and builds the model's results from its outputs."""
 
+import functools
 import inspect
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch.utils import _pytree as pytree
 from eggfuse.arguments import Arguments
 from eggfuse.egraph.boundary import Fixed, Result
 from eggfuse.egraph.tensors import TORCH_DTYPES, type_of
+from eggfuse.outputs import LARGE_BYTES, Recycler
 from eggfuse.pipeline import Compiled
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Symbol
@@ -31,7 +34,8 @@ class Runner:
         graph = imported.graph
         self._written = [graph.inputs.index(update.target) for update in graph.updates]
         self._sizes = compiled.lowered.program.sizes
-        self._outputs = [] if self._sizes else self._output_layouts({})
+        self._recyclers = [Recycler() for _ in graph.outputs]
+        self._outputs = [] if self._sizes else self._allocators({})
         # Where the results are, if each is simply an input or an output.
         places = [
             each.source for each in imported.results if isinstance(each, Result) and not each.views
@@ -54,8 +58,8 @@ class Runner:
             if not x.is_contiguous() or x.is_neg():
                 x = copies[len(addresses)] = x.detach().resolve_neg().contiguous()
             addresses.append(x.data_ptr())
-        for layout in self._output_layouts(sizes) if self._sizes else self._outputs:
-            values.append(x := _empty_strided_cpu(*layout))
+        for allocate in self._allocators(sizes) if self._sizes else self._outputs:
+            values.append(x := allocate())
             addresses.append(x.data_ptr())
         objects = self.executable.run(
             addresses, [sizes[size] for size in self._sizes] if sizes else (), seconds
@@ -73,15 +77,17 @@ class Runner:
             results = [values[place] for place in self._places]
         return pytree.tree_unflatten(results, self._imported.result_structure)
 
-    def _output_layouts(
-        self, sizes: dict[Symbol, int]
-    ) -> list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]:
-        layouts = []
-        for term in self._imported.graph.outputs:
+    def _allocators(self, sizes: dict[Symbol, int]) -> list[Callable[[], torch.Tensor]]:
+        allocators: list[Callable[[], torch.Tensor]] = []
+        for term, recycler in zip(self._imported.graph.outputs, self._recyclers, strict=True):
             shape = tuple(dims.evaluate(dim, sizes) for dim in term.shape)
-            strides = tuple(math.prod(shape[axis + 1 :]) or 1 for axis in range(len(shape)))
-            layouts.append((shape, strides, TORCH_DTYPES.get(term.dtype, torch.uint8)))
-        return layouts
+            dtype = TORCH_DTYPES.get(term.dtype, torch.uint8)
+            if (size := math.prod(shape) * dtype.itemsize) >= LARGE_BYTES:
+                allocators.append(functools.partial(recycler.empty, shape, dtype, size))
+            else:
+                strides = tuple(math.prod(shape[axis + 1 :]) or 1 for axis in range(len(shape)))
+                allocators.append(functools.partial(_empty_strided_cpu, shape, strides, dtype))
+        return allocators
 
     @staticmethod
     def _result(result: Result | Fixed, values: list[torch.Tensor], objects: dict[int, Any]) -> Any:
@@ -111,7 +117,8 @@ class Runner:
             for other, (first, last) in enumerate(spans):
                 if other != place and first < end and start < last:
                     raise InputError(
-                        f"The model writes to {name}, which overlaps {self.arguments.name_of(other)}. Pass a clone of one."
+                        f"The model writes to {name}, which overlaps"
+                        f" {self.arguments.name_of(other)}. Pass a clone of one."
                     )
 
 

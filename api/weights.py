@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from eggfuse.egraph import interpreter, tensors
-from eggfuse.egraph.operators import sources
+from eggfuse.egraph import tensors
 from eggfuse.egraph.term import Term, subterms
+from eggfuse.lower.target import prepare
 from eggfuse.runtime.executable import Executable
 
 _VERSION = operator.attrgetter("_version")
@@ -40,8 +40,7 @@ class Weights:
     def prepare(self, executable: Executable) -> None:
         stamp = self._read_stamp()
         arrays = {term: tensors.to_array(value) for term, value in self._values.items()}
-        untouched = [recipe.op is sources.weight for recipe in self._recipes]
-        executable.set_weights(interpreter.evaluate(self._recipes, arrays), untouched)
+        prepare(executable, self._recipes, arrays)
         self._stamp = stamp
 
     def _read_stamp(self) -> list[int]:

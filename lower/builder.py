@@ -23,6 +23,7 @@ from eggfuse.lower.ir import (
     Value,
 )
 from eggfuse.runtime import dims
+from eggfuse.runtime.abi import CACHE_LINE
 from eggfuse.runtime.dims import Atom, Compound, Dim, Symbol
 from eggfuse.runtime.types import DType
 
@@ -34,7 +35,7 @@ _LANE = "lane"
 
 @functools.cache
 def lane(lanes: int) -> Dim:
-    """The index that counts the lanes of a vector. An index that holds it is a vector of indices."""
+    """Counts the lanes of a vector. An index that holds it is a vector of indices."""
     return dims.symbol(_LANE, 0, lanes - 1) if lanes > 1 else 0
 
 
@@ -192,6 +193,26 @@ class Builder:
                 self.effect("store", self.offset(pointer, start + at * stride), scalar)
         else:
             self.effect("scatter", pointer, self.index(index), value)
+
+    def stream(self, pointer: Value, index: Dim, value: Value) -> None:
+        """A store that bypasses the caches if it fills whole lines. A fence must follow."""
+        start, stride = self._progression(index)
+        line = CACHE_LINE // pointer.dtype.size
+        if (
+            stride != 1
+            or self.lanes_of(index) % line
+            or start % line != 0
+            or pointer.dtype is DType.bool
+        ):
+            self.store(pointer, index, value)
+            return
+        # Only the caller knows whether its memory is aligned.
+        target, value = self.offset(pointer, start), self.splat(value, self.lanes_of(index))
+        skew = self.op("and", self.pure("bitcast", INDEX, pointer), CACHE_LINE - 1)
+        for _ in self.only_if(self.op("eq", skew, 0)):
+            self.effect("stream", target, value)
+        for _ in self.only_if(self.op("ne", skew, 0)):
+            self.effect("store", target, value)
 
     # Control flow
 

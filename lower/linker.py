@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from eggfuse.egraph.graph import Check
 from eggfuse.egraph.operators import ordering, sources
-from eggfuse.egraph.term import Term
+from eggfuse.egraph.term import Role, Term, subterms
 from eggfuse.extract.plan import Kernel, Plan, Step, Stored, copy_kernel
 from eggfuse.lower import arena
 from eggfuse.lower.target import Lowered, StepNote
@@ -28,7 +28,8 @@ class Call(NamedTuple):
     method: str
 
 
-Compile = Callable[[Kernel, Sequence[Term]], Call]
+# Takes a kernel, its operands, and whether its result goes to memory that it does not read.
+Compile = Callable[[Kernel, Sequence[Term], bool], Call]
 
 
 class Linked:
@@ -49,12 +50,14 @@ class Linked:
             if not stored.constant:
                 self._places.setdefault(stored, place)
 
+        self._last_read = {each: at for at, step in enumerate(plan.steps) for each in step.operands}
+        self._last_read.update({plan.stored[root]: len(plan.steps) for root in graph.roots})
+        self._targets = {plan.stored[new]: plan.stored[target] for target, new in graph.updates}
         effects = list(graph.effects)
         done = {plan.stored[term] for term in graph.inputs}
         for number, step in enumerate(plan.steps):
             self._check(effects, done)
-            if step.kernel.body.op is ordering.scatter:
-                self._overwrite(number, step, may_fail=bool(effects))
+            self._overwrite(number, step, may_fail=bool(effects))
             self._compute(number, step)
             done.add(step.result)
         self._check(effects, done)
@@ -123,17 +126,25 @@ class Linked:
             del effects[0]
 
     def _overwrite(self, number: int, step: Step, may_fail: bool) -> None:
-        """Gives a scatter's result the memory of its first operand, if that is needed no more."""
-        plan, kernel = self._plan, step.kernel
-        old = step.operands[kernel.parameters.index(kernel.body.operands[0])]
-        needed = [plan.stored[root] for root in plan.graph.roots]
-        needed += [each for later in plan.steps[number + 1 :] for each in later.operands]
-        if old.constant or old in needed or len(step.operands) < len(kernel.body.operands):
+        """Puts a result where its update is due, or over an operand that is needed no more."""
+        if step.result in self._places or step.kernel.is_fallback:
             return
-        updates = [(plan.stored[target], plan.stored[new]) for target, new in plan.graph.updates]
-        is_due = (old, step.result) in updates and not may_fail
-        if is_due or self._buffers[self._place(old)].home is Home.ARENA:
-            self._places.setdefault(step.result, self._place(old))
+        kernel = step.kernel
+        spare = [step.operands[kernel.parameters.index(each)] for each in _overwritable(kernel)]
+        target = self._targets.get(step.result)
+        if (
+            target
+            and not may_fail
+            and self._last_read.get(target, -1) <= number - (target not in spare)
+        ):
+            self._places[step.result] = self._place(target)
+            return
+        for old in spare:
+            if (
+                self._last_read[old] == number
+                and self._buffers[self._place(old)].home is Home.ARENA
+            ):
+                self._places[step.result] = self._place(old)
 
     def _compute(self, number: int, step: Step) -> None:
         if step.kernel.is_fallback:
@@ -169,7 +180,7 @@ class Linked:
     ) -> None:
         if 0 in kernel.body.shape:
             return
-        call = self._compile(kernel, operands)
+        call = self._compile(kernel, operands, result not in places.values())
         reads = [
             places[each] if each.op is sources.input_ else self._place(Stored(each, constant=True))
             for each in call.reads
@@ -188,3 +199,21 @@ class Linked:
             writes.append((source, self._place(self._plan.stored[target])))
         for source, target_place in writes:
             self._copy(source, target_place)
+
+
+def _overwritable(kernel: Kernel) -> list[Term]:
+    """The parameters whose memory the result may take: no element is read after it is written."""
+    body = kernel.body
+    if body.op is ordering.scatter:
+        candidates, moved = {body.operands[0]}, set(subterms(body.operands[1:]))
+    else:
+        others = [term for term in subterms([body]) if term.op.role is not Role.ELEMENTWISE]
+        candidates = set(kernel.parameters)
+        moved = set(subterms(operand for term in others for operand in term.operands))
+    return [
+        each
+        for each, layout in zip(kernel.parameters, kernel.layouts, strict=True)
+        if each in candidates - moved
+        and not each.is_constant
+        and (each.type, layout) == (body.type, kernel.layout)
+    ]

@@ -40,7 +40,8 @@ def module_text(functions: Iterable[Function], machine: Machine) -> str:
     defined = {body.partition("@")[2].partition("(")[0] for body in bodies}
     # Wide vectors must not be split just because this CPU's tuning prefers narrow ones.
     bits = 8 * machine.vector_bytes
-    attributes = f'attributes #0 = {{ nounwind "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}" }}'
+    widths = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
+    attributes = f"attributes #0 = {{ nounwind {widths} }}"
     external = [text for name, text in declarations.items() if name not in defined]
     return "\n".join([f'target triple = "{machine.triple}"', *bodies, *external, attributes])
 
@@ -124,9 +125,8 @@ class _Writer:
                     enters = self._temporary(f"icmp slt {_typed(start)}, {_name(stop)}")
                     write(f"br i1 {enters}, label %{label}, label %{label}.end")
                     self._open(label)
-                    write(
-                        f"%{counter.name} = phi i64 [{_name(start)}, %{before}], [%{label}.next, %{label}.step]"
-                    )
+                    sources = f"[{_name(start)}, %{before}], [%{label}.next, %{label}.step]"
+                    write(f"%{counter.name} = phi i64 {sources}")
                     self._statements(inner)
                     write(f"br label %{label}.step\n{label}.step:")
                     write(f"%{label}.next = add nsw {_typed(counter)}, 1")
@@ -185,7 +185,8 @@ class _Writer:
         return f"select {_typed(*operands)}"
 
     def _bitcast(self, type: Type, x: Value) -> str:
-        opcode = "inttoptr" if type.space and not x.type.space else "bitcast"
+        opcodes = {(False, True): "inttoptr", (True, False): "ptrtoint"}
+        opcode = opcodes.get((bool(x.type.space), bool(type.space)), "bitcast")
         return f"{opcode} {_typed(x)} to {_type(type)}"
 
     def _convert(self, type: Type, x: Value) -> str:
@@ -196,7 +197,8 @@ class _Writer:
                 f"fpext {half} {self._temporary(f'bitcast {_typed(x)} to {half}')} to {_type(type)}"
             )
         if new is DType.float16:
-            return f"bitcast {half} {self._temporary(f'fptrunc {_typed(x)} to {half}')} to {_type(type)}"
+            narrow = self._temporary(f"fptrunc {_typed(x)} to {half}")
+            return f"bitcast {half} {narrow} to {_type(type)}"
         if old.is_float and not new.is_float:
             # Out of range, the result is unspecified, as in PyTorch, but it must not be poison.
             return f"freeze {_type(type)} {self._temporary(f'fptosi {_typed(x)} to {_type(type)}')}"
@@ -272,6 +274,15 @@ class _Writer:
 
     def _store(self, pointer: Value, value: Value) -> str:
         return f"store {self._storable(value)}, {_typed(pointer)}, align {value.dtype.size}"
+
+    def _stream(self, pointer: Value, value: Value) -> str:
+        self._declarations["!0"] = "!0 = !{i32 1}"
+        return f"store {_typed(value, pointer)}, align {CACHE_LINE}, !nontemporal !0"
+
+    def _fence(self) -> str:
+        if self._machine.is_x86:
+            return self._calling("void", "llvm.x86.sse.sfence")
+        return "fence seq_cst"
 
     def _pointers(self, pointer: Value, indices: Value) -> str:
         addresses = self._temporary(self._offset(pointer.type, pointer, indices))

@@ -1,8 +1,18 @@
 """What the kernel generators and the cost model know about a CPU."""
 
+import dataclasses
+import enum
+import hashlib
 from dataclasses import dataclass
 
 from eggfuse.runtime.types import DType
+
+
+class Technique(enum.IntEnum):
+    TILING = enum.auto()
+    VECTORS = enum.auto()
+    REGISTER_BLOCKING = enum.auto()
+    UNROLLING = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -33,9 +43,23 @@ class Machine:
     l2_bytes: int  # for each core
     l3_bytes: int  # shared
     rates: Rates = Rates()
+    without: frozenset[Technique] = frozenset()  # to measure what each is worth
+
+    @property
+    def identity(self) -> str:
+        """Names the hardware, in the records kept about it."""
+        fields = [value for value in dataclasses.astuple(self) if isinstance(value, str | int)]
+        return hashlib.sha256(repr(fields).encode()).hexdigest()[:16]
+
+    def uses(self, technique: Technique) -> bool:
+        return technique not in self.without
 
     def lanes(self, dtype: DType = DType.float32) -> int:
-        return max(self.vector_bytes // max(dtype.size, 4), 1)
+        return self.vector_bytes // max(dtype.size, 4) if self.uses(Technique.VECTORS) else 1
+
+    def side_by_side(self, vectors: int) -> int:
+        """How many vectors a loop takes at once, where `vectors` would be best."""
+        return vectors if self.uses(Technique.UNROLLING) else 1
 
     @property
     def is_x86(self) -> bool:

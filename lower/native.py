@@ -1,9 +1,11 @@
 """The back end for CPUs: prices a kernel by its best schedule, and compiles that schedule."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+from eggfuse.egraph.graph import Graph
+from eggfuse.egraph.operators import sources
 from eggfuse.egraph.term import Term, flat, replace, subterms
 from eggfuse.extract.plan import Kernel, Plan
 from eggfuse.lower import linker, llvm, scheduler
@@ -11,6 +13,7 @@ from eggfuse.lower.ir import Function
 from eggfuse.lower.kernels import GENERATORS
 from eggfuse.lower.kernels.schedule import Schedule, Setting
 from eggfuse.lower.kernels.signature import Signature
+from eggfuse.lower.machine import Machine
 from eggfuse.lower.target import Lowered
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim, Symbol
@@ -28,10 +31,13 @@ class _Compiled(NamedTuple):
 
 
 class NativeBackend:
-    def __init__(self, setting: Setting) -> None:
+    def __init__(
+        self, setting: Setting, schedules: Mapping[Kernel, Schedule | None] | None = None
+    ) -> None:
+        """`schedules` overrules the generators for some kernels."""
         self._setting = setting
-        self._schedules: dict[Kernel, Schedule | None] = {}
-        self._compiled: dict[Kernel, _Compiled] = {}
+        self._schedules: dict[Kernel, Schedule | None] = dict(schedules or {})
+        self._compiled: dict[tuple[Kernel, bool], _Compiled] = {}
 
     def price(self, kernel: Kernel) -> float:
         if kernel.is_fallback:
@@ -70,8 +76,11 @@ class NativeBackend:
         """The loop IR of the kernels lowered so far."""
         return [each.function for each in self._compiled.values()]
 
-    def _launch(self, kernel: Kernel, operands: Iterable[Term]) -> linker.Call:
-        if kernel not in self._compiled:
+    def _launch(self, kernel: Kernel, operands: Iterable[Term], apart: bool) -> linker.Call:
+        # A result too large for the caches goes straight to memory, unless it has just been read.
+        streams = apart and dims.example(kernel.body.type.bytes) > self._setting.machine.l3_bytes
+        key = kernel, streams
+        if key not in self._compiled:
             schedule = self.schedule(kernel)
             assert schedule
             signature = Signature(
@@ -80,19 +89,26 @@ class NativeBackend:
                 schedule.tasks,
                 _sizes(kernel.body),
             )
+            signature.streams = streams
             schedule.emit(signature)
+            signature.finish()
             function = signature.builder.function()
-            self._compiled[kernel] = _Compiled(
+            self._compiled[key] = _Compiled(
                 function,
                 schedule,
                 tuple(signature.operands),
                 signature.sizes,
                 signature.scratch_bytes,
             )
-        function, schedule, recipes, sizes, _ = self._compiled[kernel]
+        function, schedule, recipes, sizes, _ = self._compiled[key]
         actual = dict(zip(kernel.parameters, operands, strict=True))
         buffers = [replace(recipe, actual) for recipe in recipes]
         return linker.Call(function.name, schedule.tasks, sizes, buffers, schedule.method)
+
+
+def setting_for(graph: Graph, machine: Machine, threads: int) -> Setting:
+    weights = [term for term in subterms(graph.roots) if term.op is sources.weight]
+    return Setting(machine, threads, sum(dims.example(term.type.bytes) for term in weights))
 
 
 def _sizes(body: Term) -> list[Symbol]:

@@ -1,14 +1,21 @@
 """What a machine must provide to be compiled for."""
 
 import abc
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from eggfuse.egraph import interpreter
+from eggfuse.egraph.alternatives import Alternatives
 from eggfuse.egraph.graph import Graph
+from eggfuse.egraph.operators import sources
 from eggfuse.egraph.term import Term
 from eggfuse.extract.plan import CostModel, Plan
 from eggfuse.rules.rule import Rule
+from eggfuse.runtime.errors import OptionError
+from eggfuse.runtime.executable import Executable
 from eggfuse.runtime.program import Program
+from eggfuse.runtime.types import Array
 
 
 class StepNote(NamedTuple):
@@ -25,6 +32,12 @@ class Lowered:
     notes: tuple[StepNote, ...]
 
 
+def prepare(executable: Executable, recipes: Sequence[Term], weights: Mapping[Term, Array]) -> None:
+    """Makes a program's weights. Those that it reads as they are stay where they are."""
+    untouched = [recipe.op is sources.weight for recipe in recipes]
+    executable.set_weights(interpreter.evaluate(recipes, weights), untouched)
+
+
 class Backend(CostModel, Protocol):
     """Prices kernels and lowers plans for one compile, so it may remember what it works out."""
 
@@ -39,3 +52,17 @@ class Target(abc.ABC):
 
     @abc.abstractmethod
     def backend(self, graph: Graph, threads: int) -> Backend: ...
+
+    def tune(
+        self,
+        alternatives: Alternatives,
+        threads: int,
+        values: Mapping[Term, Array],
+        seconds: float,
+        report: Callable[[float], None],
+    ) -> tuple[Plan, Lowered]:
+        """Extracts and lowers by measuring on these inputs and weights, for about `seconds`.
+
+        `report` is told from time to time what share of them has gone.
+        """
+        raise OptionError(f"Target {self.name!r} cannot be tuned; leave out tune=")

@@ -147,7 +147,7 @@ class Addresses:
                 default=float("inf"),
             )
 
-        return sorted(reversed(list(variables)), key=stride)
+        return sorted(variables, key=stride, reverse=True)[::-1]
 
 
 @functools.lru_cache(maxsize=1 << 14)

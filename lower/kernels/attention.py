@@ -142,7 +142,7 @@ class _Writer:
         largest = [b.variable(b.constant(-math.inf, self.dtype, width)) for width in self.widths]
 
         def factors(key: Callable[[Dim], Dim]) -> Iterator[tiles.Factors]:
-            for feature, _ in tiles.unrolled(b, parts.features.extent):
+            for feature, _ in tiles.unrolled(b, parts.features.extent, parts.effort.machine):
                 columns = [b.load(self.packed, feature * self.pitch + at) for at in self.offsets]
                 yield (self._key(key(row), feature) for row in range(height)), columns
 
@@ -190,7 +190,7 @@ class _Writer:
         def factors(
             rows: Sequence[Dim], panel: Dim, columns: Sequence[Dim]
         ) -> Iterator[tiles.Factors]:
-            for key, _ in tiles.unrolled(b, self.seen):
+            for key, _ in tiles.unrolled(b, self.seen, self.parts.effort.machine):
                 values = [self._value(key, panel, at) for at in columns]
                 yield (b.load(self.scores, key * self.pitch + row) for row in rows), values
 

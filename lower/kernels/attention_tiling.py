@@ -14,6 +14,7 @@ from eggfuse.lower.kernels.elements import Elements
 from eggfuse.lower.kernels.formula import Formula, Node
 from eggfuse.lower.kernels.schedule import Setting, overlapped
 from eggfuse.lower.kernels.tiles import Tile
+from eggfuse.lower.machine import Technique
 from eggfuse.runtime import dims
 
 _MOST_QUERY_VECTORS = 4
@@ -80,7 +81,8 @@ def parts_of(kernel: Kernel, setting: Setting) -> Parts:
 
 def best(parts: Parts, setting: Setting) -> Tiling:
     lanes = setting.machine.lanes(parts.term.dtype)
-    counts = range(1, min(_MOST_QUERY_VECTORS, math.ceil(parts.queries.size / lanes)) + 1)
+    most = _MOST_QUERY_VECTORS if setting.machine.uses(Technique.REGISTER_BLOCKING) else 1
+    counts = range(1, min(most, math.ceil(parts.queries.size / lanes)) + 1)
     found = [each for vectors in counts for each in _tilings(parts, setting, vectors)]
     return min(found, key=lambda each: each.cycles)
 
@@ -95,6 +97,7 @@ def _tilings(parts: Parts, setting: Setting, vectors: int) -> Iterator[Tiling]:
     )
     blocks, across = math.ceil(queries.size / block), math.ceil(channels.size / lanes)
     fitting = min((machine.registers - vectors - 1) // vectors, tiles.MOST_ROWS, keys.size)
+    fitting = fitting if machine.uses(Technique.REGISTER_BLOCKING) else 1
     scoring_cycles, scoring = min(
         (
             math.ceil(keys.size / rows)

@@ -19,6 +19,7 @@ from eggfuse.lower.kernels.formula import Apply, Read, Reduce
 from eggfuse.lower.kernels.products import Feed, Product
 from eggfuse.lower.kernels.schedule import Schedule, Setting
 from eggfuse.lower.kernels.signature import Signature
+from eggfuse.lower.machine import Technique
 from eggfuse.lower.primitives import primitive
 from eggfuse.runtime import dims
 from eggfuse.runtime.abi import CACHE_LINE
@@ -26,10 +27,11 @@ from eggfuse.runtime.dims import Dim
 
 _UNROLLED_EPILOGUE_CYCLES = 6
 _INTO_L1, _INTO_L2 = 3, 2
+_STREAMS = 4
 
 
 def propose(kernel: Kernel, setting: Setting) -> Schedule | None:
-    product = products.find(kernel, setting)
+    product = products.find(kernel, setting) if setting.machine.uses(Technique.TILING) else None
     if product is None:
         return None
     blocks = blocking.best(product, setting)
@@ -41,7 +43,8 @@ def propose(kernel: Kernel, setting: Setting) -> Schedule | None:
     )
     method = (
         f"{height}x{width} tiles in {height * blocks.tiles_down}x{width * blocks.tiles_across}"
-        f"x{product.depth.size // blocks.passes} blocks, rows {blocks.left.value}, columns {blocks.right.value}"
+        f"x{product.depth.size // blocks.passes} blocks,"
+        f" rows {blocks.left.value}, columns {blocks.right.value}"
     )
 
     def emit(signature: Signature) -> None:
@@ -65,6 +68,7 @@ class _Writer:
         row_block: Dim,
         column_block: Dim,
     ) -> None:
+        signature.streams = False  # tiles leave lines half written
         self.b, self.evaluator = signature.builder, Evaluator(signature, product.effort)
         self.product, self.blocks, self.dtype = product, blocks, product.sum.dtype
         self.height, self.width = blocks.tile.rows, blocks.tile.vectors * product.lanes
@@ -79,6 +83,10 @@ class _Writer:
         # Rows of a power of two would share cache sets.
         self.pitch = self.depth + CACHE_LINE // self.dtype.size
         block_rows = self.height * blocks.tiles_down
+        # A lone tile waits on memory, which serves a few sequential streams faster than one.
+        self.strip = self.width
+        if product.rows.extent == self.height and self.width % (_STREAMS * product.lanes) == 0:
+            self.strip = self.width // _STREAMS
         if blocks.left is Feed.SCRATCH:
             self.lefts = signature.scratch(self.dtype, block_rows * self.pitch)
         if blocks.left is Feed.AHEAD:
@@ -90,7 +98,7 @@ class _Writer:
             if spare := dims.example(-product.columns.extent % self.width):
                 matrix = indexing.pad(matrix, padding=((0, spare),))
             self.rights = signature.operand(
-                matrix.reshape((*matrix.shape[:2], -1, self.width)).transpose(1, 2)
+                matrix.reshape((*matrix.shape[:2], -1, self.strip)).transpose(1, 2)
             )
         if blocks.passes > 1:
             self.partial = signature.scratch(
@@ -219,24 +227,33 @@ class _Writer:
         offsets = [vector * product.lanes + lane(width) for vector, width in enumerate(lanes)]
         stride = product.left_stride() if self.blocks.left is Feed.DIRECT else 1
         assert stride is not None
+        depth = product.depth.extent
         if feed is Feed.AHEAD:
             panels = dims.ceildiv(product.columns.extent, self.width)
             start = (
-                (self.batch * panels + panel) * product.depth.extent + part * self.depth
-            ) * self.width
+                self.batch * panels + panel
+            ) * depth * self.width + part * self.depth * self.strip
+            weights = b.offset(self.rights, start)
         for done, point in self._outer_steps(part):
             pointers = [self._row_pointer(row, part, done, point(0)) for row in rows]
-            for step, leads in tiles.unrolled(b, self.counts[-1]):
+            for step, leads in tiles.unrolled(b, self.counts[-1], product.effort.machine):
                 if feed is Feed.DIRECT:
                     places = [product.columns.at(panel * self.width + at) for at in offsets]
                     columns = [
                         self.evaluator.value(product.right, {**point(step), **at}) for at in places
                     ]
+                elif feed is Feed.SCRATCH:
+                    columns = [
+                        b.load(self.rights, (done + step) * self.width + at) for at in offsets
+                    ]
                 else:
-                    here = b.offset(self.rights, start) if feed is Feed.AHEAD else self.rights
-                    columns = [b.load(here, (done + step) * self.width + at) for at in offsets]
-                    if feed is Feed.AHEAD and leads:
-                        self._prefetch(here, tile - self.first_tile, done + step, leads)
+                    strip = self.strip
+                    columns = [
+                        b.load(weights, (at // strip * depth + done + step) * strip + at % strip)
+                        for at in offsets
+                    ]
+                    if leads and strip == self.width:
+                        self._prefetch(weights, tile - self.first_tile, done + step, leads)
                 yield (b.load(pointer, step * stride) for pointer in pointers), columns
 
     def _prefetch(self, panel: Value, tile: Dim, step: Dim, steps: int) -> None:

@@ -55,7 +55,7 @@ class Effort:
         lanes: int,
         given: Collection[Node] = (),
     ) -> float:
-        """To compute `root` at every point of `nests`, each node in the outermost loop it can be."""
+        """To compute `root` at every point of `nests`, with each node hoisted as far as it goes."""
         return self._cycles(root, Loops(tuple(nests), vector, lanes), set(given))
 
     def total(self, loops: Loops, given: Collection[Node] = ()) -> float:

@@ -158,7 +158,7 @@ def _element_of(*operators: Operator) -> Callable[[Element], Element]:
 
 
 def _view_of(operator: Operator) -> Callable[[Callable[..., Shape]], Element]:
-    """A view is a function from its own index, its operand's shape and its attributes to an index."""
+    """A view maps its own index, its operand's shape and its attributes to the operand's index."""
 
     def enrol(source: Callable[..., Shape]) -> Element:
         def element(e: Elements, term: Term, index: Shape, guards: Guards) -> Node:

@@ -53,7 +53,8 @@ class Evaluator:
             self.assume(node, point, value)
 
     def store(self, value: Value, point: Point) -> None:
-        self.builder.store(self.signature.result, place(self.addresses.result, point), value)
+        store = self.builder.stream if self.signature.streams else self.builder.store
+        store(self.signature.result, place(self.addresses.result, point), value)
 
     def index(self, index: Dim, point: Point) -> Dim:
         b, lookups = self.builder, self.addresses.formula.lookups
@@ -121,11 +122,10 @@ class Evaluator:
         if not across:
             return self._accumulate(node, lanes, loops, points)
         native, combine = self.effort.machine.lanes(node.dtype), self._combine(node)
+        wide = native * self.effort.machine.side_by_side(max(ACCUMULATORS // len(points), 1))
         parts = [
             self._accumulate(node, run.lanes, [*loops[:-1], (nests[-1], run)], points)
-            for run in vectors.runs(
-                nests[-1].extent, (native * max(ACCUMULATORS // len(points), 1), native)
-            )
+            for run in vectors.runs(nests[-1].extent, (wide, native))
         ]
         return [
             functools.reduce(combine, [vectors.fold(b, part, combine) for part in own])
@@ -168,7 +168,9 @@ class Evaluator:
                     for total, partial in zip(totals, partials, strict=True):
                         total.set(combine(total.get(), partial.get()))
                 return
-            unrolled = steps <= (_UNROLLED_STEPS if run.lanes == 1 else 2)
+            unrolled = steps <= self.effort.machine.side_by_side(
+                _UNROLLED_STEPS if run.lanes == 1 else 2
+            )
             for counter in b.range(run.count, unrolled):
                 add_up(totals, inner, {**reached, **nest.at(run.at(counter))})
 

@@ -89,7 +89,9 @@ class _Writer:
         reads = [node for node in self._formula.nodes if isinstance(node, Read)]
         indices = [addresses.result, *(addresses.of(read).address for read in reads)]
         accumulates = any(variable in each.free for each in self._reductions for variable in nest)
-        wide = loops.lanes * (ACCUMULATORS if accumulates else 2)
+        wide = loops.lanes * self._nesting.effort.machine.side_by_side(
+            ACCUMULATORS if accumulates else 2
+        )
         if all(
             addresses.access(at, nest, wide) in (Access.SAME, Access.CONTIGUOUS) for at in indices
         ):

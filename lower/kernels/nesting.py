@@ -11,6 +11,7 @@ from eggfuse.lower.kernels.effort import Effort, Loops
 from eggfuse.lower.kernels.evaluator import ACCUMULATORS
 from eggfuse.lower.kernels.formula import Mix, Read, Reduce, extent
 from eggfuse.lower.kernels.schedule import Setting, overlapped
+from eggfuse.lower.machine import Technique
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim, Symbol
 
@@ -79,7 +80,12 @@ def _nestings(
         loops = Loops(nests, vector, lanes, tuple(each for each in periods if each[0] != vector))
         yield Nesting(effort, loops, (), effort.total(loops))
         others = [nest for nest in nests if nest != vector]
-        if vector is None or periods or not others:
+        if (
+            vector is None
+            or periods
+            or not others
+            or not effort.machine.uses(Technique.REGISTER_BLOCKING)
+        ):
             continue
         if len(reductions) == 1 and {*others[-1], *vector} <= set(reductions[0].free):
             count = min(_NEIGHBOURS, key=lambda n: -others[-1].size % n)

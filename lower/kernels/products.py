@@ -47,7 +47,7 @@ class Product:
 
     @property
     def rows_lead(self) -> bool:
-        """Tasks go in the order of the result's memory, so a thread keeps its part from kernel to kernel."""
+        """Tasks follow the result's memory, so a thread keeps its part from kernel to kernel."""
         return self.outermost in self.rows
 
     @property
@@ -67,7 +67,7 @@ class Product:
         )
 
     def left_stride(self) -> Dim | None:
-        """The left factor's stride in the innermost steps, if a pointer for each row can walk them."""
+        """The left factor's stride in the innermost steps, if a pointer a row can walk them."""
         inner, lookups = self.steps[-1], self.addresses.formula.lookups
         if not isinstance(self.left, Read):
             return None
@@ -102,7 +102,9 @@ class Product:
             ]
             return sum(kind in (Access.STRIDED, Access.SCATTERED) for kind in kinds)
 
-        return self.steps[-1].size >= self.lanes and awkward(self.steps[-1]) < awkward(self.columns)
+        return self.steps[-1].size >= self.lanes > 1 and awkward(self.steps[-1]) < awkward(
+            self.columns
+        )
 
     def weight_matrix(self, read: Node, across: Nest) -> Term:
         """A weight as `[batch, step, across]`."""

@@ -27,6 +27,11 @@ class Signature:
         self.result = b.pure("bitcast", Type(dtype, 1, MAIN), self._argument(len(self.sizes)))
         self.operands: dict[Term, Value] = {}
         self.scratch_bytes: Dim = 0
+        self.streams = False  # whether whole lines of the result may bypass the caches
+
+    def finish(self) -> None:
+        if self.streams:
+            self.builder.effect("fence")
 
     def operand(self, recipe: Term) -> Value:
         """`recipe` is a parameter, or how to make the wanted buffer from one that is a weight."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from eggfuse.lower.builder import Builder, lane
 from eggfuse.lower.ir import Value
 from eggfuse.lower.kernels import vectors
-from eggfuse.lower.machine import Machine
+from eggfuse.lower.machine import Machine, Technique
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim
 from eggfuse.runtime.types import DType
@@ -42,8 +42,10 @@ class Tile(NamedTuple):
 def tiles_for(
     machine: Machine, rows: int, vectors: int, most_rows: int = MOST_ROWS
 ) -> list[tuple[float, Tile]]:
-    """Tiles that fit the registers, each with its cycles for one step over the whole, best first."""
+    """Tiles that fit the registers, best first, each with its cycles for a step over the whole."""
     found = []
+    if not machine.uses(Technique.REGISTER_BLOCKING):
+        return [(rows * vectors * Tile(1, 1).step_cycles(machine), Tile(1, 1))]
     for width in range(1, min(vectors, _MOST_VECTORS) + 1):
         # The vectors and one broadcast scalar need registers too; a single row keeps no vectors.
         fitting = (machine.registers - width - 1) // width if rows > 1 else 1
@@ -81,13 +83,13 @@ def multiply(
     return [[total.get() for total in totals] for totals in sums]
 
 
-def unrolled(b: Builder, count: Dim) -> Iterator[tuple[Dim, int]]:
+def unrolled(b: Builder, count: Dim, machine: Machine) -> Iterator[tuple[Dim, int]]:
     """Loops over `count` steps, a few at a time. Yields each, and how many it leads (or 0)."""
     if isinstance(count, int) and count <= _FULLY_UNROLLED_STEPS:
         group = count
     else:
         group = _UNROLLED_STEPS if count % _UNROLLED_STEPS == 0 or count % 3 != 0 else 3
-    for run in vectors.runs(count, [group]):
+    for run in vectors.runs(count, [machine.side_by_side(group)]):
         for counter in b.range(run.count):
             for within in range(run.lanes):
                 yield run.start + counter * run.lanes + within, 0 if within else run.lanes

@@ -1,14 +1,18 @@
 """The CPU that this process runs on."""
 
+import dataclasses
+from collections.abc import Callable, Mapping
+
+from eggfuse.egraph.alternatives import Alternatives
 from eggfuse.egraph.graph import Graph
-from eggfuse.egraph.operators import sources
-from eggfuse.egraph.term import subterms
-from eggfuse.lower.kernels.schedule import Setting
+from eggfuse.egraph.term import Term
+from eggfuse.extract.plan import Plan
 from eggfuse.lower.machine import Machine
-from eggfuse.lower.native import NativeBackend
-from eggfuse.lower.target import Backend, Target
-from eggfuse.runtime import dims
-from eggfuse.targets.cpu import host
+from eggfuse.lower.native import NativeBackend, setting_for
+from eggfuse.lower.target import Backend, Lowered, Target
+from eggfuse.runtime.types import Array
+from eggfuse.targets.cpu import host, rates
+from eggfuse.targets.cpu.tuning import Tuner
 
 
 class Cpu(Target):
@@ -17,9 +21,21 @@ class Cpu(Target):
     name = "cpu"
 
     def __init__(self, isa: str | None = None, *, machine: Machine | None = None) -> None:
-        self.machine = machine or host.machine(isa)
+        if machine is None:
+            machine = host.machine(isa)
+            machine = dataclasses.replace(machine, rates=rates.load(machine))
+        self.machine = machine
 
     def backend(self, graph: Graph, threads: int) -> Backend:
-        weights = [term for term in subterms(graph.roots) if term.op is sources.weight]
-        weight_bytes = sum(dims.example(term.type.bytes) for term in weights)
-        return NativeBackend(Setting(self.machine, threads, weight_bytes))
+        return NativeBackend(setting_for(graph, self.machine, threads))
+
+    def tune(
+        self,
+        alternatives: Alternatives,
+        threads: int,
+        values: Mapping[Term, Array],
+        seconds: float,
+        report: Callable[[float], None],
+    ) -> tuple[Plan, Lowered]:
+        setting = setting_for(alternatives.graph, self.machine, threads)
+        return Tuner(alternatives, setting, values).run(seconds, report)

@@ -1,0 +1,47 @@
+"""Times a lowered program's steps in place, so each meets the caches that the last one left."""
+
+import time
+from collections.abc import Mapping
+
+import numpy as np
+
+from eggfuse.egraph.graph import Graph
+from eggfuse.egraph.term import Term
+from eggfuse.lower.target import Lowered, prepare
+from eggfuse.runtime import dims, memory
+from eggfuse.runtime.executable import Executable
+from eggfuse.runtime.types import Array
+
+_LEAST_RUNS = 3
+
+
+class Stopwatch:
+    """Runs on copies of the inputs, at the example's sizes."""
+
+    def __init__(self, graph: Graph, lowered: Lowered, values: Mapping[Term, Array]) -> None:
+        self._lowered, self._executable = lowered, Executable(lowered.program)
+        prepare(self._executable, lowered.weights, values)
+        self._originals = [values[term] for term in graph.inputs]
+        self._arrays = [np.array(original, order="C") for original in self._originals]
+        self._written = [graph.inputs.index(update.target) for update in graph.updates]
+        self._arrays += [memory.allocate(dims.example(term.type.bytes)) for term in graph.outputs]
+        self._runs: list[list[float]] = []
+
+    def reset(self) -> None:
+        self._runs.clear()
+
+    def run(self, seconds: float) -> None:
+        addresses = list(map(memory.address, self._arrays))
+        sizes = [size.example for size in self._lowered.program.sizes]
+        end, runs = time.perf_counter() + seconds, list[list[float]]()
+        while len(runs) <= _LEAST_RUNS or time.perf_counter() < end:
+            for place in self._written:
+                self._arrays[place][...] = self._originals[place]
+            runs.append([])
+            self._executable.run(addresses, sizes, runs[-1])
+        self._runs += runs[1:]  # the first one wakes the threads and fills the caches
+
+    def medians(self) -> dict[int, float]:
+        """The seconds of each of the Plan's steps, by its place."""
+        pairs = zip(self._lowered.notes, np.median(self._runs, axis=0), strict=True)
+        return {note.planned: float(each) for note, each in pairs if note.planned is not None}
