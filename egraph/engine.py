@@ -8,7 +8,7 @@ needs memory quadratic in its text.
 
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import Self
@@ -44,7 +44,11 @@ class EGraph:
         self._operators: dict[Operator, int] = {}
         self._arities: set[int] = set()
         self._queries: list[list[Term]] = []
+        self._waiting: set[int] = set()
+        self._present: set[tuple[Operator, int]] = set()  # with their numbers of operands
+        self._widths: list[int] = []
         self._run(*_PRELUDE)
+        self.table("Watched", 1)
         self.table("Equal", 2, "(union (Term c0) (Term c1))")
         self.table("OperatorRole", 2)
         self.table("Commutes", 1)
@@ -73,6 +77,7 @@ class EGraph:
             if head == len(self._heads):
                 self._heads.append(Head(term.op, term.attrs))
             self._declare_arity(len(term.operands))
+            self._present.add((term.op, len(term.operands)))
             row = (
                 known[term],
                 self._operator(term.op),
@@ -87,10 +92,39 @@ class EGraph:
 
     def watch(self, roots: Sequence[Term]) -> int:
         """Starts looking for patterns that must match together. Returns the query's number."""
-        query, nodes = len(self._queries), subterms(roots)
-        self._queries.append(nodes)
+        self._queries.append(subterms(roots))
+        self._waiting.add(len(self._queries) - 1)
+        return len(self._queries) - 1
+
+    def unwatch(self, query: int) -> None:
+        if query in self._waiting:
+            self._waiting.remove(query)
+        else:
+            self._run(f"(delete (Watched {query}))")
+
+    def search(self) -> dict[int, Iterator[Match]]:
+        """By query, the matches that are new since the last search, in a fixed order."""
+        # Most queries name an operator that the graph lacks, and are never worth compiling.
+        for query in sorted(self._waiting):
+            if all(map(self._could_match, self._queries[query])):
+                self._waiting.remove(query)
+                self._compile(query)
+        self._flush()
+        self._run("(run match 1)")
+        found: dict[int, list[Row]] = defaultdict(list)
+        for width in self._widths:
+            for row in self.rows(f"Found{width}"):
+                found[row[0]].append(row)
+        return {query: map(self._match, rows) for query, rows in found.items()}
+
+    def _could_match(self, node: Term) -> bool:
+        wanted = node.attrs["head"].operators if node.op is ANY_OF else (node.op,)
+        return is_variable(node) or any((op, len(node.operands)) in self._present for op in wanted)
+
+    def _compile(self, query: int) -> None:
+        nodes = self._queries[query]
         names = {node: f"t{place}" for place, node in enumerate(nodes)}
-        premises, columns = [], []
+        premises, columns = [f"(Watched {query})"], [str(query)]
         for place, node in enumerate(nodes):
             premises.append(f"(= id{place} (Id t{place}))")
             columns.append(f"id{place}")
@@ -103,23 +137,17 @@ class EGraph:
                     self.insert("Among", (query, place, self._operator(each)))
             else:
                 op, head = str(self._operator(node.op)), f"head{place}"
-            self._declare_arity(len(node.operands))
             operands = " ".join(names[operand] for operand in node.operands)
             premises.append(f"(= t{place} (Node{len(node.operands)} {op} {head} {operands}))")
             columns.append(head)
-        found = f"(Found{query} {' '.join(columns)})"
-        self.table(f"Found{query}", len(columns), "")
+        # Rows are padded so that many queries share a table: each table costs a read.
+        width = -(-len(columns) // 8) * 8
+        if width not in self._widths:
+            self._widths.append(width)
+            self.table(f"Found{width}", width, "")
+        self.insert("Watched", (query,))
+        found = f"(Found{width} {' '.join(columns)}{' 0' * (width - len(columns))})"
         self._run(f"(rule ({' '.join(premises)}) ({found}) :ruleset match)")
-        return query
-
-    def search(self) -> list[list[Match]]:
-        """For each query, the matches that are new since the last search, in a fixed order."""
-        self._flush()
-        self._run("(run match 1)")
-        return [
-            [self._match(nodes, row) for row in self.rows(f"Found{query}")]
-            for query, nodes in enumerate(self._queries)
-        ]
 
     def table(self, name: str, width: int, action: str | None = None) -> None:
         """Declares a table of integers. With an `action` on c0, c1, ..., it consumes its rows."""
@@ -156,10 +184,10 @@ class EGraph:
         least: dict[bindings.Value, int] = {}
         return [least.setdefault(value, term) for term, value in members]
 
-    def _match(self, nodes: list[Term], row: Row) -> Match:
+    def _match(self, row: Row) -> Match:
         columns = iter(row)
         terms, heads = {}, {}
-        for node in nodes:
+        for node in self._queries[next(columns)]:
             terms[node] = self.terms[next(columns)]
             if not is_variable(node):
                 heads[node] = self._heads[next(columns)]

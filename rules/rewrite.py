@@ -1,182 +1,266 @@
-"""Rules that say two terms are equal.
+"""`@rule`: makes a rule of a function that returns two equal terms, or says what is wrong with it."""
 
-A rewrite is a Python function that returns its two sides. Called on variables, it gives the
-pattern that egglog looks for. Called again on what a match bound, it gives real, typed terms: the
-left one confirms the match, attributes included, and the right one joins its class.
-"""
-
-import enum
+import dataclasses
+import functools
 import inspect
-import typing
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Annotated, Any
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from random import Random
+from typing import Any, overload
 
-from eggfuse.egraph.graph import Graph
 from eggfuse.egraph.operators import sources
-from eggfuse.egraph.patterns import ANY_OF, HeadVariable, Match, is_variable, variable
+from eggfuse.egraph.patterns import HeadVariable, is_variable
+from eggfuse.egraph.syntax import UnknownOperator
 from eggfuse.egraph.term import Term, flat, subterms
+from eggfuse.rules import probes
+from eggfuse.rules.equation import (
+    UNSUITED,
+    Declined,
+    Equality,
+    Equation,
+    Patterns,
+    Rewrite,
+    Sides,
+    malformed,
+    mistake,
+    several,
+)
 from eggfuse.rules.rule import Numerics, Rule
-from eggfuse.runtime.errors import IllTyped, RuleError
+from eggfuse.rules.variables import Variables, variables_of
+from eggfuse.runtime.errors import RuleError
 
-# The right side may be a function of no arguments, which runs only on real terms: it can read
-# their shapes, and return None to decline.
-Sides = tuple[Any, Any]
-Bindings = Mapping[str, Any]
-Equality = tuple[Term, Term]
+__all__ = ["Declined", "Equality", "Equation", "Family", "Rewrite", "Sides", "rule"]
 
-
-class Declined(enum.Enum):
-    """Why a structural match added nothing."""
-
-    ATTRIBUTES = "the attributes differ from the pattern's"
-    GUARD = "the guard declined"
-    TYPES = "the two sides are not of one type"
+Definer = Callable[[Callable[..., Sides]], Rewrite]
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Equation(Rule):
-    """The lower level: patterns to look for, and any function from matches to equalities."""
-
-    patterns: tuple[Term, ...]
-    # An analysis of the model that says which matches are worth following. It only limits growth.
-    scope: Callable[[Graph], Callable[[Match], bool]] | None = None
-
-    def equalities(self, fresh: Sequence[Match], earlier: Sequence[Match]) -> Iterator[Equality]:
-        """Pairs of a matched term and a term that equals it."""
-        raise NotImplementedError
+@overload
+def rule(sides: Callable[..., Sides], /) -> Rewrite: ...
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Rewrite(Equation):
-    sides: Callable[..., Sides]
-    variables: Mapping[str, Term | HeadVariable]
-    scalars: frozenset[str]  # variables that match a literal and bind its Python value
-    guard: Callable[[Bindings], bool] | None
-
-    def equalities(self, fresh: Sequence[Match], earlier: Sequence[Match]) -> Iterator[Equality]:
-        for match in fresh:
-            if not isinstance(outcome := self.apply(match), Declined):
-                yield from outcome
-
-    def apply(self, match: Match) -> list[Equality] | Declined:
-        bindings = self._bind(match)
-        if len(bindings) < len(self.variables):
-            return Declined.ATTRIBUTES
-        outcome = self.instantiate(bindings, lambda left: self._confirms(left, match))
-        if isinstance(outcome, Declined):
-            return outcome
-        roots = [match.terms[root] for root in self.patterns]
-        return [(root, right) for root, (_, right) in zip(roots, outcome, strict=True)]
-
-    def instantiate(
-        self, bindings: Bindings, accept: Callable[[Sequence[Term]], bool] = lambda left: True
-    ) -> list[Equality] | Declined:
-        """Both sides on real terms, if the rule holds for them."""
-        try:
-            left, right = self.sides(**bindings)
-            if not accept(_several(left)):
-                return Declined.ATTRIBUTES
-            if self.guard and not self.guard(bindings):
-                return Declined.GUARD
-            right = right() if callable(right) else right
-        except IllTyped:
-            return Declined.TYPES
-        if right is None:
-            return Declined.GUARD
-        pairs = list(zip(_several(left), _several(right), strict=True))
-        return pairs if all(a.type == b.type for a, b in pairs) else Declined.TYPES
-
-    def _bind(self, match: Match) -> dict[str, Any]:
-        bindings: dict[str, Any] = {}
-        for node, term in match.terms.items():
-            if is_variable(node):
-                name = node.attrs["name"]
-                if name not in self.scalars:
-                    bindings[name] = term
-                elif term.op is sources.full and not term.shape:
-                    bindings[name] = term.attrs["value"]
-            elif node.op is ANY_OF:
-                bindings[node.attrs["head"].name] = match.heads[node]
-            else:
-                for name, value in node.attrs.items():
-                    _bind_attribute(value, match.heads[node].attrs.get(name), bindings)
-        return bindings
-
-    def _confirms(self, left: Sequence[Term], match: Match) -> bool:
-        pending = list(zip(self.patterns, left, strict=True))
-        while pending:
-            node, term = pending.pop()
-            if is_variable(node):
-                if term is not match.terms[node]:
-                    return False
-                continue
-            head = match.heads[node]
-            if term.op is not head.op or term.label != repr(tuple(head.attrs.values())):
-                return False
-            if len(node.operands) != len(term.operands):
-                return False
-            pending += zip(node.operands, term.operands, strict=True)
-        return True
+@overload
+def rule(
+    *,
+    numerics: str = ...,
+    when: Callable[..., Any] | None = ...,
+    both_ways: bool = ...,
+    family: str = ...,
+    name: str | None = ...,
+    cost: Any = ...,
+    tolerance: float = ...,
+    examples: Callable[[Random], Iterable[Term]] | None = ...,
+) -> Definer: ...
 
 
 def rule(
-    *, numerics: str = "exact", family: str = "user", when: Callable[..., Any] | None = None, examples: Any = None
-) -> Callable[[Callable[..., Sides]], Rewrite]:
-    """Makes a rule of a function that returns two equal terms. `when` guards it, by parameter name."""
+    sides: Callable[..., Sides] | None = None,
+    /,
+    *,
+    numerics: str = "exact",
+    when: Callable[..., Any] | None = None,
+    both_ways: bool = False,
+    family: str = "user",
+    name: str | None = None,
+    cost: Any = None,
+    tolerance: float = Rule.tolerance,
+    examples: Callable[[Random], Iterable[Term]] | None = None,
+) -> Rewrite | Definer:
+    """Makes a rule of a function that returns two equal terms, or two tuples of them.
+
+    Args:
+        numerics: How far it may move a result: "exact", "rounding" or "fast".
+        when: A guard. Its parameters name the variables that it reads.
+        both_ways: Rewrite the right side to the left as well.
+        family: The group that it belongs to, which `disable=` can name.
+        name: By default, the function's.
+        cost: The seconds that one call of its custom operator takes: a number, or a function of
+            the operator's arguments. For several operators, a dict from each to its cost.
+        tolerance: How far a "fast" approximation of a transcendental function may be off.
+        examples: Builds a program on which it fires, if `check_rule` cannot derive one.
+    """
     level = Numerics.named(numerics)
 
     def define(sides: Callable[..., Sides]) -> Rewrite:
-        variables, scalars = _variables(sides)
+        if not inspect.isfunction(sides):
+            raise RuleError(f"@rule takes a function, and options by keyword; not {sides!r}")
+        title = name or sides.__name__
         try:
-            left, _ = sides(**variables)
-        except (AttributeError, TypeError, ValueError) as error:
-            raise _mistake(sides, f"its sides cannot be built: {error}") from error
-        patterns = _several(left)
-        if not all(isinstance(root, Term) and not is_variable(root) for root in patterns):
-            raise _mistake(sides, "its left side must apply an operator")
-        if unbound := set(variables) - _mentioned(patterns):
-            raise _mistake(sides, f"its left side does not bind {', '.join(sorted(unbound))}")
-        return Rewrite(
-            name=sides.__name__,
-            family=family,
-            doc=inspect.getdoc(sides) or "",
-            numerics=level,
-            examples=examples,
-            patterns=patterns,
-            sides=sides,
-            variables=variables,
-            scalars=scalars,
-            guard=_guard(sides, when, variables) if when else None,
-        )
+            _refuse_duplicate(title, sides)
+            made, named = rewrite_of(sides, when)
+            if both_ways:
+                made = dataclasses.replace(made, reverse=_reversed(made))
+                named = (named[0] | named[1],) * 2
+            costs = _costs(cost, *named)
+        except Exception as error:
+            if isinstance(error, AttributeError) and inspect.ismodule(error.obj):
+                error = UnknownOperator(str(error.name)).with_traceback(error.__traceback__)
+            raise mistake(title, sides, error) from None
+        shared: dict[str, Any] = {"name": title, "family": family, "numerics": level}
+        shared |= {"tolerance": tolerance, "costs": costs}
+        reverse = made.reverse and dataclasses.replace(made.reverse, **shared)
+        doc = inspect.getdoc(sides) or ""
+        return dataclasses.replace(made, **shared, doc=doc, examples=examples, reverse=reverse)
 
-    return define
+    return define if sides is None else define(sides)
 
 
-def _several(side: Any) -> tuple[Term, ...]:
-    return tuple(side) if isinstance(side, tuple | list) else (side,)
+class Family:
+    """A named group of rules: `rules=` takes it, and `disable=` takes its name.
+
+    Used as `rule` is, it defines a rule and keeps it. `defaults` are options for those.
+    """
+
+    def __init__(self, name: str, rules: Iterable[Rule] = (), **defaults: Any) -> None:
+        self.name, self._defaults = name, defaults
+        self._rules = {each.name: dataclasses.replace(each, family=name) for each in rules}
+
+    def __call__(self, sides: Callable[..., Sides] | None = None, /, **options: Any) -> Any:
+        if sides is None:
+            return functools.partial(self, **options)
+        made = rule(**{**self._defaults, **options}, family=self.name)(sides)
+        self._rules[made.name] = made
+        return made
+
+    def __iter__(self) -> Iterator[Rule]:
+        return iter(self._rules.values())
 
 
-def _mistake(sides: Callable[..., Sides], complaint: str) -> RuleError:
-    code = sides.__code__
-    return RuleError(
-        f"Rule {sides.__name__} ({code.co_filename}:{code.co_firstlineno}): {complaint}"
+def rewrite_of(
+    sides: Callable[..., Sides], when: Callable[..., Any] | None
+) -> tuple[Rewrite, tuple[set[Any], set[Any]]]:
+    """The rule, with default options, and the custom operators on each of its sides."""
+    variables = variables_of(sides)
+    guarded = tuple(inspect.signature(when).parameters) if when else ()
+    if strangers := set(guarded) - set(variables):
+        raise RuleError(f"its guard reads {_listed(strangers)}, which is not one of its variables")
+    written = _written(sides, variables)
+    known = [written] if written else []
+    found: list[probes.Probe] = []
+    if written:
+        operands = {x.attrs["name"] for x in subterms(written) if is_variable(x)}
+        variables = probes.sorted_as(variables, set(variables) - operands)
+    # A rule in the tensor language's own types means the operators that it names, and no others.
+    native = any(each.native for each in variables.values())
+    if not (written and native and _mentioned(written) == set(variables)):
+        variables, found = _probed(sides, variables, bool(written))
+    first, *others = probes.spellings(variables, found, known) or [()]
+    if not first:
+        raise RuleError("its left side must apply an operator")
+    made = Rewrite(
+        name=sides.__name__,
+        family="",
+        patterns=first,
+        other_spellings=tuple(others),
+        sides=sides,
+        variables=variables,
+        guard=when,
+        guarded=guarded,
     )
+    lefts = [term for probe in found for term in probe.left]
+    return made, (_custom_operators(lefts), _custom_operators(_rights(found)))
 
 
-def _variables(
-    sides: Callable[..., Sides],
-) -> tuple[dict[str, Term | HeadVariable], frozenset[str]]:
-    variables: dict[str, Term | HeadVariable] = {}
-    scalars = set()
-    for name, parameter in inspect.signature(sides, eval_str=True).parameters.items():
-        if typing.get_origin(parameter.annotation) is Annotated:
-            variables[name] = HeadVariable(name, tuple(flat(parameter.annotation.__metadata__)))
-        else:
-            variables[name] = variable(name)
-        if parameter.annotation in (int, float):
-            scalars.add(name)
-    return variables, frozenset(scalars)
+def _written(sides: Callable[..., Sides], variables: Variables) -> Patterns | None:
+    """The left side on variables, if it can be built without knowing their types."""
+    try:
+        result = sides(**{name: each.symbol for name, each in variables.items()})
+    except Exception as error:
+        if probes.is_misspelling(error):
+            raise
+        return None
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise RuleError("it must return two sides, as in `return left, right`")
+    left, right = several(result[0]), result[1]
+    if complaint := malformed(left, right):
+        raise RuleError(complaint)
+    right_terms = subterms(each for each in several(right) if isinstance(each, Term))
+    tensors = {name for name, each in variables.items() if not each.is_attribute}
+    operands = {x.attrs["name"] for x in right_terms if is_variable(x)} & tensors
+    if strangers := operands - _mentioned(left):
+        raise _unbound(strangers)
+    return left
+
+
+def _probed(
+    sides: Callable[..., Sides], variables: Variables, has_pattern: bool
+) -> tuple[Variables, list[probes.Probe]]:
+    errors: list[Exception] = []
+    unread: list[set[str]] = []
+    for sorting in probes.sortings(variables):
+        if found := probes.probes(sides, sorting, errors):
+            if complaint := malformed(found[0].left, found[0].right):
+                raise RuleError(complaint)
+            unread.append(probes.unread(sides, sorting, found))
+            if not unread[-1]:
+                return sorting, found
+    if unread:
+        raise _unbound(min(unread, key=len))
+    # Its shapes may be too particular to guess; but then a type rule is what refuses them.
+    if has_pattern and any(isinstance(error, UNSUITED) for error in errors):
+        return variables, []
+    error = next((each for each in errors if not isinstance(each, UNSUITED)), errors[0])
+    complaint = f"its sides could not be built on any tensors that were tried: {error}"
+    raise RuleError(complaint).with_traceback(error.__traceback__)
+
+
+def _rights(found: Sequence[probes.Probe]) -> list[Term]:
+    """Runs lazy right sides too, so that their mistakes show now."""
+    terms = []
+    for probe in found:
+        try:
+            terms += several(probe.right() if callable(probe.right) else probe.right)
+        except Exception as error:
+            if probes.is_misspelling(error):
+                raise
+    return [each for each in terms if isinstance(each, Term)]
+
+
+def _reversed(forward: Rewrite) -> Rewrite:
+    @functools.wraps(forward.sides)
+    def backward(**bindings: Any) -> Sides:
+        left, right = forward.sides(**bindings)
+        return right() if callable(right) else right, left
+
+    try:
+        return rewrite_of(backward, forward.guard)[0]
+    except RuleError as error:
+        raise RuleError(f"it cannot go both ways, since in reverse {error}") from None
+
+
+def _custom_operators(terms: Iterable[Term]) -> set[Any]:
+    uses = [term.attrs["call"].use for term in subterms(terms) if term.op is sources.opaque]
+    return {use[0] for use in uses if isinstance(use, tuple)}
+
+
+def _costs(cost: Any, left: set[Any], right: set[Any]) -> dict[Any, Any]:
+    if isinstance(cost, Mapping):
+        from eggfuse.egraph import custom  # which imports torch
+
+        costs = {custom.overload_of(operator): each for operator, each in cost.items()}
+    elif cost is not None and len(right or left) != 1:
+        raise RuleError("cost= is for one custom operator; for several, give a dict")
+    else:
+        costs = {} if cost is None else dict.fromkeys(right or left, cost)
+    for operator, each in costs.items():
+        if operator is None or not (callable(each) or (isinstance(each, int | float) and each >= 0)):
+            raise RuleError(f"a custom operator's cost is seconds or a function, not {cost!r}")
+    if unpriced := right - set(costs):
+        raise RuleError(f"{_listed(unpriced)} needs a price: give cost=, in seconds")
+    return costs
+
+
+def _refuse_duplicate(name: str, sides: Callable[..., Sides]) -> None:
+    """Running a definition again, as a notebook does, is no duplicate."""
+    if any(each.name == name for each in getattr(sys.modules["eggfuse.rules"], "BUILTIN", ())):
+        raise RuleError("duplicate name: a built-in rule has it")
+    code, frame = sides.__code__, inspect.currentframe()
+    while frame and not any(each is code for each in frame.f_code.co_consts):
+        frame = frame.f_back
+    for other in list(frame.f_locals.values()) if frame else ():
+        if type(other) is Rewrite and other.name == name:
+            earlier = other.sides.__code__
+            if frame and earlier is not code and earlier in frame.f_code.co_consts:
+                raise RuleError(f"duplicate name: the rule at line {earlier.co_firstlineno} has it")
 
 
 def _mentioned(patterns: Sequence[Term]) -> set[str]:
@@ -190,18 +274,9 @@ def _mentioned(patterns: Sequence[Term]) -> set[str]:
     return names
 
 
-def _bind_attribute(written: Any, found: Any, bindings: dict[str, Any]) -> None:
-    if is_variable(written):
-        bindings.setdefault(written.attrs["name"], found)
-    elif isinstance(written, tuple | list) and isinstance(found, tuple):
-        for pair in zip(written, found, strict=False):
-            _bind_attribute(*pair, bindings)
+def _unbound(names: set[str]) -> RuleError:
+    return RuleError(f"its left side does not use {_listed(names)}, so no match can bind it")
 
 
-def _guard(
-    sides: Callable[..., Sides], when: Callable[..., Any], variables: Bindings
-) -> Callable[[Bindings], bool]:
-    names = list(inspect.signature(when).parameters)
-    if strangers := set(names) - set(variables):
-        raise _mistake(sides, f"its guard reads {', '.join(sorted(strangers))}, which it lacks")
-    return lambda bindings: bool(when(*[bindings[name] for name in names]))
+def _listed(things: Iterable[Any]) -> str:
+    return ", ".join(sorted(f"'{each}'" for each in things))

@@ -1,9 +1,10 @@
 """What every rule is, and how a compile picks its rules."""
 
 import enum
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from random import Random
+from typing import Any
 
 from eggfuse.egraph.term import Term
 from eggfuse.runtime.errors import OptionError, unknown
@@ -29,8 +30,11 @@ class Rule:
     family: str
     doc: str = ""
     numerics: Numerics = Numerics.exact
+    tolerance: float = 1e-3  # for a "fast" approximation of a transcendental function
     # The results of a small program on which it fires, for tests that cannot derive one.
     examples: Callable[[Random], Iterable[Term]] | None = None
+    # For each custom operator that it names: seconds, or a function of the call's arguments.
+    costs: Mapping[Any, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -39,11 +43,21 @@ class Selection:
     left_out: dict[str, str]  # a rule's name, and why
 
 
-def select(rules: Sequence[Rule], disable: Iterable[str], numerics: Numerics) -> Selection:
+def each_rule(rules: Any) -> Iterator[Rule]:
+    """The rules in a rule, a family, or any nesting of them."""
+    if isinstance(rules, Rule):
+        yield rules
+    elif isinstance(rules, Iterable) and not isinstance(rules, str):
+        for each in rules:
+            yield from each_rule(each)
+    else:
+        raise OptionError(f"Expected rules made with @eggfuse.rule, not {rules!r}")
+
+
+def select(given: Iterable[Rule], disable: Iterable[str], numerics: Numerics) -> Selection:
+    rules = list(dict.fromkeys(each_rule(given)))
     names: set[str] = set()
     for rule in rules:
-        if not isinstance(rule, Rule):
-            raise OptionError(f"rules= takes rules made with @eggfuse.rule, not {rule!r}")
         if rule.name in names:
             raise OptionError(f"Two rules are named {rule.name!r}")
         names.add(rule.name)

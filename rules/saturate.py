@@ -1,7 +1,7 @@
 """Runs rules on a graph until nothing new follows or the budget ends, and freezes the result."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from eggfuse.egraph.alternatives import ROW_MAJOR, Alternatives, EClass, ENode
@@ -11,8 +11,9 @@ from eggfuse.egraph.operators import sources
 from eggfuse.egraph.patterns import Match
 from eggfuse.egraph.term import Term
 from eggfuse.rules import placement
-from eggfuse.rules.rewrite import Equation
+from eggfuse.rules.equation import Equation
 from eggfuse.rules.rule import Rule
+from eggfuse.runtime.errors import RuleError
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Budget:
     iterations: int = 256
     terms_per_rule: int = 2000
     terms_per_rule_and_operator: int = 4  # the allowance grows with the graph
+    matches_per_term: int = 8  # looking at this many matches costs as much as adding a term
 
 
 @dataclass(frozen=True)
@@ -37,24 +39,34 @@ class Saturation:
 class _Search:
     egraph: EGraph
     origins: dict[Term, Origin]
+    allowance: int
     built_by: dict[Term, str] = field(default_factory=dict)
     applied: Counter[str] = field(default_factory=Counter)
-    spent: Counter[str] = field(default_factory=Counter)
+    spent: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     known: dict[tuple[Term, Term], str] = field(default_factory=dict)
     matches: dict[Equation, list[Match]] = field(default_factory=lambda: defaultdict(list))
 
-    def apply(self, rule: Equation, matches: list[Match], allowance: int) -> bool:
+    def is_spent(self, rule: Rule) -> bool:
+        return self.spent[rule.name] > self.allowance
+
+    def charged(self, rule: Rule, matches: Iterable[Match], price: float) -> Iterator[Match]:
+        for match in matches:
+            if self.is_spent(rule):
+                return
+            self.spent[rule.name] += price
+            yield match
+
+    def apply(self, rule: Equation, matches: Iterable[Match]) -> bool:
         """Whether the rule added anything."""
-        # What is computed ahead of the call is free, so its form does not matter.
-        fresh = [m for m in matches if not all(m.terms[root].is_constant for root in rule.patterns)]
+        fresh = [match for match in matches if not is_ahead(rule, match)]
         before = self.applied[rule.name]
         for left, right in rule.equalities(fresh, self.matches[rule]) if fresh else ():
-            if self.spent[rule.name] > allowance:
-                break
             if left is right or (left, right) in self.known:
                 continue
+            if left.type != right.type:
+                raise RuleError(f"Rule {rule.name} made {left.type} equal to {right.type}")
             self.known[left, right] = rule.name
-            added = self.egraph.add([right])
+            added = self.egraph.add([left, right])
             self.egraph.union(left, right)
             for term in added:
                 self.built_by[term] = rule.name
@@ -62,30 +74,42 @@ class _Search:
                     self.origins[term] = self.origins[left]
             self.applied[rule.name] += 1
             self.spent[rule.name] += max(len(added), 1)
+            if self.is_spent(rule):
+                break
         self.matches[rule] += fresh
         return self.applied[rule.name] > before
 
 
+def is_ahead(rule: Equation, match: Match) -> bool:
+    """What is computed ahead of the call is free, so its form does not matter."""
+    return all(match.terms[root].is_constant for root in rule.spelling_of(match))
+
+
 def saturate(graph: Graph, rules: Sequence[Rule], budget: Budget | None = None) -> Saturation:
     budget = budget or Budget()
-    equations = [rule for rule in rules if isinstance(rule, Equation)]
+    equations = [each for rule in rules if isinstance(rule, Equation) for each in rule.directions]
     with EGraph() as egraph:
         size = len(egraph.add([*graph.inputs, *graph.roots]))
         allowance = budget.terms_per_rule + budget.terms_per_rule_and_operator * size
-        search = _Search(egraph, dict(graph.origins))
-        for rule in equations:
-            egraph.watch(rule.patterns)
-        scopes = [rule.scope(graph) if rule.scope else None for rule in equations]
+        search = _Search(egraph, dict(graph.origins), allowance)
+        queries = {rule: list(map(egraph.watch, rule.spellings)) for rule in equations}
+        scopes = {rule: rule.scope(graph) for rule in equations if rule.scope}
         busy, iterations = equations, 0
         while busy and iterations < budget.iterations:
-            wanted = [list(filter(*each)) for each in zip(scopes, egraph.search(), strict=True)]
-            found = zip(equations, wanted, strict=True)
-            busy = [rule for rule, matches in found if search.apply(rule, matches, allowance)]
+            found, busy = egraph.search(), []
+            for rule, numbers in list(queries.items()):
+                matches = (match for number in numbers for match in found.get(number, ()))
+                paid = search.charged(rule, matches, 1 / budget.matches_per_term)
+                if search.apply(rule, filter(scopes.get(rule), paid)):
+                    busy.append(rule)
+                for number in queries.pop(rule) if search.is_spent(rule) else ():
+                    egraph.unwatch(number)
             iterations += 1
-        stopped = [r.name for r in equations if r in busy or search.spent[r.name] > allowance]
+        stopped = dict.fromkeys(r.name for r in equations if r in busy or search.is_spent(r))
         alternatives, placed = _freeze(graph, search, rules)
-    applied = {rule.name: (search.applied + placed)[rule.name] for rule in rules}
-    return Saturation(alternatives, applied, tuple(stopped), iterations, search.known)
+    applied = search.applied + placed
+    counts = {rule.name: applied[rule.name] for rule in rules}
+    return Saturation(alternatives, counts, tuple(stopped), iterations, search.known)
 
 
 def _freeze(

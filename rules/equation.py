@@ -1,0 +1,185 @@
+"""Rules that say two terms are equal.
+
+A rewrite is a Python function that returns its two sides. It gives the patterns that egglog looks
+for. Called again on what a match bound, it gives real, typed terms: the left one confirms the
+match, attributes included, and the right one joins its class.
+"""
+
+import enum
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from eggfuse.egraph import ops
+from eggfuse.egraph.graph import Graph
+from eggfuse.egraph.operators import sources
+from eggfuse.egraph.patterns import Head, Match, is_variable
+from eggfuse.egraph.term import Term
+from eggfuse.rules.rule import Rule
+from eggfuse.rules.variables import Bindings, Variables, bound_by, guesses
+from eggfuse.runtime.errors import IllTyped, RuleError
+
+# The right side may be None, to decline, or a function of no arguments that gives it.
+Sides = tuple[Any, Any]
+Equality = tuple[Term, Term]
+Patterns = tuple[Term, ...]
+
+# What a side or a guard raises on tensors that it was not written for, as `x.shape[2]` does.
+UNSUITED = (IllTyped, IndexError, ValueError, ZeroDivisionError, NotImplementedError)
+
+
+class Declined(enum.Enum):
+    """Why a structural match added nothing."""
+
+    ATTRIBUTES = enum.auto()
+    GUARD = enum.auto()
+    TYPES = enum.auto()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Equation(Rule):
+    """The lower level: patterns to look for, and any function from matches to equalities."""
+
+    patterns: Patterns  # matched together
+    # An analysis of the model that says which matches are worth following. It only limits growth.
+    scope: Callable[[Graph], Callable[[Match], bool]] | None = None
+    # What the same calls become on other operands: vectors, say, or half types.
+    other_spellings: tuple[Patterns, ...] = ()
+    reverse: "Equation | None" = None
+
+    def equalities(self, fresh: Sequence[Match], earlier: Sequence[Match]) -> Iterator[Equality]:
+        """Pairs of a matched term and a term that equals it."""
+        raise NotImplementedError
+
+    @property
+    def spellings(self) -> tuple[Patterns, ...]:
+        return (self.patterns, *self.other_spellings)
+
+    @property
+    def directions(self) -> tuple["Equation", ...]:
+        return (self, self.reverse) if self.reverse else (self,)
+
+    def spelling_of(self, match: Match) -> Patterns:
+        return next(each for each in self.spellings if all(root in match.terms for root in each))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Rewrite(Equation):
+    sides: Callable[..., Sides]
+    variables: Variables = field(repr=False)
+    guard: Callable[..., Any] | None = None
+    guarded: tuple[str, ...] = ()  # the variables that the guard takes
+
+    def equalities(self, fresh: Sequence[Match], earlier: Sequence[Match]) -> Iterator[Equality]:
+        for match in fresh:
+            if not isinstance(outcome := self.apply(match), Declined):
+                yield from outcome
+
+    def apply(self, match: Match) -> list[Equality] | Declined:
+        roots = self.spelling_of(match)
+        outcome = Declined.ATTRIBUTES
+        for guess, bindings in enumerate(self._bindings(match)):
+            try:
+                left, right = self.sides(**bindings)
+            except Exception as error:
+                if not any(each.is_attribute for each in self.variables.values()):
+                    self._excuse(error, match)  # otherwise a wrong guess may raise anything
+                if not guess and isinstance(error, UNSUITED):
+                    outcome = Declined.TYPES
+                continue
+            if not confirms(roots, several(left), match):
+                continue
+            try:
+                if self.guard and not self.guard(*[bindings[name] for name in self.guarded]):
+                    return Declined.GUARD
+            except Exception as error:
+                self._excuse(error, match)
+                return Declined.GUARD
+            return self._paired([match.terms[root] for root in roots], right, match)
+        return outcome
+
+    def _bindings(self, match: Match) -> Iterator[Bindings]:
+        direct = bound_by(match, self.variables)
+        unbound = [each for name, each in self.variables.items() if name not in direct]
+        pointed = {node.attrs["name"] for node in match.terms if is_variable(node)}
+        if pointed - set(direct) or not all(each.is_attribute for each in unbound):
+            return  # a scalar variable met a tensor
+        plain = not any(each.is_attribute for each in self.variables.values())
+        if plain or (not unbound and any(each.native for each in self.variables.values())):
+            yield direct
+        else:
+            yield from guesses(match, self.variables)
+
+    def _paired(self, lefts: list[Term], right: Any, match: Match) -> list[Equality] | Declined:
+        try:
+            right = right() if callable(right) else right
+        except Exception as error:
+            self._excuse(error, match)
+            return Declined.TYPES
+        if right is None:
+            return Declined.GUARD
+        if complaint := malformed(lefts, right):
+            raise mistake(self.name, self.sides, complaint)
+        pairs = [
+            (a, b if isinstance(b, Term) else ops.full_like(a, b))
+            for a, b in zip(lefts, several(right), strict=True)
+        ]
+        return pairs if all(a.type == b.type for a, b in pairs) else Declined.TYPES
+
+    def _excuse(self, error: Exception, match: Match) -> None:
+        """A rule declines what does not suit it, and what it cannot tell of a symbolic size."""
+        unsure = isinstance(error, TypeError) and not all(
+            term.type.is_static for term in match.terms.values()
+        )
+        if not isinstance(error, UNSUITED) and not unsure:
+            raise mistake(self.name, self.sides, error) from error
+
+
+def several(side: Any) -> tuple[Any, ...]:
+    return tuple(side) if isinstance(side, tuple | list) else (side,)
+
+
+def malformed(lefts: Sequence[Any], right: Any) -> str | None:
+    if not lefts or not all(isinstance(each, Term) for each in lefts):
+        return "its left side must be built from its variables"
+    if right is None or callable(right):
+        return None
+    if len(several(right)) != len(lefts):
+        return f"its left side has {len(lefts)} terms, and its right side {len(several(right))}"
+    if not all(isinstance(each, Term | int | float) for each in several(right)):
+        return "its right side must be built from its variables and numbers"
+    return None
+
+
+def confirms(roots: Patterns, lefts: Sequence[Term], match: Match) -> bool:
+    """Whether the left side, built on real terms, is what was matched."""
+    pending = list(zip(roots, lefts, strict=False))
+    while pending:
+        node, term = pending.pop()
+        if is_variable(node):
+            if term is not match.terms[node]:
+                return False
+        elif len(node.operands) == len(term.operands) and _has_head(term, match.heads[node]):
+            pending += zip(node.operands, term.operands, strict=True)
+        else:
+            return False
+    return len(roots) == len(lefts)
+
+
+def _has_head(term: Term, head: Head) -> bool:
+    if term.op is head.op is sources.opaque:
+        use = term.attrs["call"].use
+        return use is not None and use == head.attrs["call"].use
+    return term.op is head.op and term.label == repr(tuple(head.attrs.values()))
+
+
+def mistake(name: str, sides: Callable[..., Any], complaint: str | Exception) -> RuleError:
+    """An error that points at the rule, and at the line in it that raised, if one did."""
+    code = getattr(sides, "__wrapped__", sides).__code__
+    if isinstance(complaint, Exception):
+        frames = traceback.extract_tb(complaint.__traceback__)
+        own = [f for f in frames if f.filename == code.co_filename]
+        where = f"\n  {own[-1].filename}:{own[-1].lineno}: {own[-1].line}" if own else ""
+        complaint = f"{complaint}{where}"
+    return RuleError(f"Rule {name} ({code.co_filename}:{code.co_firstlineno}): {complaint}")

@@ -1,0 +1,225 @@
+"""Learns a rule's patterns by calling it on real terms.
+
+Variables alone cannot stand in for tensors where a side reads a shape, or where what a function
+builds depends on its operands, as a product with a vector does.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from random import Random
+from types import CodeType
+from typing import Any, NamedTuple
+
+from eggfuse.egraph.draws import Draw
+from eggfuse.egraph.matching import matches_in
+from eggfuse.egraph.operators import sources
+from eggfuse.egraph.patterns import Head, HeadVariable
+from eggfuse.egraph.proposals import Proposer
+from eggfuse.egraph.syntax import UnknownOperator
+from eggfuse.egraph.term import Term, flat, in_order, pattern, subterms
+from eggfuse.rules.equation import Patterns, Sides, confirms, several
+from eggfuse.rules.variables import Sort, Variables
+from eggfuse.runtime.errors import RuleError
+from eggfuse.runtime.types import DType
+
+_MOST_SPELLINGS = 8
+_ATTRIBUTE_NAMES = ("dim", "ax", "stride", "pad", "dilat", "group", "shape", "size", "keep", "eps")
+
+
+class Probe(NamedTuple):
+    bindings: dict[str, Any]
+    left: tuple[Any, ...]
+    right: Any
+
+
+class LazyHead:
+    """Stands for an operator variable, and settles on an operator when it is first applied."""
+
+    def __init__(self, variable: HeadVariable, proposer: Proposer) -> None:
+        self.variable, self._proposer = variable, proposer
+        self._head: Head | None = None
+        self.results: list[Term] = []
+
+    def __call__(self, *operands: Term, **changes: Any) -> Term:
+        if self._head is None:
+            op = self._proposer.draw.of(self.variable.operators)
+            first = op(*operands, **self._proposer.attributes(op, [x.type for x in operands]))
+            self._head = Head(op, first.attrs)
+        self.results.append(self._head(*operands, **changes))
+        return self.results[-1]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._head, name)
+
+
+def is_misspelling(error: Exception) -> bool:
+    """Whether no operands could make the error go away."""
+    in_module = isinstance(error, AttributeError) and hasattr(error.obj, "__name__")
+    return in_module or isinstance(error, UnknownOperator | NameError | RuleError)
+
+
+def numbers_in(*functions: Any) -> list[float]:
+    """The numbers that these functions mention: the likely edges of a guard."""
+    codes = [each.__code__ for each in functions if hasattr(each, "__code__")]
+    found: list[Any] = []
+    for function in functions:
+        found += [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
+    for code in in_order(codes, lambda c: [x for x in c.co_consts if isinstance(x, CodeType)]):
+        found += flat(code.co_consts)
+        for function in functions:
+            found += [getattr(function, "__globals__", {}).get(name) for name in code.co_names]
+    return sorted({each for each in found if type(each) in (int, float) and abs(each) < 1e38})
+
+
+def attribute_value(p: Proposer, name: str, sort: Sort) -> Any:
+    """A value for an attribute variable, as one of torch's functions might take it."""
+    draw = p.draw
+    if sort is Sort.ATTRIBUTE:
+        sort = draw.of((Sort.INT, Sort.INT, Sort.INT, Sort.INT, Sort.TUPLE, Sort.FLOAT))
+        sort = Sort.BOOL if name.startswith(("keep", "is_")) else sort
+    if sort is Sort.BOOL:
+        return draw.one_in(2)
+    if sort is Sort.FLOAT:
+        return p.number()
+    if sort is Sort.INT:
+        return draw.of((p.axis(p.rank), p.axis(p.rank), 1, 2, 0, p.extent()))
+    order = tuple(draw.shuffled(range(p.rank)))
+    return draw.of((order, p.shape(), p.each(2, 1, 2, 0), order[:2], (-1,), p.shape(1)))
+
+
+def _bindings(variables: Variables, p: Proposer, cubes: bool) -> dict[str, Any]:
+    """Tensors whose extents are all equal suit nearly every operator."""
+    draw = p.draw
+    rank, dtype = draw.of((2, 4, 3, 1)), draw.of((*[DType.float32] * 5, DType.float16))
+    p.rank, alike = rank, draw.one_in(2)
+    found: dict[str, Any] = {}
+    for name, (sort, symbol, _) in variables.items():
+        if isinstance(symbol, HeadVariable):
+            found[name] = LazyHead(symbol, p)
+        elif sort is Sort.TENSOR:
+            own = rank if alike else draw.of((rank, 1, 2, rank, 1, 2, 3, 4))
+            odd = draw.of((DType.bool, DType.int64)) if not alike and draw.one_in(5) else dtype
+            shape = (4,) * own if cubes else p.shape(own)
+            found[name] = sources.input_(name=name, dtype=odd, shape=shape)
+        else:
+            found[name] = attribute_value(p, name, sort)
+    return found
+
+
+def probes(
+    sides: Callable[..., Sides], variables: Variables, errors: list[Exception], trials: int = 60
+) -> list[Probe]:
+    """The calls that succeeded. It tries harder while there are none."""
+    random, notable, found = Random(0), numbers_in(sides), []
+    for trial in range(10 * trials):
+        if found and trial >= trials and (len(found) > 5 or trial >= 4 * trials):
+            break
+        cubes = trial < 3 * trials
+        bindings = _bindings(variables, Proposer(Draw(random), notable, large=not cubes), cubes)
+        try:
+            left, right = sides(**bindings)
+            found.append(Probe(bindings, several(left), right))
+        except Exception as error:
+            if is_misspelling(error):
+                raise
+            errors.append(error)
+    return found
+
+
+def sortings(variables: Variables) -> Iterator[Variables]:
+    """The ways to read unannotated variables as tensors or attributes, likeliest first."""
+    unstated = [name for name, each in variables.items() if each.sort is Sort.UNSTATED]
+    named = {name for name in unstated if name.startswith(_ATTRIBUTE_NAMES)}
+    flips = (c for n in range(len(unstated) + 1) for c in itertools.combinations(unstated[::-1], n))
+    for flipped in itertools.islice(flips, 16):
+        yield sorted_as(variables, named ^ set(flipped))
+
+
+def sorted_as(variables: Variables, attributes: set[str]) -> Variables:
+    return {
+        name: each._replace(sort=Sort.ATTRIBUTE if name in attributes else Sort.TENSOR)
+        if each.sort is Sort.UNSTATED
+        else each
+        for name, each in variables.items()
+    }
+
+
+def unread(sides: Callable[..., Sides], variables: Variables, found: Sequence[Probe]) -> set[str]:
+    """The variables on which no probe's left side depends."""
+    names, p = set(variables), Proposer(Draw(Random(0)))
+    for probe in found:
+        terms = set(subterms(probe.left))
+        for name in list(names):
+            value = probe.bindings[name]
+            if isinstance(value, Term | LazyHead):
+                if terms.intersection([value] if isinstance(value, Term) else value.results):
+                    names.remove(name)
+                continue
+            others = [each.bindings[name] for each in found[:8]]
+            for other in (*others, attribute_value(p, name, variables[name].sort)):
+                try:
+                    left = several(sides(**{**probe.bindings, name: other})[0])
+                except Exception:
+                    continue
+                if left != probe.left:
+                    names.discard(name)
+    return names
+
+
+def spellings(
+    variables: Variables, found: Sequence[Probe], known: Sequence[Patterns]
+) -> tuple[Patterns, ...]:
+    """`known`, then the commonest forms of left side that they do not match."""
+    forms: dict[str, tuple[Patterns, Probe]] = {}
+    counts: Counter[str] = Counter()
+    tensors = [name for name, each in variables.items() if each.sort is Sort.TENSOR]
+    for probe in found:
+        if {probe.bindings[name] for name in tensors} <= set(subterms(probe.left)):
+            roots = _abstracted(variables, probe)
+            places = {node: place for place, node in enumerate(subterms(roots))}
+            key = repr([(x.op, x.attrs, [places[y] for y in x.operands]) for x in places])
+            forms.setdefault(key, (roots, probe))
+            counts[key] += 1
+    chosen = list(known)
+    for key in sorted(counts, key=lambda key: (len(subterms(forms[key][0])) / counts[key] ** 0.5)):
+        roots, probe = forms[key]
+        if not any(root.operands for root in roots) or len(chosen) == _MOST_SPELLINGS:
+            continue
+        if not any(_covers(each, probe, variables) for each in chosen):
+            chosen.append(roots)
+    return tuple(chosen)
+
+
+def _covers(roots: Patterns, probe: Probe, variables: Variables) -> bool:
+    """Whether the patterns match with each variable on its own tensor, or on a cast of it."""
+    for match in matches_in(roots, probe.left):
+        bound = [
+            (match.terms[each.symbol], probe.bindings[name])
+            for name, each in variables.items()
+            if each.sort is Sort.TENSOR and isinstance(each.symbol, Term)
+        ]
+        own = all(x is given or (x.op.name, x.operands) == ("cast", (given,)) for x, given in bound)
+        if own and confirms(roots, probe.left, match):
+            return True
+    return False
+
+
+def _abstracted(variables: Variables, probe: Probe) -> Patterns:
+    made: dict[Term, Any] = {}
+    heads: dict[Term, HeadVariable] = {}
+    for name, value in probe.bindings.items():
+        if isinstance(value, Term):
+            made[value] = variables[name].symbol
+        elif isinstance(value, LazyHead):
+            heads.update(dict.fromkeys(value.results, value.variable))
+
+    def abstract(term: Term) -> Any:
+        if term in made:
+            return made[term]
+        operands = tuple(map(abstract, term.operands))
+        node = heads[term](*operands) if term in heads else pattern(term.op, operands, {})
+        # Literals that are equal in a probe may be equal by chance.
+        return made.setdefault(term, node) if operands else node
+
+    return tuple(map(abstract, probe.left))
