@@ -1,22 +1,30 @@
-"""`eggfuse.calibrate`."""
+"""Checks the `precision` and `calibration` options."""
 
-import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-from eggfuse.options import check_threads
-from eggfuse.progress import Progress
-from eggfuse.targets.cpu import calibration, host, rates
+import torch
+
+from eggfuse.lower.target import Target
+from eggfuse.runtime.errors import OptionError
 
 
-def calibrate(*, isa: str | None = None, threads: int | None = None) -> dict[str, float]:
-    """Fits the CPU cost model to this host, and keeps the fit for every later compile.
-
-    It takes well under a minute, and wants an otherwise idle machine. Returns the fitted rates.
-    """
-    machine, progress = host.machine(isa), Progress()
-    with progress.shown():
-        with progress.stage("timing kernels"):
-            samples = calibration.measure(machine, check_threads(threads))
-        with progress.stage("fitting"):
-            fitted = calibration.fit(samples, machine.rates)
-    rates.save(machine, fitted)
-    return dataclasses.asdict(fitted)
+def check_calibration(target: Target, precision: Any, calibration: Any) -> tuple[Any, ...] | None:
+    """The batches. Whether the model needs any is known only once it has been imported."""
+    if precision is not None and (precision != "int8" or target.int8 is None):
+        known = ' and "int8"' if target.int8 else ""
+        raise OptionError(
+            f"Unknown precision {precision!r} for target {target.name!r}. Known: None, which keeps"
+            f" the model's own types{known}."
+        )
+    if calibration is None:
+        return None
+    if precision is None:
+        raise OptionError('calibration is only for precision="int8", on a target that has it')
+    if isinstance(calibration, torch.Tensor | Mapping) or not isinstance(calibration, Iterable):
+        raise OptionError(
+            f"calibration must be a list of argument tuples, not a {type(calibration).__name__}"
+        )
+    if not (batches := tuple(calibration)):
+        raise OptionError("calibration is empty: it needs at least one tuple of typical arguments")
+    return batches

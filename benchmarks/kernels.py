@@ -1,6 +1,7 @@
 """Single kernels three ways: scalar code, eggfuse, and the best hand-tuned library here."""
 
 import argparse
+import ctypes
 import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
@@ -113,6 +114,14 @@ def row(name: str, threads: int, rounds: int) -> list[str]:
     return [name, *times, f"{seconds[best] * 1e3:.3g} ({best})", *ratios]
 
 
+def _keep_freed_memory() -> None:
+    """Or the libraries would be timed mapping fresh pages for each result, as eggfuse is not."""
+    trim_threshold, most_mappings = -1, -4
+    libc = ctypes.CDLL(None)
+    libc.mallopt(most_mappings, 0)
+    libc.mallopt(trim_threshold, 2**31 - 1)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(CASES), metavar="KERNEL")
@@ -120,6 +129,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
+    _keep_freed_memory()
     header = ["Kernel", "Scalar, ms", "eggfuse, ms", "Best library, ms"]
     header += ["Times scalar", "Of the library's speed", "Of the roofline"]
     with torch.no_grad():

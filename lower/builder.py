@@ -194,6 +194,10 @@ class Builder:
         else:
             self.effect("scatter", pointer, self.index(index), value)
 
+    def prefetch(self, pointer: Value, level: int = 1, to_write: bool = False) -> None:
+        """Into the cache of that level. Any address will do."""
+        self.effect("prefetch", pointer, detail=(to_write, 4 - level))
+
     def stream(self, pointer: Value, index: Dim, value: Value) -> None:
         """A store that bypasses the caches if it fills whole lines. A fence must follow."""
         start, stride = self._progression(index)

@@ -74,7 +74,7 @@ class Frame:
         if 0 in shape:
             return np.empty(shape, buffer.type.dtype.numpy)
         raw = (ctypes.c_char * self._evaluate(buffer.type.bytes)).from_address(self.slots[place])
-        return np.frombuffer(raw, buffer.type.dtype.numpy).reshape(shape)
+        return np.frombuffer(memoryview(raw), buffer.type.dtype.numpy).reshape(shape)
 
     def _evaluate(self, dim: dims.Dim) -> int:
         return dims.evaluate(dim, self._values)

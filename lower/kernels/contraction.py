@@ -26,7 +26,6 @@ from eggfuse.runtime.abi import CACHE_LINE
 from eggfuse.runtime.dims import Dim
 
 _UNROLLED_EPILOGUE_CYCLES = 6
-_INTO_L1, _INTO_L2 = 3, 2
 _STREAMS = 4
 
 
@@ -261,7 +260,7 @@ class _Writer:
         share = math.ceil(self.width / self.blocks.tiles_down)
         ahead = self.product.depth.extent * self.width + (tile * self.depth + step) * share
         for line in range(0, steps * share, CACHE_LINE // self.dtype.size):
-            self.b.effect("prefetch", self.b.offset(panel, ahead + line), detail=(False, _INTO_L2))
+            self.b.prefetch(self.b.offset(panel, ahead + line), level=2)
 
     def _prefetch_epilogue(self, rows: Sequence[Dim], panel: Dim, columns: Dim) -> None:
         """The tile's places in the result, and in a residual, arrive while it is being summed."""
@@ -283,7 +282,7 @@ class _Writer:
                     **product.columns.at(panel * self.width + column),
                 }
                 pointer = b.offset(buffer, place(address, point))
-                b.effect("prefetch", pointer, detail=(buffer is signature.result, _INTO_L1))
+                b.prefetch(pointer, to_write=buffer is signature.result)
 
     def _row_pointer(self, row: Dim, part: Dim, done: Dim, point: Point) -> Value:
         b, product, evaluator = self.b, self.product, self.evaluator

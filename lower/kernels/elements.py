@@ -1,8 +1,10 @@
 """Derives a kernel's Formula from its terms, by asking each for one element."""
 
+import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from eggfuse.egraph.operators import elementwise, indexing, reductions, sources, winograd
@@ -18,6 +20,7 @@ from eggfuse.lower.kernels.formula import (
     Position,
     Read,
     Reduce,
+    Twins,
     extent,
 )
 from eggfuse.runtime import dims
@@ -45,7 +48,7 @@ def formula(body: Term) -> Formula:
         if finer == factors:
             break
         factors = finer
-    return result
+    return dataclasses.replace(result, twins=tuple(elements.twins(result)))
 
 
 class Elements:
@@ -54,6 +57,7 @@ class Elements:
         self._factors = factors or {}
         self._owners: dict[Symbol, tuple[Axis, Shape, int]] = {}
         self._nodes: dict[object, Any] = {}
+        self._uses: dict[Term, list[tuple[Shape, Node]]] = {}
         self._definitions: dict[Term, Term] = {}
 
     def axis(self, axis: Axis, size: Dim) -> tuple[Dim, tuple[Symbol, ...]]:
@@ -74,6 +78,8 @@ class Elements:
         key = (term, index, guards)
         if key not in self._nodes:
             self._nodes[key] = self._element(term, index, guards)
+            if term.op.role is Role.ELEMENTWISE and not guards:
+                self._uses.setdefault(term, []).append((index, self._nodes[key]))
         node: Node = self._nodes[key]
         return node
 
@@ -118,6 +124,26 @@ class Elements:
         if isinstance(chosen, Read) and is_zero:
             return chosen
         return self.make(Choice, chosen.dtype, chosen, otherwise, guards=guards)
+
+    def twins(self, found: Formula) -> Iterator[Twins]:
+        """Values that a reduction computes along a row, and that the result then needs again."""
+        reductions = [n for n in found.nodes if isinstance(n, Reduce) and len(n.variables) == 1]
+        own = {variable for axis in found.variables for variable in axis}
+        for uses in self._uses.values() if reductions else ():
+            for (first, inner), (second, outer) in itertools.permutations(uses[:4], 2):
+                for reduction, variable in itertools.product(
+                    reductions, set(outer.free) - set(inner.free)
+                ):
+                    (step,) = reduction.variables
+                    renamed = tuple(dims.substitute(at, {step: dims.of(variable)}) for at in first)
+                    along = extent(step) == extent(variable) and variable not in reduction.free
+                    if (
+                        along
+                        and renamed == second
+                        and own.issuperset(outer.free)
+                        and inner in found.below(reduction)
+                    ):
+                        yield Twins(reduction, inner, outer, variable)
 
     def finer_factors(self, found: Formula) -> dict[Axis, Shape]:
         factors, done = dict(self._factors), set()

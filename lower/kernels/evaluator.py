@@ -31,6 +31,7 @@ class Evaluator:
     def __init__(self, signature: Signature, effort: Effort) -> None:
         self.signature, self.effort = signature, effort
         self.builder, self.addresses = signature.builder, effort.addresses
+        self.during: dict[Reduce, Callable[[Point], None]] = {}  # more to do at each step
         self._values: dict[object, Value] = {}
 
     def assume(self, node: Node, point: Point, value: Value) -> None:
@@ -144,6 +145,8 @@ class Evaluator:
         is_sum = node.kind == "sum" and node.dtype.is_float
 
         def step(total: Variable, point: Point) -> None:
+            if node in self.during:
+                self.during[node](point)
             if is_sum and isinstance(body, Apply) and body.op is elementwise.mul:
                 factors = [self.value(factor, point) for factor in body.operands]
                 total.set(b.op("fmuladd", *factors, total.get()))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from eggfuse.egraph.term import Operator, Term, in_order
 from eggfuse.runtime import dims
@@ -96,6 +96,15 @@ def extent(variable: Symbol) -> Dim:
     return variable.last + 1
 
 
+class Twins(NamedTuple):
+    """`outer` is, at each `variable`, what `inner` was at that step of `reduction`."""
+
+    reduction: Reduce
+    inner: Node
+    outer: Node
+    variable: Symbol
+
+
 @dataclass(frozen=True, eq=False)
 class Formula:
     """`result[index] = root`, for every value of the variables."""
@@ -104,6 +113,7 @@ class Formula:
     index: Shape
     variables: tuple[tuple[Symbol, ...], ...]  # for each axis of the result, outermost first
     lookups: Mapping[Symbol, Node]  # indices that are read from data
+    twins: tuple[Twins, ...] = ()
 
     def children(self, node: Node) -> Iterator[Node]:
         yield from node.operands

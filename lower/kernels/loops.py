@@ -10,14 +10,16 @@ from collections.abc import Sequence
 
 from eggfuse.extract.plan import Kernel
 from eggfuse.lower.builder import lane, lane_in
+from eggfuse.lower.ir import Value
 from eggfuse.lower.kernels import nesting, vectors
 from eggfuse.lower.kernels.addresses import Access, Nest
 from eggfuse.lower.kernels.evaluator import ACCUMULATORS, Evaluator, Point
-from eggfuse.lower.kernels.formula import Choice, Read, Reduce
+from eggfuse.lower.kernels.formula import Choice, Node, Read, Reduce, Twins, extent
 from eggfuse.lower.kernels.nesting import Nesting
 from eggfuse.lower.kernels.schedule import Schedule, Setting
 from eggfuse.lower.kernels.signature import Signature
 from eggfuse.runtime import dims
+from eggfuse.runtime.abi import CACHE_LINE
 from eggfuse.runtime.dims import Dim
 
 _MOST_PIECES = 128  # copies of the body, for the places where guards change
@@ -29,6 +31,8 @@ def propose(kernel: Kernel, setting: Setting) -> Schedule | None:
     method = ["loops"]
     if vector:
         method.append(f"vectors of {min(lanes, vector.size)}")
+    if chosen.kept:
+        method.append("a row kept")
     if bundles:
         method.append(f"{'x'.join(str(count) for _, count in bundles)} at a time")
 
@@ -46,6 +50,53 @@ class _Writer:
         self._bound = frozenset(v for each in self._reductions for v in each.variables)
         guarded = [node for node in formula.nodes if isinstance(node, Read | Choice)]
         self._guards = {guard for node in guarded for guard in node.guards}
+        self._row = self._keep(signature, chosen.kept) if chosen.kept else None
+
+    def _keep(self, signature: Signature, twins: Twins) -> Value:
+        row, evaluator = (
+            signature.scratch(twins.inner.dtype, extent(twins.variable)),
+            self._evaluator,
+        )
+
+        def keep(point: Point) -> None:
+            position = point[twins.reduction.variables[0]]
+            evaluator.builder.store(row, position, evaluator.value(twins.inner, point))
+            self._prefetch(twins.inner, point)
+
+        evaluator.during[twins.reduction] = keep
+        return row
+
+    def _prefetch(self, root: Node, point: Point) -> None:
+        """Fetches what `root` will read at this place of the next row."""
+        nests, evaluator = self._nesting.loops.nests, self._evaluator
+        if (
+            not self._nesting.prefetches
+            or len(nests) < 2
+            or nests[-1] != self._nesting.loops.vector
+        ):
+            return
+        b = evaluator.builder
+        for read in self._formula.below(root):
+            if (
+                not isinstance(read, Read)
+                or not set(read.free) <= point.keys()
+                or read.parameter.is_constant
+            ):
+                continue
+            recipe, address = evaluator.addresses.of(read)
+            step, here = dims.coefficient(address, nests[-2][-1]), evaluator.index(address, point)
+            counting = lane_in(here)
+            if (
+                step is None
+                or step == 0
+                or counting is None
+                or dims.coefficient(here, counting) != 1
+            ):
+                continue
+            for at in range(0, b.lanes_of(here), CACHE_LINE // read.dtype.size):
+                ahead = dims.substitute(here, {counting: at}) + step
+                if b.lanes_of(ahead) == 1:
+                    b.prefetch(b.offset(evaluator.signature.operand(recipe), ahead))
 
     def task(self, task: Dim) -> None:
         chosen = self._nesting
@@ -104,6 +155,14 @@ class _Writer:
             evaluator.reduce_together(self._reductions[0], points)
         for read in self._nesting.turned:
             self._turn(read, points)
+        if self._row and (twins := self._nesting.kept):
+            (point,) = points
+            evaluator.value(twins.reduction, point)
+            evaluator.assume(
+                twins.outer, point, evaluator.builder.load(self._row, point[twins.variable])
+            )
+        elif len(points) == 1:
+            self._prefetch(self._formula.root, points[0])
         for point in points:
             evaluator.store(evaluator.value(self._formula.root, point), point)
 

@@ -1,5 +1,6 @@
 """Chooses the general kernel's loop order, vector loop, bundles and tasks, by predicted cost."""
 
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from eggfuse.lower.kernels import tiles
 from eggfuse.lower.kernels.addresses import Access, Addresses, Nest, in_result_order
 from eggfuse.lower.kernels.effort import Effort, Loops
 from eggfuse.lower.kernels.evaluator import ACCUMULATORS
-from eggfuse.lower.kernels.formula import Mix, Read, Reduce, extent
+from eggfuse.lower.kernels.formula import Mix, Read, Reduce, Twins, extent
 from eggfuse.lower.kernels.schedule import Setting, overlapped
 from eggfuse.lower.machine import Technique
 from eggfuse.runtime import dims
@@ -26,9 +27,11 @@ class Nesting:
     loops: Loops
     turned: tuple[Read, ...]  # read in vectors along the bundle, and transposed in registers
     cycles: float
+    kept: Twins | None = None  # stored in scratch by its reduction, rather than computed again
     # Tasks are the points of the loops outside `level`, times `chunks` of the loop at it.
     level: int = 0
     chunks: int = 1
+    prefetches: bool = False  # the next row, as only the first pass over a row touches memory
 
     @property
     def grid(self) -> tuple[Dim, ...]:
@@ -54,9 +57,10 @@ def best(kernel: Kernel, setting: Setting) -> Nesting:
     traffic = setting.traffic(activations + dims.example(kernel.body.type.bytes), weights)
     work = overlapped(chosen.cycles, traffic)
     level, chunks = _cut(chosen, reductions, work, setting.threads)
-    cut = Nesting(effort, chosen.loops, chosen.turned, work, level, chunks)
+    cut = dataclasses.replace(chosen, level=level, chunks=chunks)
     elapsed = setting.elapsed(work, dims.example(dims.product(cut.grid)))
-    return Nesting(effort, chosen.loops, chosen.turned, elapsed, level, chunks)
+    from_memory = activations > setting.machine.l3_bytes / 2
+    return dataclasses.replace(cut, cycles=elapsed, prefetches=from_memory and bool(reductions))
 
 
 def _nestings(
@@ -79,6 +83,12 @@ def _nestings(
             continue
         loops = Loops(nests, vector, lanes, tuple(each for each in periods if each[0] != vector))
         yield Nesting(effort, loops, (), effort.total(loops))
+        for twins in formula.twins if not periods and nests and vector == nests[-1] else ():
+            if vector == Nest((twins.variable,)):
+                keeping = 3 * Nest(twins.outer.free).size / lanes
+                yield Nesting(
+                    effort, loops, (), effort.total(loops, [twins.outer]) + keeping, twins
+                )
         others = [nest for nest in nests if nest != vector]
         if (
             vector is None

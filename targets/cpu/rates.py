@@ -22,9 +22,10 @@ def save(machine: Machine, rates: Rates) -> None:
 def load(machine: Machine) -> Rates:
     """What `save` kept for this machine. Anything missing or unsound has its default."""
     kept = store.read_record(_name(machine), _VERSION).get("rates")
+    kept = kept if isinstance(kept, dict) else {}
     sound = {
         field.name: value
-        for field in (dataclasses.fields(Rates) if isinstance(kept, dict) else ())
+        for field in dataclasses.fields(Rates)
         if isinstance(value := kept.get(field.name), int | float) and 0 < value < math.inf
     }
     return dataclasses.replace(machine.rates, **sound)
