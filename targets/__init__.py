@@ -1,26 +1,43 @@
-"""The machines that eggfuse compiles for."""
+"""The machines that eggfuse compiles for. Other packages add theirs by an entry point."""
 
 from collections.abc import Callable
+from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 from eggfuse.lower.target import Target
 from eggfuse.runtime.errors import OptionError, unknown
-from eggfuse.targets.cpu import Cpu
 
 __all__ = ["get", "names"]
 
-_TARGETS: dict[str, Callable[..., Target]] = {Cpu.name: Cpu}
+_GROUP = "eggfuse.targets"
+_BUILT_IN = {
+    "cpu": "eggfuse.targets.cpu:Cpu",
+    "gemmini": "eggfuse.targets.gemmini:describe",
+    "vta": "eggfuse.targets.vta:describe",
+}
 
 
 def names() -> list[str]:
-    return sorted(_TARGETS)
+    return sorted({*_BUILT_IN, *entry_points(group=_GROUP).names})
 
 
 def get(name: str, **parameters: Any) -> Target:
     """The target of that name. Keywords set its parameters."""
-    if not isinstance(name, str) or name not in _TARGETS:
-        raise unknown("target", name, _TARGETS)
+    if not isinstance(name, str) or (name not in _BUILT_IN and name not in names()):
+        raise unknown("target", name, names())
     try:
-        return _TARGETS[name](**parameters)
+        target = _maker(name)(**parameters)
     except TypeError as error:
         raise OptionError(f"Target {name!r}: {error}") from error
+    if not isinstance(target, Target):
+        raise OptionError(f"The entry point of target {name!r} gave {target!r}, not a Target")
+    return target
+
+
+def _maker(name: str) -> Callable[..., object]:
+    built_in = name in _BUILT_IN
+    entry = (
+        EntryPoint(name, _BUILT_IN[name], _GROUP) if built_in else entry_points(group=_GROUP)[name]
+    )
+    maker: Callable[..., object] = entry.load()
+    return maker

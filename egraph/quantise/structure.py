@@ -1,0 +1,142 @@
+"""Finds a float graph's layers, and which of its tensors can stay int8 between them."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from eggfuse.egraph.graph import Graph
+from eggfuse.egraph.operators import contractions, elementwise, indexing, reductions
+from eggfuse.egraph.quantise.forms import Scheme
+from eggfuse.egraph.term import Term, subterms
+from eggfuse.runtime.types import DType
+
+VIEWS = (indexing.reshape, indexing.permute, indexing.slice_)
+
+_CONTRACTIONS = (contractions.conv, contractions.matmul, contractions.attention)
+
+
+class Layer(NamedTuple):
+    """A contraction with a weight, and the biases that are added to it."""
+
+    product: Term
+    biases: tuple[Term, ...]
+    axis: int  # of the channels, in its input and its output
+
+
+def float_contractions(graph: Graph) -> list[Term]:
+    return [term for term in subterms(graph.roots) if is_float_contraction(term)]
+
+
+def is_float_contraction(term: Term) -> bool:
+    return (
+        term.op in _CONTRACTIONS
+        and term.dtype is DType.float32
+        and not term.is_constant
+        and all(0 not in each.shape for each in term.operands)
+    )
+
+
+def channel_axis(product: Term) -> int:
+    return 1 if product.op is contractions.conv else product.ndim - 1
+
+
+def varies_only_along(term: Term, axis: int, rank: int) -> bool:
+    places = enumerate(term.shape, rank - term.ndim)
+    return term.ndim <= rank and all(extent == 1 or place == axis for place, extent in places)
+
+
+class Structure:
+    """`layers` is keyed by each layer's output. Tensors that are added are of one `family`.
+
+    A family shares its scales, so that a residual sum is an exact int8 addition.
+    """
+
+    def __init__(self, graph: Graph, scheme: Scheme) -> None:
+        self.terms = [term for term in subterms(graph.roots) if not term.is_constant]
+        self.readers: dict[Term, list[Term | None]] = defaultdict(list)  # None is the caller
+        for root in graph.roots:
+            self.readers[root].append(None)
+        for term in self.terms:
+            for operand in term.operands:
+                self.readers[operand].append(term)
+        self.layers = dict(self._layer(term) for term in self.terms if _has_weight(term))
+        self.axes: dict[Term, int | None] = {}  # what could be int8; None after a view
+        for term in self.terms:
+            self._follow(term)
+        products = {layer.product for layer in self.layers.values()}
+        wanted: set[Term] = set()  # what some reader would take as int8
+        for term in reversed(self.axes):
+            takers = (
+                reader in wanted
+                if reader.op in VIEWS
+                else reader in products or reader in self.axes
+                for reader in filter(None, self.readers[term])
+            )
+            if not scheme.wide or any(takers):
+                wanted.add(term)
+        self._parents: dict[Term, Term] = {}
+        for term in self.axes:
+            if term in self.layers:
+                if term in wanted:
+                    self._parents[term] = term
+            elif all(operand in self._parents for operand in term.operands):
+                self._parents[term] = term
+                for operand in term.operands:
+                    self._parents[self.family(term)] = self.family(operand)
+
+    def is_narrow(self, term: Term) -> bool:
+        return term in self._parents
+
+    def family(self, term: Term) -> Term:
+        while self._parents[term] is not term:
+            term = self._parents[term]
+        return term
+
+    def is_rectified(self, term: Term) -> bool:
+        """Whether saturating it from below changes nothing, because a ReLU follows."""
+
+        def rectifies(reader: Term | None) -> bool:
+            return reader is not None and reader.op is elementwise.relu
+
+        return all(
+            rectifies(reader)
+            or (reader in self._parents and all(map(rectifies, self.readers[reader])))
+            for reader in self.readers[term]
+        )
+
+    def _layer(self, product: Term) -> tuple[Term, Layer]:
+        output, biases, axis = product, [], channel_axis(product)
+        while len(self.readers[output]) == 1:
+            (reader,) = self.readers[output]
+            if reader is None or reader.op is not elementwise.add or reader.type != output.type:
+                break
+            (bias,) = (each for each in reader.operands if each is not output)
+            if not bias.is_constant or not varies_only_along(bias, axis, product.ndim):
+                break
+            output = reader
+            biases.append(bias)
+        return output, Layer(product, tuple(biases), axis)
+
+    def _follow(self, term: Term) -> None:
+        if term in self.layers:
+            self.axes[term] = self.layers[term].axis
+        elif term.operands and all(operand in self.axes for operand in term.operands):
+            axis, *others = {self.axes[operand] for operand in term.operands}
+            if term.op in VIEWS:
+                self.axes[term] = None
+            elif term.op is elementwise.relu or (
+                axis is not None and not others and _keeps_scales(term, axis)
+            ):
+                self.axes[term] = axis
+
+
+def _has_weight(term: Term) -> bool:
+    if not is_float_contraction(term) or term.op is contractions.attention:
+        return False
+    weight = term.operands[1]
+    return weight.is_constant and (term.op is contractions.conv or weight.ndim == 2)
+
+
+def _keeps_scales(term: Term, axis: int) -> bool:
+    if term.op is reductions.pool:
+        return term.attrs["kind"] == "max" and axis < term.ndim - len(term.attrs["size"])
+    return term.op is elementwise.add and all(each.type == term.type for each in term.operands)

@@ -1,0 +1,96 @@
+"""One launch of the device: its stream, its memory image, and its run on the simulator."""
+
+from __future__ import annotations
+
+import base64
+import math
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from eggfuse.egraph.operators.sources import Foreign
+from eggfuse.lower.accelerator import assembly, stream
+from eggfuse.lower.accelerator.blocks import Walk
+from eggfuse.lower.accelerator.image import Image
+from eggfuse.lower.accelerator.layer import Layer
+from eggfuse.lower.accelerator.simulator import Run
+from eggfuse.lower.accelerator.tiling import Tiling
+from eggfuse.runtime.types import Array
+
+if TYPE_CHECKING:
+    from eggfuse.lower.accelerator.target import Accelerator
+
+_LEAST_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Recording:
+    """All that is needed to repeat a launch on real hardware."""
+
+    words: Array = field(repr=False)
+    before: bytes = field(repr=False)
+    run: Run
+
+    def trace(self, target: Accelerator, name: str) -> dict[str, Any]:
+        # A trace is run one command at a time, and so has no fences.
+        barriers = np.array([each.barrier for each in target.isa.instructions])
+        ordered = len(self.words)
+        while (
+            ordered and barriers[assembly.identify(target.isa, self.words[ordered - 1 : ordered])]
+        ):
+            ordered -= 1
+        return {
+            "name": name,
+            "memory_before": base64.b64encode(self.before).decode(),
+            "program": assembly.to_trace(target.isa, self.words[:ordered]),
+            "memory_after": base64.b64encode(self.run.memory).decode(),
+        }
+
+
+class Launch:
+    """Called with the left and right operands, any bias, then the finish's parameters.
+
+    Those parameters are encoded in the stream, which is made again if they change.
+    """
+
+    def __init__(
+        self, target: Accelerator, layer: Layer, tiling: Tiling, shape: tuple[int, ...]
+    ) -> None:
+        self.target, self.layer, self.tiling, self.shape = target, layer, tiling, shape
+        self._made: tuple[list[bytes], Array, Image] | None = None
+
+    def __call__(self, *operands: Array) -> Array:
+        return self.record(*operands)[0]
+
+    def record(self, *operands: Array) -> tuple[Array, Recording]:
+        count = 2 + self.layer.has_bias
+        tensors, parameters = [np.asarray(each) for each in operands[:count]], operands[count:]
+        key, made = [each.tobytes() for each in parameters], self._made
+        if made is None or made[0] != key:
+            made = self._made = (key, *self._make(tensors, parameters))
+        _, words, image = made
+        before = image.filled(tensors).tobytes()
+        run = self.target.simulator.run(words, before)
+        result = np.frombuffer(
+            run.memory, self.layer.dtype.numpy, math.prod(self.shape), image.result
+        )
+        return result.reshape(self.shape).copy(), Recording(words, before, run)
+
+    def _make(self, tensors: list[Array], parameters: tuple[Array, ...]) -> tuple[Array, Image]:
+        layer, operations = self.layer, self.target.operations
+        product = operations.product
+        buffers = product.left.buffer, product.right.buffer, product.result
+        alignment = math.lcm(_LEAST_ALIGNMENT, *(each.memory.row_bytes for each in buffers))
+        sizes = [each.nbytes for each in tensors]
+        image = Image(alignment, sizes, math.prod(self.shape) * layer.dtype.size)
+        named = dict(zip(layer.finish.parameters, parameters, strict=True))
+        steps = Walk(layer, self.tiling, operations, image, named).steps()
+        return stream.build(self.target.isa, operations, steps), image
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Offload(Foreign):
+    """A call that the device makes, where a plain one would be PyTorch's."""
+
+    function: Launch

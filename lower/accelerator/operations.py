@@ -1,0 +1,35 @@
+"""All of a machine's tile operations, with the commands that open and close a launch."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+
+from eggfuse.lower.accelerator.errors import demand
+from eggfuse.lower.accelerator.isa import Commands
+from eggfuse.lower.accelerator.tiles import Add, Bias, Finish, Product
+
+
+@dataclass(frozen=True, eq=False)
+class Operations:
+    product: Product
+    finishes: Sequence[Finish]
+    _: KW_ONLY
+    bias: Bias | None = None
+    add: Add | None = None
+    opening: Sequence[Commands] = ()
+    closing: Sequence[Commands] = ()
+
+    def __post_init__(self) -> None:
+        demand(self.finishes, "A machine needs a Finish, to store its results")
+        for name, count in Counter(each.name for each in self.finishes).items():
+            demand(count == 1, f"Two finishes are named {name}")
+        result = self.product.result
+        for each in self.finishes:
+            demand(
+                result.half > self.spare_rows(each),
+                f"A tile is larger than its memory: {each.name} does not fit in {result.memory.name}",
+            )
+
+    def spare_rows(self, finish: Finish) -> int:
+        """Bias and finish run one after the other, so they share theirs."""
+        return max(finish.spare_rows, self.bias.spare_rows if self.bias else 0)

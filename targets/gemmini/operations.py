@@ -1,0 +1,182 @@
+"""Gemmini's tile operations: weight-stationary products, and what mvout can do to their sums."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from eggfuse.egraph import ops
+from eggfuse.targets.gemmini.instructions import (
+    ACCUMULATOR,
+    ADDS,
+    FULL_WIDTH,
+    GARBAGE,
+    ONE,
+    Gemmini,
+)
+from eggfuse.targets.hardware import (
+    Add,
+    Bias,
+    Buffer,
+    Commands,
+    DType,
+    Finish,
+    Load,
+    Operations,
+    Product,
+    Products,
+    ProgramError,
+    Region,
+    Sums,
+    interleave,
+    rescale,
+    saturate,
+)
+
+_LEFT, _RIGHT, _BIAS = range(3)  # the load set that each uses
+_LARGEST_WINDOW, _LONGEST_POOLED = 3, 255
+_BLOCK_STRIDES = 1 << 14
+
+
+def _tiles(extent: Any, most: int) -> Any:
+    return -(-extent // most)
+
+
+def _move_in(g: Gemmini, which: int, flags: int, region: Region) -> list[Commands]:
+    dim = g.p.dim
+    wide = (
+        dim <= region.block_step < _BLOCK_STRIDES
+        or region.lines * region.rows == region.block_step < dim
+    )
+    address, row, rows, columns = region.tiles(dim, g.widest // dim if wide else 1)
+    setting = {"block_stride": region.block_step if wide else dim, "stride": region.joined().pitch}
+    return [
+        g.config_ld(set=which, shrunk=bool(flags), pixel_repeats=1, scale=ONE, **setting),
+        g.mvin[which](address=address, local=flags | row, local_rows=rows, local_cols=columns),
+    ]
+
+
+def _multiply(g: Gemmini, products: Products) -> list[Commands]:
+    dim, steps = g.p.dim, products.steps(g.p.dim)
+    weights = {"bd": np.where(steps.reuses, GARBAGE, steps.right), "bd_rows": dim, "bd_cols": dim}
+    result = ACCUMULATOR | np.where(steps.first, 0, ADDS) | steps.result
+    preload = g.preload(**weights, c=result, c_rows=steps.rows, c_cols=dim)
+    left = {"a": steps.left, "a_rows": steps.rows, "a_cols": steps.depth}
+    compute = g.compute(accumulated=steps.reuses, **left, bd=GARBAGE, bd_rows=dim, bd_cols=dim)
+    setting = g.config_ex(weight_stationary=1, a_stride=products.left_step, c_stride=1, scale=ONE)
+    return [setting, interleave(preload, compute)]
+
+
+def _add_bias(g: Gemmini, sums: Sums) -> list[Commands]:
+    dim, starts = g.p.dim, np.arange(0, sums.positions, g.p.dim)
+    local = ACCUMULATOR | ADDS | sums.region.row + starts
+    rows = np.minimum(sums.positions - starts, dim)
+    return [
+        g.config_ld(set=_BIAS, pixel_repeats=1, block_stride=dim, scale=ONE, stride=0),
+        g.mvin[_BIAS](address=sums.bias, local=local, local_rows=rows, local_cols=dim),
+    ]
+
+
+def _move_out(g: Gemmini, sums: Sums, relu: bool = False, flags: int = 0) -> list[Commands]:
+    region, window, flags = sums.region, sums.window, ACCUMULATOR | flags
+    scale = sums.parameters["scale"][0] if sums.parameters else np.float32(1)
+    if not np.isfinite(scale) or (relu and scale < 0):
+        raise ProgramError(f"Gemmini cannot scale by {scale}{' before a ReLU' * relu}")
+    setting = {"act": relu, "scale": scale.view(np.uint32)}
+    if window is None:
+        address, row, rows, columns = region.tiles(g.p.dim)
+        return [
+            g.config_st(**setting, stride=region.joined().pitch),
+            g.mvout(address=address, local=flags | row, local_rows=rows, local_cols=columns),
+        ]
+    setting |= {"pool_size": window.size[0], "pool_stride": window.stride[0]}
+    setting |= {"upad": window.before[0], "lpad": window.before[1]}
+    setting |= {"orows": window.sums[0], "ocols": window.sums[1]}
+    setting |= {"porows": region.lines, "pocols": region.rows}
+    return [
+        g.config_st(**setting, stride=region.pitch, pool_out_dim=region.line_pitch // region.pitch),
+        g.mvout(address=region.address, local=flags | region.row, local_cols=region.columns),
+    ]
+
+
+def _can_pool(pool: Any, sums: Any) -> bool:
+    square = len(pool.size) == 2 and len(set(pool.size)) == len(set(pool.stride)) == 1
+    small = max(*pool.size, *pool.stride) <= _LARGEST_WINDOW
+    return bool(square and small and pool(sums).shape[-1] <= _LONGEST_POOLED)
+
+
+def operations(g: Gemmini) -> Operations:
+    p, dim, half = g.p, g.p.dim, g.scratchpad.rows // 2
+
+    def moving_in(lines: Any, rows: Any, blocks: Any) -> Any:
+        moves = _tiles(blocks * dim, g.widest)
+        each = np.maximum(blocks * _tiles(dim, p.bus_bytes), moves * p.memory_latency / 16)
+        return lines * np.maximum(
+            rows * each, _tiles(rows, dim) * moves * (p.memory_latency + dim) / 2
+        )
+
+    def multiplying(lines: Any, rows: Any, tiles: Any) -> Any:
+        short = np.maximum((rows - 1) % dim + 1, 2 * p.issue_cycles)
+        return tiles * (
+            lines * ((rows - 1) // dim * dim + short) + np.where(rows < dim, dim - short, 0)
+        )
+
+    def moving_out(lines: Any, rows: Any, blocks: Any, size: int = 1) -> Any:
+        beats = _tiles(dim * size, p.bus_bytes)
+        return lines * blocks * (rows * beats + _tiles(rows, dim) * (p.memory_latency + 8))
+
+    def finish(name: str, meaning: Any, relu: bool, **fields: Any) -> Finish:
+        emit = functools.partial(_move_out, g, relu=relu)
+        return Finish(name, meaning, emit, **{"cycles": moving_out, **fields})
+
+    def load(which: int, rows: range) -> Load:
+        return Load(Buffer(g.scratchpad, rows), functools.partial(_move_in, g, which, 0), moving_in)
+
+    scaled: dict[str, Any] = {"parameters": {"scale": DType.float32}, "shared": dim}
+    return Operations(
+        # Each half of each operand has a bank to itself, so that no two streams take turns.
+        Product(
+            left=load(_LEFT, range(half)),
+            right=load(_RIGHT, range(half, 2 * half)),
+            result=Buffer(g.accumulator),
+            emit=functools.partial(_multiply, g),
+            cycles=multiplying,
+            ragged=True,
+        ),
+        finishes=[
+            Finish(
+                "int32",
+                lambda sums: sums,
+                functools.partial(_move_out, g, flags=FULL_WIDTH),
+                cycles=functools.partial(moving_out, size=4),
+            ),
+            finish("saturate", lambda sums: saturate(sums), False),
+            finish("saturate_relu", lambda sums: ops.relu(saturate(sums)), True),
+            finish("rescale", lambda sums, scale: rescale(sums, scale), False, **scaled),
+            finish(
+                "rescale_relu", lambda sums, scale: ops.relu(rescale(sums, scale)), True, **scaled
+            ),
+            # Its padding is zero, which is right only after a ReLU.
+            finish(
+                "rescale_relu_pool",
+                lambda sums, scale, pool: pool(ops.relu(rescale(sums, scale))),
+                True,
+                **scaled,
+                when=_can_pool,
+                longest=_LONGEST_POOLED,
+                cycles=lambda lines, rows, blocks: blocks * (2 * lines * rows + p.memory_latency),
+            ),
+        ],
+        bias=Bias(
+            functools.partial(_add_bias, g),
+            cycles=lambda _, rows, blocks: (
+                blocks * _tiles(rows, dim) * (dim + p.memory_latency) / 2
+            ),
+        ),
+        add=Add(
+            lambda region, adds: _move_in(g, int(adds), ACCUMULATOR | ADDS * adds, region),
+            moving_in,
+        ),
+        opening=[g.flush()],
+        closing=[g.fence()],
+    )

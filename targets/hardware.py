@@ -1,0 +1,74 @@
+"""Everything that the description of an accelerator is written with."""
+
+from eggfuse.egraph.quantise.forms import Scheme, rescale, saturate, shift
+from eggfuse.lower.accelerator import target
+from eggfuse.lower.accelerator.errors import DescriptionError, ProgramError
+from eggfuse.lower.accelerator.host import Host
+from eggfuse.lower.accelerator.isa import (
+    Channel,
+    Commands,
+    Field,
+    Instruction,
+    InstructionSet,
+    Memory,
+    Registers,
+    Unit,
+    interleave,
+)
+from eggfuse.lower.accelerator.operations import Operations
+from eggfuse.lower.accelerator.simulator import Run
+from eggfuse.lower.accelerator.tiles import (
+    Add,
+    Bias,
+    Buffer,
+    Finish,
+    Load,
+    Product,
+    Products,
+    Region,
+    Sums,
+)
+from eggfuse.lower.machine import Machine
+from eggfuse.lower.target import Target
+from eggfuse.runtime.types import DType
+from eggfuse.targets.cpu import Cpu
+
+__all__ = [
+    "Accelerator",
+    "Add",
+    "Bias",
+    "Buffer",
+    "Channel",
+    "Commands",
+    "DType",
+    "DescriptionError",
+    "Field",
+    "Finish",
+    "Host",
+    "Instruction",
+    "InstructionSet",
+    "Load",
+    "Memory",
+    "Operations",
+    "Product",
+    "Products",
+    "ProgramError",
+    "Region",
+    "Registers",
+    "Run",
+    "Scheme",
+    "Sums",
+    "Unit",
+    "interleave",
+    "rescale",
+    "saturate",
+    "shift",
+]
+
+
+class Accelerator(target.Accelerator):
+    __doc__ = target.Accelerator.__doc__
+
+    def _native(self) -> tuple[Target, Machine]:
+        cpu = Cpu()
+        return cpu, cpu.machine
