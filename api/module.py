@@ -53,6 +53,14 @@ class Optimized(nn.Module):
         with self._lock:
             if self._runner.weights.keep_their_types():  # otherwise the next call compiles again
                 self._runner.weights.prepare(self._runner.executable)
+            else:
+                self._runner.weights.expire()
+
+    def traces(self, /, *args: Any, **kwargs: Any) -> list[dict[str, Any]]:
+        """Makes a call, and returns each launch of the accelerator as a trace."""
+        runner = self._current(args, kwargs)
+        device = runner.compiled.report.device
+        return device.traces(lambda: runner(args, kwargs)) if device else []
 
     def train(self, mode: bool = True) -> Self:
         if isinstance(self._model, nn.Module):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from eggfuse import targets
+from eggfuse.calibration import check_calibration
 from eggfuse.lower.target import Target
 from eggfuse.rules import BUILTIN
 from eggfuse.rules.rule import Numerics, Rule, Selection, select
@@ -25,6 +26,7 @@ class Options:
     strict: bool
     dynamic_shapes: Any
     tuning_seconds: float
+    calibration: tuple[Any, ...] | None = None  # given only with precision="int8"
 
 
 def check_options(
@@ -41,11 +43,7 @@ def check_options(
     tune: bool | float = False,
 ) -> Options:
     machine = target if isinstance(target, Target) else targets.get(target)
-    if precision is not None or calibration is not None:
-        raise OptionError(
-            f"Unknown precision {precision!r}. Known: None, which keeps the model's own types"
-            " and takes no calibration."
-        )
+    batches = check_calibration(machine, precision, calibration)
     if not isinstance(tune, int | float) or not 0 <= tune < math.inf:
         raise OptionError(f"tune must be True, False or a number of seconds, not {tune!r}")
     added = [rules] if isinstance(rules, Rule) else list(rules)
@@ -53,7 +51,7 @@ def check_options(
     selection = select([*BUILTIN, *machine.rules, *added], names, Numerics.named(numerics))
     seconds = _TUNING_SECONDS if tune is True else tune
     return Options(
-        machine, selection, check_threads(threads), bool(strict), dynamic_shapes, seconds
+        machine, selection, check_threads(threads), bool(strict), dynamic_shapes, seconds, batches
     )
 
 

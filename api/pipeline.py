@@ -4,7 +4,7 @@ import contextlib
 import gc
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,11 +13,13 @@ from eggfuse.arguments import Arguments
 from eggfuse.custom_costs import with_custom_costs
 from eggfuse.egraph.boundary import Imported, import_program
 from eggfuse.egraph.capture import capture
+from eggfuse.egraph.quantise import LayerError
 from eggfuse.egraph.tensors import to_array
 from eggfuse.egraph.term import Term
 from eggfuse.extract.choose import extract
 from eggfuse.lower.target import Lowered
 from eggfuse.options import Options
+from eggfuse.precision import lower_precision
 from eggfuse.progress import Progress
 from eggfuse.report import Fallback, Report, fallbacks_in, make_report
 from eggfuse.rules.saturate import saturate
@@ -44,6 +46,10 @@ def compile_model(
             program = capture(model, args, kwargs, options.dynamic_shapes)
         with progress.stage("import"):
             imported = import_program(program)
+        quantised: tuple[LayerError, ...] = ()
+        if options.target.int8:
+            with progress.stage("quantise"):
+                imported, quantised = lower_precision(model, imported, options)
         with progress.stage("saturate"):
             saturation = saturate(imported.graph, options.selection.rules)
         if options.tuning_seconds:
@@ -73,9 +79,8 @@ def compile_model(
             _announce(tuple(each for each in written if each.operator in kept), options.strict)
             with progress.stage("lower"):
                 lowered = backend.lower(plan)
-    return Compiled(
-        imported, lowered, make_report(options, saturation, plan, lowered, progress.seconds)
-    )
+    report = make_report(options, saturation, plan, lowered, progress.seconds)
+    return Compiled(imported, lowered, replace(report, device=lowered.device, quantised=quantised))
 
 
 def _example_values(imported: Imported, example: Any) -> dict[Term, Array]:

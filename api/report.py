@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from eggfuse.egraph.graph import Graph
+from eggfuse.egraph.quantise import LayerError
 from eggfuse.egraph.term import Role, subterms
 from eggfuse.extract.plan import Plan
+from eggfuse.lower.accelerator.activity import Activity, Launched
 from eggfuse.lower.target import Lowered
 from eggfuse.options import Options
 from eggfuse.rules.saturate import Saturation
@@ -52,6 +54,28 @@ class Report:
     over_budget: tuple[str, ...]  # rules that were stopped before they were done
     predicted_seconds: float
     compile_seconds: Mapping[str, float]  # by stage
+    device: Activity | None = None
+    quantised: tuple[LayerError, ...] = ()
+
+    @property
+    def offloaded(self) -> float:
+        """The share of the multiply-adds that an accelerator does."""
+        return self.device.offloaded if self.device else 0.0
+
+    @property
+    def cycles(self) -> int:
+        """The accelerator's simulated cycles in the last call."""
+        return self.device.cycles if self.device else 0
+
+    @property
+    def host_cycles(self) -> int:
+        """An estimate of the cycles of the accelerator's own host."""
+        return self.device.host_cycles if self.device else 0
+
+    @property
+    def layers(self) -> tuple[Launched, ...]:
+        """The accelerator's launches, with their cycles, stalls and bytes in the last call."""
+        return tuple(self.device.layers) if self.device else ()
 
     def __str__(self) -> str:
         lines = [
@@ -73,6 +97,8 @@ class Report:
             if count
         ]
         sections = {
+            "Accelerator": str(self.device).splitlines() if self.device else [],
+            "Error of each int8 layer on the calibration data": list(map(str, self.quantised)),
             "Fallbacks, run by PyTorch": list(map(str, self.fallbacks)),
             "Rules": applied,
             "Rules left out": [f"{name}: {why}" for name, why in self.left_out.items()],

@@ -17,8 +17,12 @@ _VERSION = operator.attrgetter("_version")
 
 
 class Weights:
-    def __init__(self, values: Mapping[Term, torch.Tensor], recipes: Sequence[Term]) -> None:
-        used = set(subterms(recipes))
+    def __init__(
+        self, values: Mapping[Term, torch.Tensor], recipes: Sequence[Term], baked: bool = False
+    ) -> None:
+        """If they are `baked`, as by quantising, any change to them needs another compile."""
+        self._baked = baked
+        used = set(values if baked else subterms(recipes))
         self._values = _with_their_owners(
             {term: value for term, value in values.items() if term in used}
         )
@@ -34,7 +38,12 @@ class Weights:
     def changed(self) -> bool:
         return self._stamp != self._read_stamp()
 
+    def expire(self) -> None:
+        self._stamp = []
+
     def keep_their_types(self) -> bool:
+        if self._baked:
+            return False
         return all(tensors.type_of(value) == term.type for term, value in self._values.items())
 
     def prepare(self, executable: Executable) -> None:

@@ -3,12 +3,13 @@
 import abc
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from eggfuse.egraph import interpreter
 from eggfuse.egraph.alternatives import Alternatives
 from eggfuse.egraph.graph import Graph
 from eggfuse.egraph.operators import sources
+from eggfuse.egraph.quantise import Scheme
 from eggfuse.egraph.term import Term
 from eggfuse.extract.plan import CostModel, Plan
 from eggfuse.rules.rule import Rule
@@ -16,6 +17,9 @@ from eggfuse.runtime.errors import OptionError
 from eggfuse.runtime.executable import Executable
 from eggfuse.runtime.program import Program
 from eggfuse.runtime.types import Array
+
+if TYPE_CHECKING:
+    from eggfuse.lower.accelerator.activity import Activity
 
 
 class StepNote(NamedTuple):
@@ -30,6 +34,7 @@ class Lowered:
     program: Program
     weights: tuple[Term, ...]  # how to make each of the program's weight buffers
     notes: tuple[StepNote, ...]
+    device: "Activity | None" = None  # what an accelerator does, if there is one
 
 
 def prepare(executable: Executable, recipes: Sequence[Term], weights: Mapping[Term, Array]) -> None:
@@ -49,6 +54,7 @@ class Target(abc.ABC):
 
     name: str
     rules: tuple[Rule, ...] = ()
+    int8: Scheme | None = None  # how float models are quantised for it, if they must be
 
     @abc.abstractmethod
     def backend(self, graph: Graph, threads: int) -> Backend: ...
