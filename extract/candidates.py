@@ -296,9 +296,7 @@ class Candidates:
         """Operands lie as the result does, or each as is cheapest, or all in one other layout."""
         role = group.node.term.op.role
         if role is Role.OPAQUE:
-            operands = tuple((leaf, ROW_MAJOR) for leaf in group.leaves)
-            charge = self._charges(group.members, operands)
-            return [_Trial(group, layout, operands, charge, 0)] * (layout == ROW_MAJOR)
+            return self._as_called(group, layout)
         fits = [fit for each in (group, *inner) for fit in self._fits.get(each, ())]
         wanted: list[Layout | None] = [layout, None]
         if fits:
@@ -322,6 +320,21 @@ class Candidates:
             _Trial(group, layout, operands, self._charges(group.members, operands), fit.seconds)
             for operands, fit in found.items()
         ]
+
+    def _as_called(self, group: Group, layout: Layout) -> list[_Trial]:
+        """An opaque call dictates its layouts. It gets a weight as that is, packed or not."""
+        term, children, _ = group.node
+        orders = itertools.chain(term.attrs["call"].orders, itertools.repeat(()))
+        pairs = zip((term, *term.operands), orders, strict=False)
+        result, *wanted = (Layout.of(order, each.shape) for each, order in pairs)
+        lying = dict(zip(children, wanted, strict=True))
+        operands = tuple(
+            (leaf, PACKED if self._layouts[leaf] == [PACKED] else lying[leaf])
+            for leaf in group.leaves
+        )
+        if layout != result or not all(each in self._own for each in operands):
+            return []
+        return [_Trial(group, layout, operands, self._charges(group.members, operands), 0)]
 
     def _lying(self, number: int, wanted: Layout | None) -> Layout:
         return wanted if wanted in self._layouts[number] else self._cheapest[number]

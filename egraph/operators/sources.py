@@ -51,6 +51,8 @@ class Foreign:
     function: Callable[..., Any]
     # What a rule recognises it by: the operator and its fixed arguments, or a place in a tuple.
     use: Any = None
+    # How its result, then its operands, must lie in memory; row-major where empty or left out.
+    orders: tuple[tuple[int, ...], ...] = ()
 
     def __repr__(self) -> str:
         return f"{self.operator}@{id(self):x}"
