@@ -135,7 +135,7 @@ class Candidates:
 
     def _settle_given(self, number: int) -> None:
         self._listed[number], self._views[number], self._kept[number] = [], [], []
-        for layout in self._layouts[number]:
+        for layout in (ROW_MAJOR, *self._layouts[number]):  # a fallback reads weights unpacked
             copy = copy_kernel(self._classes[number].term.type, ROW_MAJOR, layout)
             self._own[number, layout] = 0 if self.is_given((number, layout)) else self._price(copy)
         # A constant that only repeats itself is cheaper to make in the kernel than to read.
