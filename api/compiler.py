@@ -64,7 +64,7 @@ def optimize(
         strict=strict,
         tune=tune,
     )
-    if not callable(model) and not isinstance(model, ExportedProgram):
+    if isinstance(model, type) or not (callable(model) or isinstance(model, ExportedProgram)):
         raise InputError(
             "model must be a module, function, GraphModule or ExportedProgram,"
             f" not {type(model).__name__}"
@@ -76,4 +76,6 @@ def optimize(
             f"args must be a tuple of example arguments, not {type(args).__name__};"
             " pass keywords as kwargs"
         )
+    if not isinstance(kwargs, Mapping | None):
+        raise InputError(f"kwargs must be a dict of example arguments, not {type(kwargs).__name__}")
     return Optimized(model, tuple(args or ()), dict(kwargs or {}), options)

@@ -1,9 +1,12 @@
 """The module that `optimize` returns."""
 
+import copy
 import logging
+import os
 import threading
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
+import torch
 from torch import nn
 from torch.export import ExportedProgram
 
@@ -13,9 +16,16 @@ from eggfuse.pipeline import compile_model
 from eggfuse.progress import Progress
 from eggfuse.report import Report
 from eggfuse.runner import Runner
+from eggfuse.runtime.errors import InputError, UnsupportedError
 from eggfuse.weights import Structure
 
 _LOG = logging.getLogger("eggfuse")
+
+# Capture sets global flags in PyTorch and puts stand-ins in the model, so compiles take turns.
+_COMPILING = threading.RLock()
+os.register_at_fork(
+    before=_COMPILING.acquire, after_in_parent=_COMPILING.release, after_in_child=_COMPILING.release
+)
 
 
 class Optimized(nn.Module):
@@ -27,16 +37,21 @@ class Optimized(nn.Module):
         super().__init__()
         vars(self)["_model"] = model  # not a child, so that the names in state_dict are the model's
         self._options, self._signature = options, signature_of(model)
-        self._lock = threading.Lock()
         if not isinstance(model, ExportedProgram):
             check_examples(self._signature, args, kwargs)
-        self._compile(args, kwargs)
+        with _COMPILING:
+            self._compile(args, kwargs)
         self.training = getattr(model, "training", False)
         if isinstance(model, nn.Module):
             for table in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
                 vars(self)[table] = vars(model)[table]
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        if _is_traced():  # a tracer cannot see into native code, so it is shown the model
+            model = self._model
+            return (model.module() if isinstance(model, ExportedProgram) else model)(
+                *args, **kwargs
+            )
         return self._current(args, kwargs)(args, kwargs)
 
     @property
@@ -50,7 +65,7 @@ class Optimized(nn.Module):
 
     def prepare(self) -> None:
         """Prepares the weights again. Needed only after a write through `.data` or NumPy."""
-        with self._lock:
+        with _COMPILING:
             if self._runner.weights.keep_their_types():  # otherwise the next call compiles again
                 self._runner.weights.prepare(self._runner.executable)
             else:
@@ -76,7 +91,24 @@ class Optimized(nn.Module):
                 raise  # one of the model's methods would quietly run uncompiled
             return value
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_") and name in getattr(self._model, "__dict__", ()):
+            setattr(self._model, name, value)
+            if name != "training":
+                return
+        super().__setattr__(name, value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return type(self)(copy.deepcopy(self._model, memo), *self._runner.examples(), self._options)
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError(
+            "An optimized model cannot be pickled. Save the model or its state_dict(), and"
+            " optimize it again after loading."
+        )
+
     def _compile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        _refuse_autocast()
         progress = Progress()
         with progress.shown():
             compiled = compile_model(self._model, args, kwargs, self._options, progress)
@@ -86,23 +118,38 @@ class Optimized(nn.Module):
 
     def _current(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Runner:
         """The runner for the model as it now is."""
+        _refuse_autocast()
         runner = self._runner
         if (
             self._structure.changed()
             or runner.weights.changed()
             or (runner.has_state and runner.state_changed_type())
         ):
-            with self._lock:
-                runner = self._runner
-                if (
-                    self._structure.changed()
-                    or runner.state_changed_type()
-                    or not runner.weights.keep_their_types()
-                ):
-                    _LOG.warning(
-                        "The model's mode, modules or tensors were replaced; compiling again"
-                    )
-                    self._compile(*runner.arguments.as_compiled(args, kwargs))
-                elif runner.weights.changed():
-                    runner.weights.prepare(runner.executable)
+            with _COMPILING:
+                self._catch_up(args, kwargs)
         return self._runner
+
+    def _catch_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        runner = self._runner
+        if runner.state_changed_type() or not runner.weights.keep_their_types():
+            _LOG.warning("The model's tensors changed type; compiling again")
+            self._compile(*runner.arguments.as_compiled(args, kwargs))
+        elif self._structure.changed():
+            _LOG.warning("The model's settings, modules or tensors were replaced; compiling again")
+            self._compile(*runner.examples())
+        elif runner.weights.changed():
+            runner.weights.prepare(runner.executable)
+
+
+def _is_traced() -> bool:
+    # The flag for export is the whole process's, while the fake mode is this thread's own.
+    exported = torch.compiler.is_exporting() and torch._guards.active_fake_mode()
+    return bool(exported or torch._C._is_tracing())
+
+
+def _refuse_autocast() -> None:
+    if torch.is_autocast_enabled("cpu"):
+        raise InputError(
+            "An optimized model does not follow torch.autocast. Optimize and call it outside"
+            " autocast, converting the model first if it should use another dtype."
+        )

@@ -46,8 +46,7 @@ def check_options(
     batches = check_calibration(machine, precision, calibration)
     if not isinstance(tune, int | float) or not 0 <= tune < math.inf:
         raise OptionError(f"tune must be True, False or a number of seconds, not {tune!r}")
-    added = [rules] if isinstance(rules, Rule) else list(rules)
-    names = [disable] if isinstance(disable, str) else disable
+    added, names = _listed(rules), list(map(str, _listed(disable)))
     selection = select([*BUILTIN, *machine.rules, *added], names, Numerics.named(numerics))
     seconds = _TUNING_SECONDS if tune is True else tune
     return Options(
@@ -63,3 +62,10 @@ def check_threads(threads: int | None) -> int:
             f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}"
         )
     return threads
+
+
+def _listed(given: Any) -> list[Any]:
+    """One item, or None, may stand where several are expected."""
+    if isinstance(given, Iterable) and not isinstance(given, str):
+        return list(given)
+    return [] if given is None else [given]

@@ -63,6 +63,8 @@ class Runner:
         for allocate in self._allocators(sizes) if self._sizes else self._outputs:
             values.append(x := allocate())
             addresses.append(x.data_ptr())
+        if 0 in addresses:
+            self._check_memory(values)
         objects = self.executable.run(
             addresses, [sizes[size] for size in self._sizes] if sizes else (), seconds
         )
@@ -104,6 +106,23 @@ class Runner:
         state = self._imported.state
         terms = self._imported.graph.inputs[len(self._imported.graph.inputs) - len(state) :]
         return any(type_of(value) != term.type for term, value in zip(terms, state, strict=True))
+
+    def examples(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Arguments like those that it was compiled for."""
+        leaves = [
+            each.value
+            if isinstance(each, Fixed)
+            else torch.empty(list(map(dims.example, each.shape)), dtype=TORCH_DTYPES[each.dtype])
+            for each in self._imported.arguments
+        ]
+        args, kwargs = pytree.tree_unflatten(leaves, self._imported.argument_structure)
+        return args, kwargs
+
+    def _check_memory(self, inputs: list[torch.Tensor]) -> None:
+        for place, x in enumerate(inputs):
+            if x.numel() and not x.data_ptr():
+                name = self.arguments.name_of(place)
+                raise InputError(f"Argument {name} has no memory: its storage was freed")
 
     def _check_writes(self, inputs: list[torch.Tensor]) -> None:
         """The program reads everything before it writes, as eager does not if they overlap."""

@@ -14,6 +14,8 @@ from eggfuse.lower.target import prepare
 from eggfuse.runtime.executable import Executable
 
 _VERSION = operator.attrgetter("_version")
+_SETTINGS = (bool, int, float, str, type(None))
+_GROWING = ("_modules", "_forward_hooks", "_forward_pre_hooks")  # a new entry changes results
 
 
 class Weights:
@@ -28,7 +30,9 @@ class Weights:
         )
         self._recipes = recipes
         self._tensors = list(self._values.values())
-        self._counted = [tensor for tensor in self._tensors if not tensor.is_inference()]
+        # Unread tensors count too: training a batch norm shows only in its count of batches.
+        watched = {**values, **self._values}.values()
+        self._counted = [tensor for tensor in watched if not tensor.is_inference()]
         self._stamp: list[int] = []
 
     @property
@@ -50,7 +54,8 @@ class Weights:
         stamp = self._read_stamp()
         arrays = {term: tensors.to_array(value) for term, value in self._values.items()}
         prepare(executable, self._recipes, arrays)
-        self._stamp = stamp
+        # While the arrays live, no new `.data` can be given an address that is in the stamp.
+        self._stamp, self._arrays = stamp, arrays
 
     def _read_stamp(self) -> list[int]:
         return [*map(_VERSION, self._counted), *map(torch.Tensor.data_ptr, self._tensors)]
@@ -75,26 +80,38 @@ def _with_their_owners(values: dict[Term, torch.Tensor]) -> dict[Term, torch.Ten
 
 
 class Structure:
-    """The submodules, tensors and modes of a model, as they were when it was captured."""
+    """The submodules, tensors, settings and hooks of a model, as they were when it was captured."""
 
     def __init__(self, model: Any) -> None:
         owner = getattr(model, "__self__", model)
         places: list[tuple[dict[str, Any], str]] = []
+        self._growing: list[dict[Any, Any]] = []
         for module in owner.modules() if isinstance(owner, nn.Module) else ():
             fields = vars(module)
-            places += [
-                (fields, name)
-                for name in fields
-                if name == "training" or isinstance(fields[name], torch.Tensor)
-            ]
-            places += [
-                (each, name)
-                for each in (module._modules, module._parameters, module._buffers)
-                for name in each
-            ]  # type: ignore[misc]
+            places += [(fields, name) for name in fields if _may_matter(module, name)]
+            for table in ("_parameters", "_buffers", *_GROWING):
+                places += [(fields[table], name) for name in fields[table]]
+            self._growing += [fields[table] for table in _GROWING]
         self._tables = [table for table, _ in places]
         self._names = [name for _, name in places]
         self._contents = [table[name] for table, name in places]
+        self._lengths = list(map(len, self._growing))
 
     def changed(self) -> bool:
-        return not all(map(operator.is_, map(dict.get, self._tables, self._names), self._contents))
+        if self._lengths != list(map(len, self._growing)):
+            return True
+        if all(map(operator.is_, map(dict.get, self._tables, self._names), self._contents)):
+            return False
+        return not all(map(_same, map(dict.get, self._tables, self._names), self._contents))
+
+
+def _may_matter(module: nn.Module, name: str) -> bool:
+    """Checking costs time on every call, so what a class declares constant is taken to be so."""
+    value = vars(module)[name]
+    if isinstance(value, _SETTINGS):
+        return not name.startswith("_") and name not in getattr(module, "__constants__", ())
+    return isinstance(value, torch.Tensor)
+
+
+def _same(a: object, b: object) -> bool:
+    return a is b or (isinstance(a, _SETTINGS) and repr(a) == repr(b))

@@ -1,13 +1,14 @@
 """A Program loaded into this process, with its weights."""
 
 import ctypes
+import dataclasses
 import time
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from eggfuse.runtime import abi, dims, memory, pool
+from eggfuse.runtime import abi, cores, dims, memory, pool
 from eggfuse.runtime.frame import Frame, Job
 from eggfuse.runtime.native import Library
 from eggfuse.runtime.program import Callback, Home, Launch, Program
@@ -25,7 +26,8 @@ class Executable:
     """Safe to run from many threads at once: each call takes a frame of its own."""
 
     def __init__(self, program: Program) -> None:
-        self.program = program
+        # More threads than cores would only take turns. Any number of threads can share the tasks.
+        self.program = dataclasses.replace(program, threads=min(program.threads, cores.usable()))
         self._library = Library(program.code)
         self._functions = {
             step.function: self._library.address(step.function)
