@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx, nn
@@ -21,8 +22,9 @@ from torch.utils import _pytree as pytree
 from eggfuse.egraph.graph import Origin
 from eggfuse.runtime.errors import CaptureError
 
-_TORCH = str(Path(torch.__file__).parent)
-_NOT_THE_MODEL = (_TORCH, __file__, "<")
+_TORCH = f"{Path(torch.__file__).parent}/"
+_STANDARD = Path(sysconfig.get_path("stdlib"))
+_NOT_THE_MODEL = (_TORCH, __file__, "<eval_with_key", "<frozen")
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
 
 
@@ -45,7 +47,7 @@ def capture(
             dynamic_shapes = _by_tensor(model, args, kwargs, dynamic_shapes)
         model = _Function(model)
     try:
-        with torch.no_grad(), _quiet():
+        with torch.no_grad(), _quiet(), _exact_lines():
             # Export would take two examples that are one tensor to be so in every call.
             args, kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, (args, dict(kwargs)))
             return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
@@ -82,13 +84,31 @@ def _quiet() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def _failing_line(error: Exception) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
+def _exact_lines() -> contextlib.AbstractContextManager[Any]:
+    """Export records only frames named `forward`, which misses functions and helper methods."""
+    usual = fx.proxy.TracerBase._filter_traceback_frames
+
+    def innermost(tracer: Any, frames: traceback.StackSummary) -> traceback.StackSummary:
+        frame = _innermost_of_model(frames)
+        return traceback.StackSummary.from_list([frame]) if frame else usual(tracer, frames)
+
+    return mock.patch.object(fx.proxy.TracerBase, "_filter_traceback_frames", innermost)
+
+
+def _innermost_of_model(frames: traceback.StackSummary) -> traceback.FrameSummary | None:
     for frame in reversed(frames):
-        standard = Path(frame.filename).parent == Path(sysconfig.get_path("stdlib"))
-        if not frame.filename.startswith(_NOT_THE_MODEL) and not standard:
-            return f" at {frame.filename}:{frame.lineno} (`{frame.line}`)"
-    return ""
+        if frame.filename == __file__ and frame.name == capture.__name__:
+            break
+        if not frame.filename.startswith(_NOT_THE_MODEL):
+            path = Path(frame.filename)
+            if _STANDARD not in path.parents or "site-packages" in path.parts:
+                return frame
+    return None
+
+
+def _failing_line(error: Exception) -> str:
+    frame = _innermost_of_model(traceback.extract_tb(error.__traceback__))
+    return f" at {frame.filename}:{frame.lineno} (`{frame.line}`)" if frame else ""
 
 
 def origin_of(node: fx.Node) -> Origin:
