@@ -6,6 +6,8 @@ class goes by the least id in it. Facts go in and come out as tables, because eg
 needs memory quadratic in its text.
 """
 
+import ctypes
+import os
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,6 +21,8 @@ from eggfuse.egraph.patterns import ANY_OF, Head, Match, is_variable
 from eggfuse.egraph.term import Operator, Term, in_order, subterms
 
 Row = tuple[int, ...]
+
+_IMPORTED_BY = os.getpid()
 
 _PRELUDE = (
     "(sort Tensor)",
@@ -37,6 +41,9 @@ class EGraph:
         self.terms: list[Term] = []
         self.ids: dict[Term, int] = {}
         self._egglog = bindings.EGraph()
+        if os.getpid() != _IMPORTED_BY:
+            # Freeing it waits for a thread that egglog starts on import, and that a fork lacks.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._egglog))
         self._folder = tempfile.TemporaryDirectory(prefix="eggfuse-")
         self._pending: dict[str, list[Row]] = defaultdict(list)
         self._head_ids: dict[tuple[Operator, str], int] = {}
