@@ -164,7 +164,7 @@ def main(arguments: list[str] | None = None) -> int:
     for name in options.models:
         with tempfile.TemporaryDirectory() as empty:
             os.environ.update(
-                EGGFUSE_CACHE=f"{empty}/eggfuse", TORCHINDUCTOR_CACHE_DIR=f"{empty}/inductor"
+                EGGFUSE_CACHE_DIR=f"{empty}/eggfuse", TORCHINDUCTOR_CACHE_DIR=f"{empty}/inductor"
             )
             options.onnx = onnx or Path(empty)
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:

@@ -1,13 +1,15 @@
 """What every test starts from: fixed seeds, and nothing kept between runs."""
 
 import os
+import tempfile
 
 import hypothesis
 import pytest
 import torch
 
 # Set here, not in a fixture, so that collection and child processes leave the home folder alone.
-os.environ["EGGFUSE_CACHE"] = "off"
+_RECORDS = tempfile.TemporaryDirectory(prefix="eggfuse-tests-")
+os.environ.update(EGGFUSE_CACHE_DIR=_RECORDS.name, EGGFUSE_DISABLE_CACHE="1")
 
 hypothesis.settings.register_profile(
     "seeded",
