@@ -17,9 +17,9 @@ from eggfuse.runtime.errors import (
 
 if TYPE_CHECKING:
     from eggfuse import targets
-    from eggfuse.calibration import calibrate
     from eggfuse.compiler import optimize
     from eggfuse.egraph import ops
+    from eggfuse.fitting import calibrate
     from eggfuse.module import Optimized
     from eggfuse.report import Report
     from eggfuse.rules.rewrite import rule
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 _DEFINED_IN = {
     "Optimized": "module",
     "Report": "report",
-    "calibrate": "calibration",
+    "calibrate": "fitting",
     "optimize": "compiler",
     "rule": "rules.rewrite",
 }

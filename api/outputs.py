@@ -4,6 +4,7 @@ The system clears and maps fresh memory a page at a time, which takes several ti
 computing a result into it.
 """
 
+import math
 import weakref
 
 import torch
@@ -19,7 +20,10 @@ class Recycler:
     def __init__(self) -> None:
         self._spares: list[Array] = []
 
-    def empty(self, shape: tuple[int, ...], dtype: torch.dtype, size: int) -> torch.Tensor:
+    def empty(
+        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+    ) -> torch.Tensor:
+        size = math.prod(shape) * dtype.itemsize
         try:
             block = self._spares.pop()
         except IndexError:
@@ -28,9 +32,8 @@ class Recycler:
             block = memory.allocate(size)
         lent = block[:size]  # which the tensor's storage holds for as long as it lives
         weakref.finalize(lent, _give_back, weakref.ref(self), block).atexit = False
-        return torch.empty(0, dtype=dtype, device="cpu").set_(
-            torch.from_numpy(lent).untyped_storage(), 0, shape
-        )
+        storage = torch.from_numpy(lent).untyped_storage()
+        return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides)
 
 
 def _give_back(owner: "weakref.ref[Recycler]", block: Array) -> None:

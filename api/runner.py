@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._C._dynamo.guards import _empty_strided_cpu  # a fifth of the time of torch.empty
 from torch.utils import _pytree as pytree
 
 from eggfuse.arguments import Arguments
@@ -20,6 +19,9 @@ from eggfuse.runtime.dims import Symbol
 from eggfuse.runtime.errors import InputError
 from eggfuse.runtime.executable import Executable
 from eggfuse.weights import Weights
+
+# What Inductor allocates with. It takes a fifth of the time of torch.empty.
+_EMPTY = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
 
 class Runner:
@@ -55,7 +57,8 @@ class Runner:
             values += self._imported.state
         if self._written:
             self._check_writes(values)
-        copies, addresses = {}, []
+        copies: dict[int, torch.Tensor] = {}
+        addresses: list[int] = []
         for x in values:
             if not x.is_contiguous() or x.is_neg():
                 x = copies[len(addresses)] = x.detach().resolve_neg().contiguous()
@@ -86,11 +89,10 @@ class Runner:
         for term, recycler in zip(self._imported.graph.outputs, self._recyclers, strict=True):
             shape = tuple(dims.evaluate(dim, sizes) for dim in term.shape)
             dtype = TORCH_DTYPES.get(term.dtype, torch.uint8)
-            if (size := math.prod(shape) * dtype.itemsize) >= LARGE_BYTES:
-                allocators.append(functools.partial(recycler.empty, shape, dtype, size))
-            else:
-                strides = tuple(math.prod(shape[axis + 1 :]) or 1 for axis in range(len(shape)))
-                allocators.append(functools.partial(_empty_strided_cpu, shape, strides, dtype))
+            strides = tuple(math.prod(shape[axis + 1 :]) or 1 for axis in range(len(shape)))
+            is_large = math.prod(shape) * dtype.itemsize >= LARGE_BYTES
+            empty = recycler.empty if is_large else _EMPTY
+            allocators.append(functools.partial(empty, shape, strides, dtype))
         return allocators
 
     @staticmethod

@@ -126,7 +126,8 @@ class Builder:
     def name(self, value: Value, low: int, last: Dim | None) -> Dim:
         """Makes an int64 with known bounds usable in index expressions."""
         index = dims.symbol(value.name or str(value.literal), low, last)
-        self.bind(*index.symbols, value)
+        (symbol,) = index.symbols
+        self.bind(symbol, value)
         return index
 
     def bind(self, symbol: Symbol, value: Value) -> None:
@@ -292,11 +293,9 @@ class Builder:
 
     def _summands(self, index: Dim) -> list[Value]:
         """Outermost first, so that partial sums leave inner loops; the constant goes last."""
-        summands = []
+        summands: list[Value] = []
         for monomial, factor in dims.terms(index):
-            factors: list[Operand] = sorted(
-                map(self._atom, monomial), key=lambda value: value.depth
-            )
+            factors = sorted(map(self._atom, monomial), key=lambda value: value.depth)
             if factor != 1 or not factors:
                 factors.insert(0, self.constant(factor, DType.int64))
             summands.append(functools.reduce(functools.partial(self.op, "mul"), factors))

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from eggfuse.runtime.types import DType
 
+PAGE_BYTES = 4096
+
 
 class Technique(enum.IntEnum):
     TILING = enum.auto()

@@ -54,7 +54,7 @@ class Executable:
         arrays, start = [], 0
         for value, keep, span in zip(values, shared, spans, strict=True):
             if keep:
-                arrays.append(np.require(value, requirements="CA"))
+                arrays.append(np.require(value, requirements=["C", "A"]))
             else:
                 arrays.append(block[start : start + value.nbytes].view(value.dtype))
                 np.copyto(arrays[-1].reshape(value.shape), value)
@@ -65,7 +65,7 @@ class Executable:
 
     def run(
         self,
-        addresses: Sequence[int],
+        addresses: list[Any],
         sizes: Sequence[int] = (),
         seconds: list[float] | None = None,
     ) -> dict[int, Any]:

@@ -47,7 +47,7 @@ def transforms(tile: int) -> Transforms:
 def _mix(x: Array, axes: Sequence[int], matrix: Matrix) -> Array:
     whole = functools.reduce(np.kron, [np.array(matrix)] * len(axes)).astype(x.dtype)
     leading = np.moveaxis(x, axes, range(len(axes)))
-    mixed = whole @ leading.reshape(whole.shape[1], x.size // whole.shape[1])
+    mixed: Array = whole @ leading.reshape(whole.shape[1], x.size // whole.shape[1])
     mixed = mixed.reshape((len(matrix),) * len(axes) + leading.shape[len(axes) :])
     return np.moveaxis(mixed, range(len(axes)), axes)
 

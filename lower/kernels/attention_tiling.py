@@ -62,21 +62,18 @@ def parts_of(kernel: Kernel, setting: Setting) -> Parts:
     scores = contractions.masked_scores(
         products, mask, term.attrs["scale"], term.attrs["causal"], term.attrs["fill"]
     )
-    nodes = [
+    nodes = (
         elements.at(q, (*batch, query, feature)),
         elements.at(k, (*batch, key, feature)),
         elements.at(v, (*batch, key, channel)),
         elements.at(products, (*batch, query, key)),
         elements.at(scores, (*batch, query, key)),
-    ]
-    formula = Formula(
-        Node(term.dtype, tuple(nodes)), (*batch, query, channel), (), elements.lookups
     )
+    formula = Formula(Node(term.dtype, nodes), (*batch, query, channel), (), elements.lookups)
     batches = Nest(variable for nest in outer for variable in nest)
     addresses = Addresses(formula, kernel, (*batches, *keys, *queries, *features, *channels))
-    return Parts(
-        term, Effort(addresses, setting.machine), *nodes, batches, queries, keys, features, channels
-    )
+    effort, loops = Effort(addresses, setting.machine), (batches, queries, keys, features, channels)
+    return Parts(term, effort, *nodes, *loops)
 
 
 def best(parts: Parts, setting: Setting) -> Tiling:

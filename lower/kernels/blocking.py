@@ -10,6 +10,7 @@ from eggfuse.lower.kernels.formula import Read
 from eggfuse.lower.kernels.products import Feed, Product
 from eggfuse.lower.kernels.schedule import Setting, overlapped
 from eggfuse.lower.kernels.tiles import Tile
+from eggfuse.lower.machine import PAGE_BYTES
 from eggfuse.runtime import dims
 
 _TILES_TRIED = 2
@@ -34,8 +35,10 @@ def best(product: Product, setting: Setting) -> Blocking:
     model = _Model(product, setting)
     pointers = isinstance(product.left, Read) and (product.left.guards or not model.rows_are_even)
     most_rows = _MOST_ROW_POINTERS if pointers else tiles.MOST_ROWS
+    if _rows_share_cache_sets(product):
+        most_rows = min(most_rows, max(setting.machine.l1_bytes // PAGE_BYTES - 2, 4))
     options = tiles.tiles_for(
-        setting.machine, model.m, math.ceil(model.n / product.lanes), most_rows
+        setting.machine, model.m, math.ceil(model.n / product.lanes), most_rows, model.k
     )
     feeds = list(itertools.product(product.left_feeds(), product.right_feeds()))
     rough = [
@@ -45,6 +48,14 @@ def best(product: Product, setting: Setting) -> Blocking:
     ]
     rough.sort(key=lambda each: each[0] + model.packing(*each[2:]))
     return min((model.blocking(*each) for each in rough[:_BLOCKED]), key=lambda each: each.cycles)
+
+
+def _rows_share_cache_sets(product: Product) -> bool:
+    """Then a tile must have fewer rows than L1 has ways, which are a page each."""
+    if not isinstance(product.left, Read) or not product.rows:
+        return False
+    stride = dims.coefficient(product.addresses.of(product.left).address, product.rows[-1])
+    return isinstance(stride, int) and stride * product.left.dtype.size % PAGE_BYTES == 0
 
 
 class _Model:

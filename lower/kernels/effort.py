@@ -9,7 +9,7 @@ from eggfuse.egraph.term import Term
 from eggfuse.lower.kernels import mixing
 from eggfuse.lower.kernels.addresses import Access, Addresses, Nest
 from eggfuse.lower.kernels.formula import Apply, Choice, Mix, Node, Position, Read, Reduce
-from eggfuse.lower.machine import Machine
+from eggfuse.lower.machine import PAGE_BYTES, Machine
 from eggfuse.lower.primitives import primitive
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim, Symbol
@@ -17,7 +17,6 @@ from eggfuse.runtime.dims import Dim, Symbol
 _CYCLES_A_LANE = {Access.STRIDED: 1.25, Access.SCATTERED: 3.0}
 _FOLDING_LANES = 12  # cycles to reduce a vector to a scalar
 _LOOP = 1.5
-_PAGE_BYTES = 4096
 _STREAMS = 20  # beyond this many pages at once, prefetchers lose track and cache sets fill
 _CYCLES_A_STREAM = 6
 
@@ -75,8 +74,8 @@ class Effort:
         """How many pages one round of the innermost loop touches."""
         places: list[tuple[Term | None, Dim]] = [(None, self.addresses.result)]
         places += [self.addresses.of(node) for node in self.formula.nodes if isinstance(node, Read)]
-        page = _PAGE_BYTES // self.formula.root.dtype.size
-        pages = set()
+        page = PAGE_BYTES // self.formula.root.dtype.size
+        pages: set[tuple[Term | None, int]] = set()
         for buffer, address in places:
             offsets = [dict(dims.terms(address)).get((), 0)]
             for nest, count in loops.bundles:

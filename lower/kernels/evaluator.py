@@ -159,11 +159,11 @@ class Evaluator:
                     step(total, {**point, **reached})
                 return
             (nest, run), inner = loops[0], loops[1:]
-            below = dims.example(dims.product(each.count for _, each in inner))
-            steps = below * dims.example(run.count)
+            below = dims.example(dims.product(each.trips for _, each in inner))
+            steps = below * dims.example(run.trips)
             if is_sum and steps > 2 * _STEPS_A_PARTIAL_SUM:
                 for counters in self._blocks(
-                    run.count, max(_STEPS_A_PARTIAL_SUM // max(below, 1), 1)
+                    run.trips, max(_STEPS_A_PARTIAL_SUM // max(below, 1), 1)
                 ):
                     partials = [b.variable(neutral) for _ in points]
                     for counter in counters:
@@ -174,7 +174,14 @@ class Evaluator:
             unrolled = steps <= self.effort.machine.side_by_side(
                 _UNROLLED_STEPS if run.lanes == 1 else 2
             )
-            for counter in b.range(run.count, unrolled):
+            if unrolled and not inner and isinstance(run.trips, int):
+                # Neighbouring windows overlap. By diagonals, each load is used up at once.
+                for at, counter in sorted(
+                    itertools.product(range(len(points)), range(run.trips)), key=sum
+                ):
+                    step(totals[at], {**points[at], **reached, **nest.at(run.at(counter))})
+                return
+            for counter in b.range(run.trips, unrolled):
                 add_up(totals, inner, {**reached, **nest.at(run.at(counter))})
 
         totals = [b.variable(neutral) for _ in points]

@@ -124,9 +124,9 @@ class _Writer:
             # A window's borders are thin, and not worth cutting further.
             budget = pieces // len(spans) if exact or (start, end) == widest else 0
             for run in vectors.runs(end - start, self._widths(nest)):
-                first, stop = chunk * run.count // chunks, (chunk + 1) * run.count // chunks
+                first, stop = chunk * run.trips // chunks, (chunk + 1) * run.trips // chunks
                 offsets = [lane(run.lanes)] if nest == loops.vector else range(run.lanes)
-                with self._evaluator.builder.loop(first, stop, run.count - 1) as counter:
+                with self._evaluator.builder.loop(first, stop, run.trips - 1) as counter:
                     places = [
                         nest.at(start + run.start + counter * run.lanes + at) for at in offsets
                     ]

@@ -27,20 +27,22 @@ class Tile(NamedTuple):
     rows: int
     vectors: int
 
-    def step_cycles(self, machine: Machine) -> float:
-        """A limit that is nearly reached costs something too."""
+    def step_cycles(self, machine: Machine, depth: int = 0) -> float:
+        """In a sum of `depth` steps. A limit that is nearly reached costs something too."""
         rates = machine.rates
         limits = (
             self.rows * self.vectors / rates.multiply_adds,
             (self.rows + self.vectors) / rates.loads,
             rates.latency,
         )
-        return float(sum(limit**8 for limit in limits) ** (1 / 8))
+        step_bytes = self.vectors * machine.vector_bytes
+        from_l2 = step_bytes / rates.l2 if depth * step_bytes > machine.l1_bytes / 2 else 0
+        return float(sum(limit**8 for limit in (*limits, from_l2)) ** (1 / 8))
 
 
 @functools.lru_cache(maxsize=1 << 12)
 def tiles_for(
-    machine: Machine, rows: int, vectors: int, most_rows: int = MOST_ROWS
+    machine: Machine, rows: int, vectors: int, most_rows: int = MOST_ROWS, depth: int = 0
 ) -> list[tuple[float, Tile]]:
     """Tiles that fit the registers, best first, each with its cycles for a step over the whole."""
     found = []
@@ -52,7 +54,7 @@ def tiles_for(
         tallest = min(rows, most_rows, fitting)
         for height in range(max(tallest - 2, 1), tallest + 1):
             cycles = sum(
-                down * across * Tile(tall, wide).step_cycles(machine)
+                down * across * Tile(tall, wide).step_cycles(machine, depth)
                 for down, tall in _cover(rows, height)
                 for across, wide in _cover(vectors, width)
             )
@@ -90,7 +92,7 @@ def unrolled(b: Builder, count: Dim, machine: Machine) -> Iterator[tuple[Dim, in
     else:
         group = _UNROLLED_STEPS if count % _UNROLLED_STEPS == 0 or count % 3 != 0 else 3
     for run in vectors.runs(count, [machine.side_by_side(group)]):
-        for counter in b.range(run.count):
+        for counter in b.range(run.trips):
             for within in range(run.lanes):
                 yield run.start + counter * run.lanes + within, 0 if within else run.lanes
 
@@ -110,10 +112,10 @@ def pack_panel(
     If `transposing`, elements are read in vectors along the steps, and turned in registers.
     """
     for run in vectors.runs(columns, [lanes]) if transposing else ():
-        for counter in b.range(run.count):
+        for counter in b.range(run.trips):
             first = run.start + counter * run.lanes
             for along in vectors.runs(steps, [lanes]):
-                for block in b.range(along.count):
+                for block in b.range(along.trips):
                     top = along.start + block * along.lanes
                     if along.lanes < lanes:
                         for step in b.range(along.lanes):

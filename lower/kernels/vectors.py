@@ -9,10 +9,10 @@ from eggfuse.runtime.dims import Dim
 
 
 class Run(NamedTuple):
-    """`count` vectors of `lanes` elements, from `start`."""
+    """`trips` vectors of `lanes` elements, from `start`."""
 
     start: Dim
-    count: Dim
+    trips: Dim
     lanes: int
 
     def at(self, counter: Dim) -> Dim:
@@ -28,13 +28,13 @@ def runs(extent: Dim, widths: Sequence[int]) -> list[Run]:
         found.append(Run(start, rest // width, width))
         start, rest = extent // width * width, extent % width
     found.append(Run(start, 1, rest) if isinstance(rest, int) else Run(start, rest, 1))
-    return [run for run in found if run.count != 0 and run.lanes]
+    return [run for run in found if run.trips != 0 and run.lanes]
 
 
 def sweep(b: Builder, extent: Dim, widths: Sequence[int], unrolled: bool = False) -> Iterator[Dim]:
     """Loops over `extent`, yielding vectors of positions."""
     for run in runs(extent, widths):
-        for counter in b.range(run.count, unrolled):
+        for counter in b.range(run.trips, unrolled):
             yield run.at(counter)
 
 
