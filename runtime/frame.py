@@ -82,7 +82,7 @@ class Frame:
     def _job(self, launches: list[Launch], first: int, scratch: int, scratch_bytes: int) -> Job:
         program = self._program
         slot_of = {size: place for place, size in enumerate(program.sizes, len(program.buffers))}
-        lists = [(*step.buffers, *map(slot_of.__getitem__, step.sizes)) for step in launches]
+        lists = [(*map(slot_of.__getitem__, step.sizes), *step.buffers) for step in launches]
         arguments = np.fromiter(itertools.chain(*lists), np.int64)
         steps = np.empty((len(launches), len(abi.Step)), np.int64)
         steps[:, abi.Step.FUNCTION] = [self._functions[step.function] for step in launches]
