@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 from eggfuse.arguments import check_examples, signature_of
 from eggfuse.options import Options
 from eggfuse.pipeline import compile_model
+from eggfuse.profiling import Profile, profile
 from eggfuse.progress import Progress
 from eggfuse.report import Report
 from eggfuse.runner import Runner
@@ -62,6 +63,10 @@ class Optimized(nn.Module):
     def explain(self) -> str:
         """The report as text."""
         return str(self.report)
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        """Times each kernel over several calls, or over one if the model writes to anything."""
+        return profile(self._current(args, kwargs), self._options.target, args, kwargs)
 
     def prepare(self) -> None:
         """Prepares the weights again. Needed only after a write through `.data` or NumPy."""

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from eggfuse.arguments import Arguments
+from eggfuse.cache import cached
 from eggfuse.custom_costs import with_custom_costs
 from eggfuse.egraph.boundary import Imported, import_program
 from eggfuse.egraph.capture import capture
@@ -17,6 +18,7 @@ from eggfuse.egraph.quantise import LayerError
 from eggfuse.egraph.tensors import to_array
 from eggfuse.egraph.term import Term
 from eggfuse.extract.choose import extract
+from eggfuse.extract.plan import Plan
 from eggfuse.lower.target import Lowered
 from eggfuse.options import Options
 from eggfuse.precision import lower_precision
@@ -30,6 +32,7 @@ from eggfuse.runtime.types import Array
 @dataclass(frozen=True)
 class Compiled:
     imported: Imported
+    plan: Plan
     lowered: Lowered
     report: Report
 
@@ -50,37 +53,45 @@ def compile_model(
         if options.target.int8:
             with progress.stage("quantise"):
                 imported, quantised = lower_precision(model, imported, options)
-        with progress.stage("saturate"):
-            saturation = saturate(imported.graph, options.selection.rules)
-        if options.tuning_seconds:
-            # A fallback may draw random numbers, which the user's own calls must not miss.
-            with progress.stage("tune"), torch.random.fork_rng([]):
-                values = _example_values(
-                    imported, (args, kwargs) if args or kwargs else program.example_inputs
-                )
-                plan, lowered = options.target.tune(
-                    saturation.alternatives,
-                    options.threads,
-                    values,
-                    options.tuning_seconds,
-                    progress.advance,
-                )
-        else:
-            backend = options.target.backend(imported.graph, options.threads)
-            with progress.stage("extract"):
-                plan = extract(
-                    saturation.alternatives, with_custom_costs(backend, options.selection.rules)
-                )
-            # A rule may have removed one of the model's; one that a rule brought in was asked for.
-            kept = {
-                s.kernel.body.attrs["call"].operator for s in plan.steps if s.kernel.is_fallback
-            }
-            written = fallbacks_in(imported.graph)
-            _announce(tuple(each for each in written if each.operator in kept), options.strict)
-            with progress.stage("lower"):
-                lowered = backend.lower(plan)
-    report = make_report(options, saturation, plan, lowered, progress.seconds)
-    return Compiled(imported, lowered, replace(report, device=lowered.device, quantised=quantised))
+        example = (args, kwargs) if args or kwargs else program.example_inputs
+        plan, lowered, report = cached(
+            imported.graph, options, progress, lambda: _search(imported, example, options, progress)
+        )
+    # A rule may have removed one of the model's; one that a rule brought in was asked for.
+    kept = {s.kernel.body.attrs["call"].operator for s in plan.steps if s.kernel.is_fallback}
+    written = fallbacks_in(imported.graph)
+    _announce(tuple(each for each in written if each.operator in kept), options.strict)
+    report = replace(
+        report, compile_seconds=progress.seconds, device=lowered.device, quantised=quantised
+    )
+    return Compiled(imported, plan, lowered, report)
+
+
+def _search(
+    imported: Imported, example: Any, options: Options, progress: Progress
+) -> tuple[Plan, Lowered, Report]:
+    """The stages that the disk cache can stand in for."""
+    with progress.stage("saturate"):
+        saturation = saturate(imported.graph, options.selection.rules)
+    if options.tuning_seconds:
+        # A fallback may draw random numbers, which the user's own calls must not miss.
+        with progress.stage("tune"), torch.random.fork_rng([]):
+            plan, lowered = options.target.tune(
+                saturation.alternatives,
+                options.threads,
+                _example_values(imported, example),
+                options.tuning_seconds,
+                progress.advance,
+            )
+    else:
+        backend = options.target.backend(imported.graph, options.threads)
+        with progress.stage("extract"):
+            plan = extract(
+                saturation.alternatives, with_custom_costs(backend, options.selection.rules)
+            )
+        with progress.stage("lower"):
+            lowered = backend.lower(plan)
+    return plan, lowered, make_report(options, saturation, plan, lowered, progress.seconds)
 
 
 def _example_values(imported: Imported, example: Any) -> dict[Term, Array]:

@@ -1,5 +1,6 @@
 """The small CPU beside an accelerator, which runs whatever the device cannot."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from eggfuse.egraph.operators import contractions, elementwise, indexing
@@ -11,15 +12,15 @@ _SLOW = {"div", "quotient", "fmod", "sqrt", "pow", "exp", "expm1", "log", "log1p
 _SLOW |= {"sin", "cos", "atan2"}
 
 
-def multiply_adds(term: Term) -> int:
-    """Of the term's own operator."""
+def multiply_adds(term: Term, sizes: Mapping[dims.Symbol, int] | None = None) -> int:
+    """Of the term's own operator, at these sizes or else at the example's."""
     if term.op is contractions.attention:
-        return sum(map(multiply_adds, _outermost(term.defined(), term.operands)))
+        return sum(multiply_adds(each, sizes) for each in _outermost(term.defined(), term.operands))
     if term.op is contractions.conv:
-        return _elements(term) * dims.example(dims.product(term.operands[1].shape[1:]))
-    if term.op is contractions.matmul:
-        return _elements(term) * dims.example(term.operands[0].shape[-1])
-    return 0
+        depth = dims.product(term.operands[1].shape[1:])
+    else:
+        depth = term.operands[0].shape[-1] if term.op is contractions.matmul else 0
+    return dims.example(dims.substitute(term.type.elements * depth, sizes or {}))
 
 
 def _outermost(term: Term, leaves: tuple[Term, ...]) -> list[Term]:
