@@ -6,7 +6,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: setup lint format test demo bench clean
+.PHONY: fuzz mutants catalogue setup lint format test demo bench clean
 
 setup: $(VENV)/.dev
 
@@ -28,6 +28,15 @@ demo: setup
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.run $(ARGS)
+
+fuzz: setup
+	$(BIN)/python -m benchmarks.fuzz $(ARGS)
+
+mutants: setup
+	$(BIN)/python -m benchmarks.mutants $(ARGS)
+
+catalogue: setup
+	$(BIN)/python -m tools.catalogue
 
 clean:
 	rm -rf build dist .hypothesis .mypy_cache .pytest_cache .ruff_cache

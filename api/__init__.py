@@ -16,26 +16,30 @@ from eggfuse.runtime.errors import (
 )
 
 if TYPE_CHECKING:
-    from eggfuse import targets
+    from eggfuse import targets, testing
     from eggfuse.compiler import optimize
+    from eggfuse.diagnosis import why_not
     from eggfuse.egraph import ops
     from eggfuse.fitting import calibrate
     from eggfuse.module import Optimized
     from eggfuse.report import Report
-    from eggfuse.rules.rewrite import rule
+    from eggfuse.rules.rewrite import Family, rule
 
 _DEFINED_IN = {
+    "Family": "rules.rewrite",
     "Optimized": "module",
     "Report": "report",
     "calibrate": "fitting",
     "optimize": "compiler",
     "rule": "rules.rewrite",
+    "why_not": "diagnosis",
 }
-_MODULES = {"ops": "egraph.ops", "targets": "targets"}
+_MODULES = {"ops": "egraph.ops", "targets": "targets", "testing": "testing"}
 
 __all__ = [
     "CaptureError",
     "Error",
+    "Family",
     "InputError",
     "Optimized",
     "OptionError",
@@ -47,6 +51,8 @@ __all__ = [
     "optimize",
     "rule",
     "targets",
+    "testing",
+    "why_not",
 ]
 
 
