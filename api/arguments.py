@@ -1,6 +1,8 @@
 """Checks a call's arguments against those that were compiled, so none reaches native code wrong."""
 
 import inspect
+import itertools
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,22 +14,26 @@ from eggfuse.egraph.boundary import Fixed, Imported
 from eggfuse.egraph.tensors import TORCH_DTYPES
 from eggfuse.egraph.term import Term
 from eggfuse.runtime import dims
-from eggfuse.runtime.dims import Symbol
+from eggfuse.runtime.dims import Shape, Symbol
 from eggfuse.runtime.errors import InputError
 
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+_MOST_SHAPES_REMEMBERED = 4096
+
+Shapes = tuple[tuple[int, ...], ...]
+
+
+class Uncovered(InputError):
+    """The sizes are in range, but the model does something else at them than what was captured."""
 
 
 def signature_of(model: Any) -> inspect.Signature | None:
     if isinstance(model, ExportedProgram):
         call = model.module_call_graph[0].signature
         names = call.forward_arg_names if call else None
-        return (
-            (names
-            and inspect.Signature([inspect.Parameter(name, _POSITIONAL[1]) for name in names]))
-            or None
-        )
+        parameters = [inspect.Parameter(name, _POSITIONAL[1]) for name in names or ()]
+        return inspect.Signature(parameters) if parameters else None
     try:
         return inspect.signature(model.forward if isinstance(model, torch.nn.Module) else model)
     except (TypeError, ValueError):  # built-in functions may have none
@@ -69,8 +75,18 @@ class Arguments:
         terms = [each for each in self._expected if isinstance(each, Term)]
         # The common call, flat tensors by position, is checked without any tree walk.
         self._flat: list[tuple[torch.dtype, tuple[Any, ...]]] | None = None
-        if self._names == self._tops and not kwargs and len(terms) == len(args):
+        is_flat = self._names == self._tops and not kwargs and len(terms) == len(args)
+        if is_flat and not imported.strides:
             self._flat = [(TORCH_DTYPES[term.dtype], term.shape) for term in terms]
+        self._imported = imported
+        self._structures = [spec for half in self._structure.children() for spec in half.children()]
+        # An integer that may vary is checked as the shape of a vector would be.
+        self._shaped = [
+            (name, each.shape if isinstance(each, Term) else (each,))
+            for name, each in zip(self._names, self._expected, strict=True)
+            if not isinstance(each, Fixed)
+        ]
+        self._checked: dict[Shapes, dict[Symbol, int]] = {}
 
     def tensors(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], sizes: dict[Symbol, int]
@@ -91,17 +107,69 @@ class Arguments:
                     break
             else:
                 return list(args)
-        found = []
-        for name, value, expected in zip(
-            self._names, self._leaves(args, kwargs), self._expected, strict=True
-        ):
+        found, shapes = [], []
+        leaves = list(zip(self._names, self._leaves(args, kwargs), self._expected, strict=True))
+        for name, value, expected in leaves:
             if isinstance(expected, Fixed):
                 _check_fixed(name, value, expected.value)
-            else:
+            elif isinstance(expected, Term):
                 _check_tensor(name, value, expected)
-                found.append((name, value, expected))
-        _bind_sizes(found, sizes)
-        return [value for _, value, _ in found]
+                found.append(value)
+                shapes.append(value.shape)
+            elif type(value) is int:
+                shapes.append((value,))
+            else:
+                raise InputError(f"Argument {name} must be an int, not {type(value).__name__}")
+        sizes.update(self._sizes(tuple(shapes)))
+        for name, value, expected in leaves if self._imported.strides else ():
+            if isinstance(expected, Term):
+                _check_strides(name, value, self._imported.strides[expected], sizes)
+        return found
+
+    def _sizes(self, shapes: Shapes) -> dict[Symbol, int]:
+        if (sizes := self._checked.get(shapes)) is None:
+            sizes = _solve([shape for _, shape in self._shaped], shapes)
+            self._check_shapes(shapes, sizes)
+            self._check_coverage(sizes)
+            if len(self._checked) >= _MOST_SHAPES_REMEMBERED:
+                self._checked.clear()
+            self._checked[shapes] = sizes
+        return sizes
+
+    def _check_shapes(self, shapes: Shapes, sizes: dict[Symbol, int]) -> None:
+        for (name, expected), shape in zip(self._shaped, shapes, strict=True):
+            wanted = tuple(dims.substitute(dim, sizes) for dim in expected)
+            if tuple(shape) != wanted:
+                raise InputError(
+                    f"Argument {name} has the wrong shape: expected {wanted}, got {tuple(shape)}"
+                )
+            for axis, dim in enumerate(expected):
+                for size in dims.symbols(dim):
+                    low, high = self._imported.ranges.get(size.name, (size.low, size.high))
+                    if not low <= sizes[size] <= high:
+                        first = dims.evaluate(dim, {**sizes, size: int(low)})
+                        last = (
+                            ""
+                            if math.isinf(high)
+                            else dims.evaluate(dim, {**sizes, size: int(high)})
+                        )
+                        span = f"from {first} to {last}" if last else f"at least {first}"
+                        raise InputError(
+                            f"Argument {name} has shape {tuple(shape)}, which is out of range:"
+                            f" dimension {axis} must be {span}"
+                        )
+
+    def _check_coverage(self, sizes: dict[Symbol, int]) -> None:
+        broken = itertools.chain(
+            (f"{size.name} != {n}" for size, n in sizes.items() if not size.low <= n <= size.high),
+            (each.text for each in self._imported.assumptions if not each.holds(sizes)),
+        )
+        if assumption := next(broken, None):
+            shapes = ", ".join(f"{name}: [{', '.join(map(str, s))}]" for name, s in self._shaped)
+            values = ", ".join(f"{size.name} = {n}" for size, n in sizes.items())
+            raise Uncovered(
+                f"The graph of ({shapes}) assumes that {assumption}, but this call has {values}"
+            )
 
     def name_of(self, tensor: int) -> str:
         names = [
@@ -146,10 +214,9 @@ class Arguments:
 
     def _leaves(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         args, kwargs = self.as_compiled(args, kwargs)
-        structures = [spec for half in self._structure.children() for spec in half.children()]
         leaves = []
         for name, value, structure in zip(
-            self._tops, (*args, *kwargs.values()), structures, strict=True
+            self._tops, (*args, *kwargs.values()), self._structures, strict=True
         ):
             try:
                 leaves += structure.flatten_up_to(value)
@@ -169,7 +236,8 @@ def _check_fixed(name: str, value: Any, expected: Any) -> None:
     if not _same(value, expected):
         got = "a tensor" if isinstance(value, torch.Tensor) else repr(value)
         raise InputError(
-            f"Argument {name} was compiled in as {expected!r}, but got {got}. Optimize again for the new value."
+            f"Argument {name} was compiled in as {expected!r}, but got {got}."
+            " Optimize again for the new value."
         )
 
 
@@ -192,22 +260,28 @@ def _check_tensor(name: str, value: Any, expected: Term) -> None:
         )
 
 
-def _bind_sizes(found: list[tuple[str, torch.Tensor, Term]], sizes: dict[Symbol, int]) -> None:
-    for name, value, expected in found:
-        for dim, extent in zip(expected.shape, value.shape, strict=False):
-            if len(unknown := dims.symbols(dim) - sizes.keys()) == 1:
-                (size,) = unknown
-                step = dims.coefficient(known := dims.substitute(dim, sizes), size)
-                if isinstance(step, int) and step:
-                    sizes[size] = (extent - dims.evaluate(known, {size: 0})) // step
-                    if not size.low <= sizes[size] <= size.high:
-                        low, high = dims.interval(known)
-                        raise InputError(
-                            f"Argument {name} has shape {tuple(value.shape)}, but the size {extent} must lie in {low}..{high}"
-                        )
-    for name, value, expected in found:
-        shape = tuple(dims.substitute(dim, sizes) for dim in expected.shape)
-        if tuple(value.shape) != shape:
-            raise InputError(
-                f"Argument {name} has the wrong shape: expected {shape}, got {tuple(value.shape)}"
-            )
+def _check_strides(name: str, x: torch.Tensor, strides: Shape, sizes: dict[Symbol, int]) -> None:
+    wanted = tuple(dims.evaluate(stride, sizes) for stride in strides)
+    axes = zip(x.shape, x.stride(), wanted, strict=True)
+    if x.storage_offset() or any(extent > 1 and got != want for extent, got, want in axes):
+        raise InputError(
+            f"The model reads memory through strides, so argument {name} must have strides"
+            f" {wanted} and offset 0, not {x.stride()} and {x.storage_offset()}"
+        )
+
+
+def _solve(expected: list[Shape], shapes: Shapes) -> dict[Symbol, int]:
+    """Finds each symbol from the first extent that is linear in it, plain symbols first."""
+    pairs = [
+        pair for ours in zip(expected, shapes, strict=True) for pair in zip(*ours, strict=False)
+    ]
+    sizes: dict[Symbol, int] = {}
+    for dim, extent in sorted(
+        pairs, key=lambda pair: (len(dims.symbols(pair[0])), not dims.as_symbol(pair[0]))
+    ):
+        rest = dims.substitute(dim, sizes)
+        if len(unknown := dims.symbols(rest)) == 1:
+            (size,) = unknown
+            if isinstance(step := dims.coefficient(rest, size), int) and step:
+                sizes[size] = (extent - dims.evaluate(rest, {size: 0})) // step
+    return sizes

@@ -1,25 +1,28 @@
 """Imports an exported program: its Graph, and how the model's arguments and results map onto it."""
 
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 from torch.export import ExportedProgram
-from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, SymIntArgument
 from torch.utils import _pytree as pytree
 
-from eggfuse.egraph import ops, tensors
-from eggfuse.egraph.capture import storages, without_visible_writes, written_by
+from eggfuse.egraph import assumptions, limits, ops, sizes, tensors
+from eggfuse.egraph.assumptions import Assumption
+from eggfuse.egraph.aten import Complex
+from eggfuse.egraph.capture import without_visible_writes
 from eggfuse.egraph.graph import Graph, Update
 from eggfuse.egraph.importer import Importer
 from eggfuse.egraph.operators import sources
 from eggfuse.egraph.term import Term
+from eggfuse.egraph.writes import sees_strides, storages, written_by
 from eggfuse.runtime import dims
 from eggfuse.runtime.errors import UnsupportedError
-from eggfuse.runtime.types import DType
+from eggfuse.runtime.types import DType, TensorType
 
 _WRITES = (
     OutputKind.BUFFER_MUTATION,
@@ -48,13 +51,19 @@ class Imported:
     graph: Graph
     weights: dict[Term, torch.Tensor]
     state: tuple[torch.Tensor, ...]  # buffers that the model writes
-    arguments: tuple[Term | Fixed, ...]
+    arguments: tuple[Term | dims.Expr | Fixed, ...]
     argument_structure: pytree.TreeSpec
     results: tuple[Result | Fixed, ...]
     result_structure: pytree.TreeSpec
+    ranges: Mapping[str, tuple[int, float]] = field(default_factory=dict)  # of sizes, as asked for
+    assumptions: tuple[Assumption, ...] = ()
+    strides: Mapping[Term, dims.Shape] = field(default_factory=dict)  # if the model can see them
 
 
 def import_program(program: ExportedProgram) -> Imported:
+    limits.check_graph(program.graph_module)
+    assumed, ranges = assumptions.of_program(program), _ranges(program)
+    strided = any(map(sees_strides, program.graph.nodes))
     program = without_visible_writes(program)
     signature = program.graph_signature
     written = {spec.target for spec in signature.output_specs if spec.kind in _WRITES}
@@ -62,7 +71,7 @@ def import_program(program: ExportedProgram) -> Imported:
     placeholders = program.graph.find_nodes(op="placeholder")
     given: dict[fx.Node, Any] = {}
     named: dict[str | None, fx.Node] = {}
-    arguments: list[Term | Fixed] = []
+    arguments: list[Term | dims.Expr | Fixed] = []
     weights: dict[Term, torch.Tensor] = {}
     state: dict[Term, torch.Tensor] = {}
     for node, spec in zip(placeholders, signature.input_specs, strict=True):
@@ -71,13 +80,20 @@ def import_program(program: ExportedProgram) -> Imported:
         if isinstance(spec.arg, ConstantArgument):
             given[node] = spec.arg.value
             arguments.append(Fixed(spec.arg.value))
+        elif isinstance(spec.arg, SymIntArgument):
+            given[node] = size = sizes.dim_of(node.meta["val"])
+            arguments.append(Fixed(size) if isinstance(size, int) else size)
         elif spec.kind is InputKind.USER_INPUT:
-            given[node] = _source(node, name, per_call=True)
+            given[node] = _source(node.meta.get("val"), name, per_call=True)
             arguments.append(given[node])
         elif spec.kind is InputKind.TOKEN:
             raise UnsupportedError("The model calls an operator with ordered side effects")
+        elif tensors.is_complex(owned[name]) and name not in written:
+            pairs = torch.view_as_real(owned[name].detach().resolve_conj())
+            weights[term := _source(pairs, name, per_call=False)] = pairs
+            given[node] = Complex.of_pairs(term)
         else:
-            given[node] = _source(node, name, per_call=name in written)
+            given[node] = _source(node.meta.get("val"), name, per_call=name in written)
             (state if name in written else weights)[given[node]] = owned[name]
 
     importer = Importer()
@@ -108,6 +124,9 @@ def import_program(program: ExportedProgram) -> Imported:
     graph = Graph(
         inputs, outputs, tuple(dict.fromkeys(importer.effects)), tuple(updates), importer.origins
     )
+    assumed += [*assumptions.of_program(program), *importer.assumptions]
+    if ranges:
+        assumed += assumptions.of_terms(graph.roots)
     call = program.call_spec
     return Imported(
         graph,
@@ -117,11 +136,25 @@ def import_program(program: ExportedProgram) -> Imported:
         call.in_spec,
         results,
         call.out_spec,
+        ranges,
+        tuple({each.text: each for each in assumed}.values()),
+        {
+            given[node]: tuple(map(sizes.dim_of, node.meta["val"].stride()))
+            for node in callers
+            if strided and node.op == "placeholder"
+        },
     )
 
 
-def _source(node: fx.Node, name: str, per_call: bool) -> Term:
-    value = node.meta.get("val")
+def _ranges(program: ExportedProgram) -> dict[str, tuple[int, float]]:
+    return {
+        size.name: (int(max(bounds.lower, 0)), float(bounds.upper))
+        for size, bounds in program.range_constraints.items()
+        if size.is_Symbol
+    }
+
+
+def _source(value: Any, name: str, per_call: bool) -> Term:
     dtype, shape = tensors.type_of(value)
     if dtype is DType.object:
         what = (
@@ -132,6 +165,7 @@ def _source(node: fx.Node, name: str, per_call: bool) -> Term:
         raise UnsupportedError(
             f"{name} is {what}; only dense CPU tensors of real or bool types can be compiled"
         )
+    limits.check_tensor(TensorType(dtype, shape))
     return (sources.input_ if per_call else sources.weight)(name=name, dtype=dtype, shape=shape)
 
 
@@ -145,7 +179,7 @@ def _results(
     results: list[Result | Fixed] = []
     for node in returned:
         value = values[node] if isinstance(node, fx.Node) else node
-        if not isinstance(value, Term | dims.Expr):
+        if not isinstance(value, Term | Complex | dims.Expr):
             results.append(Fixed(value))
             continue
         *views, base = chains[node]
@@ -155,11 +189,19 @@ def _results(
         if base in callers:
             results.append(Result(callers[base], replay))
             continue
-        if isinstance(value, dims.Expr):
-            values[base], replay = ops.to(value, DType.int64), (int,)
-        outputs.setdefault(base, values[base])
-        results.append(Result(first + list(outputs).index(base), replay))
+        term, restore = _as_stored(base, values[base])
+        outputs.setdefault(base, term)
+        results.append(Result(first + list(outputs).index(base), restore + replay))
     return tuple(outputs.values()), tuple(results)
+
+
+def _as_stored(node: fx.Node, value: Any) -> tuple[Term, tuple[Callable[[Any], Any], ...]]:
+    """A program's outputs are real tensors. Gives one, and the way back from it to the value."""
+    if isinstance(value, Complex):
+        return value.pairs(), (tensors.complex_of,)
+    is_scalar = isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool)
+    term = value if isinstance(value, Term) else ops.to(value, DType.int64)
+    return term, (torch.Tensor.item,) if is_scalar and term.dtype is not DType.object else ()
 
 
 def _views_under(node: fx.Node, callers: dict[fx.Node, int]) -> list[fx.Node]:
@@ -170,6 +212,8 @@ def _views_under(node: fx.Node, callers: dict[fx.Node, int]) -> list[fx.Node]:
         if chain[-1].args[0] is not node or not storages(chain[-1]) & storages(node):
             break
         chain.append(node)
+    if chain[-1] not in callers:  # our own tensors are contiguous, whatever eager's are
+        chain = chain[: next((at + 1 for at, x in enumerate(chain) if sees_strides(x)), None)]
     while not isinstance(chain[-1].meta.get("val"), torch.Tensor) and len(chain) > 1:
         chain.pop()
     return chain

@@ -1,8 +1,9 @@
 """Turns a model into an exported FX graph that the importer can read as pure."""
 
 import contextlib
-import inspect
+import dataclasses
 import io
+import itertools
 import logging
 import re
 import sysconfig
@@ -16,15 +17,17 @@ from unittest import mock
 import torch
 from torch import fx, nn
 from torch.export import ExportedProgram
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 
+from eggfuse.egraph import assumptions, dynamic
 from eggfuse.egraph.graph import Origin
-from eggfuse.runtime.errors import CaptureError
+from eggfuse.egraph.writes import gathers_statistics, has_visible_write
+from eggfuse.runtime.errors import CaptureError, OptionError
 
 _TORCH = f"{Path(torch.__file__).parent}/"
 _STANDARD = Path(sysconfig.get_path("stdlib"))
-_NOT_THE_MODEL = (_TORCH, __file__, "<eval_with_key", "<frozen")
+_NOT_THE_MODEL = (_TORCH, f"{Path(__file__).parent}/", "<eval_with_key", "<frozen")
+_ASSIGNED = re.compile(r"The tensor attributes? (.+) (?:was|were) assigned during export")
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
 
 
@@ -41,47 +44,110 @@ def capture(
     model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], dynamic_shapes: Any = None
 ) -> ExportedProgram:
     if isinstance(model, ExportedProgram):
-        return model
-    if not isinstance(model, nn.Module):
         if dynamic_shapes is not None:
-            dynamic_shapes = _by_tensor(model, args, kwargs, dynamic_shapes)
-        model = _Function(model)
+            raise OptionError("An ExportedProgram has its shapes: give dynamic_shapes to export")
+        return model
+    module = model if isinstance(model, nn.Module) else _Function(model)
+    hook = module.register_forward_hook(lambda _, __, result: _register_dataclasses(result))
     try:
-        with torch.no_grad(), _quiet(), _exact_lines():
-            # Export would take two examples that are one tensor to be so in every call.
-            args, kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, (args, dict(kwargs)))
-            return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
+        _register_dataclasses((args, dict(kwargs)))
+        shapes = None
+        if dynamic_shapes is not None:
+            shapes = dynamic.by_name(model, args, kwargs, dynamic_shapes)
+        # Export would take two examples that are one tensor to be so in every call.
+        args, kwargs = pytree.tree_map_only(torch.Tensor, _copy, (args, dict(kwargs)))
+        with (
+            torch.no_grad(),
+            torch.autocast("cpu", enabled=False),
+            _exact_lines(),
+            quietly() as said,
+        ):
+            if shapes:
+                program = _with_symbols(model, module, args, kwargs, shapes)
+            else:
+                program = torch.export.export(module, args, dict(kwargs))
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
         raise CaptureError(
-            f"Cannot capture the model{_failing_line(error)}: {type(error).__name__}: {reason}"
+            f"Cannot capture the model{_failing_line(error)}: {_summary(error)}"
         ) from error
+    finally:
+        hook.remove()
+    _refuse_hidden_state(program, said)
+    return program
 
 
-def _by_tensor(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], shapes: Any) -> Any:
-    """Restates a function's dynamic shapes for the `*args, **kwargs` of its wrapper."""
-    if isinstance(shapes, dict):
-        names = list(inspect.signature(function).parameters)[: len(args)]
-        shapes = [shapes.get(name) for name in (*names, *kwargs)]
-    parts = {
-        "args": tuple(shapes[: len(args)]),
-        "kwargs": dict(zip(kwargs, shapes[len(args) :], strict=True)),
-    }
-    return {name: part for name, part in parts.items() if part}
+def _copy(x: torch.Tensor) -> torch.Tensor:
+    return x.detach().clone()
+
+
+def _register_dataclasses(tree: Any) -> None:
+    """Export takes apart only the containers that it has been told of."""
+    for leaf in pytree.tree_leaves(tree):
+        if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+            if type(leaf) not in pytree.SUPPORTED_NODES:
+                torch.export.register_dataclass(type(leaf))
+            _register_dataclasses(leaf)
+
+
+def _refuse_hidden_state(program: ExportedProgram, said: list[warnings.WarningMessage]) -> None:
+    """Export drops an assignment to a plain attribute, and compiles its old value in."""
+    for match in filter(None, (_ASSIGNED.match(str(each.message)) for each in said)):
+        for name in match[1].split(", "):
+            if name.removeprefix("self.") in program.constants:
+                raise CaptureError(
+                    f"The model reads {name} and assigns to it, which capture cannot follow."
+                    " Make it a buffer, with register_buffer."
+                )
+
+
+def _with_symbols(
+    model: Any, module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], shapes: Any
+) -> ExportedProgram:
+    marked = dynamic.marked_axes(model, args, kwargs, shapes)
+    leaves, structure = pytree.tree_flatten((args, kwargs))
+    axes = [marked.get(id(leaf), {}) for leaf in leaves]
+    args, kwargs = pytree.tree_unflatten(list(map(dynamic.grown, leaves, axes)), structure)
+    if module is not model:
+        shapes = dynamic.for_wrapper(model, args, kwargs, shapes)
+    with assumptions.comparisons_noted() as outcomes:
+        program = torch.export.export(
+            module,
+            args,
+            dict(kwargs),
+            dynamic_shapes=shapes,
+            prefer_deferred_runtime_asserts_over_guards=True,
+        )
+    program.graph_module.meta[assumptions.COMPARISONS] = outcomes
+    dynamic.restore_hinted_ranges(program, axes)
+    return program
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """Export prints partial graphs and warns about its own internals."""
-    logger = logging.getLogger("torch")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
+def quietly() -> Iterator[list[warnings.WarningMessage]]:
+    """Tracing prints partial graphs, logs the errors that it raises, and warns about itself."""
+    loggers = [logging.getLogger(name) for name in ("torch", "torch._subclasses.fake_tensor")]
+    levels = [logger.level for logger in loggers]
     try:
-        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
-            warnings.filterwarnings("ignore", module=r"torch\.|copyreg")
-            yield
+        for logger in loggers:
+            logger.setLevel(logging.CRITICAL)
+        with (
+            warnings.catch_warnings(record=True) as said,
+            contextlib.redirect_stderr(io.StringIO()),
+        ):
+            warnings.simplefilter("always")
+            yield said
     finally:
-        logger.setLevel(level)
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
+
+
+def _summary(error: Exception) -> str:
+    """The first line, and the list that follows it when sizes break their constraints."""
+    first, *rest = str(error).strip().split("\n")
+    listed = itertools.takewhile(lambda line: line.startswith("  - "), rest)
+    if re.match(r"Found .*Cache'> in output", first):
+        return "it returns a key-value cache. Pass use_cache=False, or see eggfuse.TextGenerator."
+    return " ".join([f"{type(error).__name__}: {first}", *(line[4:] for line in listed)])
 
 
 def _exact_lines() -> contextlib.AbstractContextManager[Any]:
@@ -121,63 +187,24 @@ def origin_of(node: fx.Node) -> Origin:
     )
 
 
-def storages(node: fx.Node) -> set[StorageWeakRef]:
-    """The memory that a node's results live in. Views share their base's."""
-    return {
-        StorageWeakRef(value.untyped_storage())
-        for value in pytree.tree_leaves(node.meta.get("val"))
-        if isinstance(value, torch.Tensor) and value.layout is torch.strided
-    }
-
-
-def written_by(node: fx.Node) -> list[Any]:
-    """The arguments that a node writes to."""
-    schema = getattr(node.target, "_schema", None)
-    if schema is None or not schema.is_mutable:
-        return []
-    given = {
-        **dict(zip((each.name for each in schema.arguments), node.args, strict=False)),
-        **node.kwargs,
-    }
-    return [
-        given.get(each.name)
-        for each in schema.arguments
-        if each.alias_info and each.alias_info.is_write
-    ]
+def refuse_in_a_layer(node: fx.Node, complaint: str) -> None:
+    """One of PyTorch's layers in training mode is an oversight. A function may be meant."""
+    layers = [str(kind) for _, kind in (node.meta.get("nn_module_stack") or {}).values()]
+    if layers and layers[-1].startswith("torch.nn.modules."):
+        raise CaptureError(f"{origin_of(node)}: {complaint}.")
 
 
 def without_visible_writes(program: ExportedProgram) -> ExportedProgram:
     """Functionalises the graph, which takes seconds, only if some write could be observed."""
-    if not _has_visible_write(program.graph_module):
+    if not has_visible_write(program.graph_module):
         return program
-    with torch.no_grad(), _quiet():
-        return program.run_decompositions({})
-
-
-def _has_visible_write(module: fx.GraphModule) -> bool:
-    """Whether a write reaches anything but the readers of its own result."""
-    for inner in module.modules():
-        if inner is not module and isinstance(inner, fx.GraphModule) and _has_visible_write(inner):
-            return True
-    position = {node: place for place, node in enumerate(module.graph.nodes)}
-    needed_until: dict[StorageWeakRef, float] = {}
-    for node, place in position.items():
-        written = written_by(node)
-        if written and not _changes_nothing(node):
-            if written != [node.args[0] if node.args else None] or not isinstance(
-                written[0], fx.Node
-            ):
-                return True
-            if any(needed_until.get(storage, 0) > place for storage in storages(written[0])):
-                return True
-        last = max((position[user] for user in node.users), default=place)
-        for storage in storages(node):
-            until = float("inf") if node.op == "placeholder" else last
-            needed_until[storage] = max(needed_until.get(storage, 0), until)
-    return False
-
-
-def _changes_nothing(node: fx.Node) -> bool:
-    aten = torch.ops.aten
-    idle_dropout = node.target is aten.dropout_.default and not node.args[2]
-    return idle_dropout or node.target is aten.detach_.default
+    hiding = set()  # operators whose writes show only once they are taken apart
+    for node in filter(gathers_statistics, program.graph.nodes):
+        refuse_in_a_layer(node, "A norm is in training mode. Call model.eval() first")
+        hiding.add(node.target)
+    try:
+        with torch.no_grad(), quietly():
+            usual = torch.export.default_decompositions() if hiding else {}
+            return program.run_decompositions({op: usual[op] for op in hiding if op in usual})
+    except Exception as error:
+        raise CaptureError(f"Cannot follow the model's writes: {_summary(error)}") from error

@@ -1,23 +1,23 @@
 """Translates the nodes of an FX graph into terms."""
 
-import inspect
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
-from eggfuse.egraph import aten, tensors
-from eggfuse.egraph.capture import origin_of, written_by
-from eggfuse.egraph.decompose import argument_nodes, decompose
+from eggfuse.egraph import assumptions, aten, limits, ops, sizes, strides, tensors
+from eggfuse.egraph.capture import origin_of, refuse_in_a_layer
+from eggfuse.egraph.decompose import Decomposer, argument_nodes
 from eggfuse.egraph.fallback import Results, fall_back, is_impure
 from eggfuse.egraph.graph import Check, Origin
 from eggfuse.egraph.operators import sources
 from eggfuse.egraph.term import Term, flat, in_order
+from eggfuse.egraph.writes import named_arguments, sees_strides, written_by
 from eggfuse.runtime import dims
-from eggfuse.runtime.errors import CaptureError, IllTyped
+from eggfuse.runtime.errors import UnsupportedError
 from eggfuse.runtime.program import Failure
 from eggfuse.runtime.types import DType, TensorType
 
@@ -25,6 +25,20 @@ Values = dict[fx.Node, Any]
 
 _PLACEMENT = ("device", "layout", "memory_format", "pin_memory")
 _DEEPEST_DECOMPOSITION = 12
+_PLUMBING = (torch.ops.aten.sym_size.int, torch.ops.aten._assert_scalar.default)
+_HIGHER = torch.ops.higher_order
+
+
+class _Nested(NotImplementedError):
+    """An operator inside a decomposition or a branch could not be translated."""
+
+
+class _Scope(NamedTuple):
+    may_fall_back: bool = True
+    decompositions: int = 0  # how many enclose it
+
+
+_MODEL = _Scope()
 
 
 class Importer:
@@ -32,11 +46,15 @@ class Importer:
 
     def __init__(self) -> None:
         self.effects: list[Check | Term] = []
+        self.assumptions: list[assumptions.Assumption] = []
         self.origins: dict[Term, Origin] = {}
         self.constants: dict[Term, torch.Tensor] = {}
+        self._decomposer = Decomposer()
 
-    def read(self, module: fx.GraphModule, arguments: Sequence[Any], depth: int = 0) -> Values:
-        """Every node's value. Inside a decomposition (`depth` > 0) nothing may fall back."""
+    def read(
+        self, module: fx.GraphModule, arguments: Sequence[Any], scope: _Scope = _MODEL
+    ) -> Values:
+        """Every node's value."""
         given = iter(arguments)
         values: Values = {}
         for node in module.graph.nodes:
@@ -46,33 +64,40 @@ class Importer:
                 values[node] = self._attribute(operator.attrgetter(str(node.target))(module))
             elif node.op == "output":
                 values[node] = _arguments(node, values)[0][0]
-            elif depth:
-                values[node] = self._call(node, values, depth)
-            else:
+            elif wrapped := _wrapped(node, values):
+                values[node] = self._inline(*wrapped, scope)
+            elif scope.may_fall_back:
                 values[node] = self._call_or_fall_back(node, values)
+            else:
+                try:
+                    values[node] = self._call(node, values, scope)
+                except NotImplementedError as error:
+                    if isinstance(error, _Nested | aten.InTraining):
+                        raise
+                    raise _Nested(f"it needs {origin_of(node).operator}, and {error}") from error
         return values
 
     def _attribute(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
         dtype, shape = tensors.type_of(value)
+        if dtype is DType.object or isinstance(value, torch._subclasses.FakeTensor):
+            raise NotImplementedError("a constant has no values that can be read")
         term = sources.weight(name=f"constant {len(self.constants)}", dtype=dtype, shape=shape)
         self.constants[term] = value
         return term
 
     def _call_or_fall_back(self, node: fx.Node, values: Values) -> Any:
-        origin, effects = origin_of(node), len(self.effects)
+        origin, effects, assumed = origin_of(node), len(self.effects), len(self.assumptions)
         try:
-            result = self._call(node, values, 0)
-        except CaptureError as error:
-            raise CaptureError(f"{origin}: {error}") from None
-        except NotImplementedError as error:
-            del self.effects[effects:]
-            is_operator = isinstance(node.target, torch._ops.OperatorBase)
-            result = fall_back(node, *_arguments(node, values), str(error) if is_operator else "")
-            if is_impure(node):
-                self.effects.append(result.whole if isinstance(result, Results) else result)
-        made = [term for term in flat([result]) if isinstance(term, Term)]
+            try:
+                result = self._call(node, values, _MODEL)
+            except NotImplementedError as error:
+                del self.effects[effects:], self.assumptions[assumed:]
+                result = self._fall_back(node, values, error)
+        except UnsupportedError as error:
+            raise UnsupportedError(f"Cannot compile {origin}: {error}") from None
+        made = [term for term in _leaves(result) if isinstance(term, Term)]
         for place, effect in enumerate(self.effects[effects:], effects):
             if isinstance(effect, Check):
                 error_type, message = effect.failure.error, f"{effect.failure.message} ({origin})"
@@ -82,60 +107,134 @@ class Importer:
             self.origins.setdefault(term, origin)
         return result
 
-    def _call(self, node: fx.Node, values: Values, depth: int) -> Any:
+    def _fall_back(self, node: fx.Node, values: Values, error: NotImplementedError) -> Any:
+        if isinstance(error, aten.InTraining):
+            refuse_in_a_layer(node, str(error))
+        is_operator = (
+            isinstance(node.target, torch._ops.OperatorBase) and node.target not in _PLUMBING
+        )
+        result = fall_back(node, values, str(error) if is_operator else "")
+        if is_impure(node):
+            self.effects.append(result.whole if isinstance(result, Results) else result)
+        return result
+
+    def _call(self, node: fx.Node, values: Values, scope: _Scope) -> Any:
         args, kwargs = _arguments(node, values)
         value = node.meta.get("val")
         if node.target is operator.getitem and isinstance(args[0], list | tuple):
             return args[0][args[1]]
-        if isinstance(value, int | torch.SymInt) and not isinstance(value, bool):
-            return tensors.dim_of(value)
-        if node.target is torch.ops.higher_order.wrap_with_set_grad_enabled:
-            return self._inline(args[1], args[2:], depth)
-        if node.target is torch.ops.higher_order.wrap_with_autocast and not args[2]:
-            return self._inline(args[4], args[5:], depth)
-        if not isinstance(node.target, torch._ops.OpOverload):
-            raise NotImplementedError("it has no translation")
-        expected = [tensors.type_of(each) for each in pytree.tree_leaves(value) if each is not None]
+        if isinstance(value, torch.SymInt):
+            return sizes.dim_of(value)
+        if isinstance(value, torch.SymFloat | torch.SymBool):
+            return sizes.scalar_of(value)
+        if isinstance(value, int | float):
+            return value
+        if node.target is torch.ops.aten._assert_scalar.default:
+            return self._assume(node)
         operands = [x.type for x in flat([*args, *kwargs.values()]) if isinstance(x, Term)]
+        expected = [tensors.part_type_of(x) for x in pytree.tree_leaves(value) if x is not None]
         if tensors.OBJECT in (*operands, *expected):
             raise NotImplementedError("a size depends on data, or a type is not supported")
+        for each in expected:
+            limits.check_tensor(each)
+        if node.target is _HIGHER.cond:
+            return self._verified(self._choose(*args, scope=scope), value)
+        if not isinstance(node.target, torch._ops.OpOverload):
+            raise NotImplementedError("it has no translation")
+        if expected and all(0 in each.shape for each in expected):
+            return pytree.tree_map_only(torch.Tensor, _empty, value)
         target = _out_of_place(node.target) if written_by(node) else node.target
         try:
-            result = self._translate(target, args, kwargs, expected)
+            result = self._translate(node, target, values, expected)
+        except aten.InTraining:
+            raise
         except NotImplementedError:
-            found = decompose(node, target) if depth < _DEEPEST_DECOMPOSITION else None
+            deeper = _Scope(False, scope.decompositions + 1)
+            found = None
+            if deeper.decompositions <= _DEEPEST_DECOMPOSITION:
+                found = self._decomposer.trace(node, target)
             if found is None:
                 raise
-            fed = [values[leaf] for leaf in argument_nodes(node)]
-            result = self._inline(found, fed, depth + 1)
+            self.assumptions += found.assumptions
+            result = self._inline(found.module, [values[x] for x in argument_nodes(node)], deeper)
         if target is not node.target and isinstance(result, Term):
             result = result.to(expected[0].dtype)
-        return _verified(result, expected)
+        return self._verified(result, value)
 
-    def _inline(self, module: fx.GraphModule, arguments: Sequence[Any], depth: int) -> Any:
-        return self.read(module, arguments, depth)[module.graph.output_node()]
+    def _inline(self, module: fx.GraphModule, arguments: Sequence[Any], scope: _Scope) -> Any:
+        return self.read(module, arguments, scope)[module.graph.output_node()]
+
+    def _assume(self, node: fx.Node) -> None:
+        asserted = node.args[0]
+        truth = asserted.meta.get("val") if isinstance(asserted, fx.Node) else asserted
+        if isinstance(truth, torch.SymBool):
+            if _is_mistaken_bound(asserted):
+                return
+            if torch.fx.experimental.symbolic_shapes.free_unbacked_symbols(truth):
+                raise NotImplementedError("a size depends on data")
+            self.assumptions.append(assumptions.of_condition(truth.node.expr))
+        elif truth is not True:
+            raise NotImplementedError("its condition depends on data")
+
+    def _choose(self, condition: Any, *rest: Any, scope: _Scope) -> list[Term]:
+        """Computes both branches. That is safe because operators never fail: only checks do."""
+        *branches, operands = rest
+        condition = ops.to(condition, DType.bool).reshape(())
+        results = []
+        for branch, taken in zip(branches, (condition, ~condition), strict=True):
+            first = len(self.effects)
+            results.append(self._inline(branch, operands, scope._replace(may_fall_back=False)))
+            for place, check in enumerate(self.effects[first:], first):
+                assert isinstance(check, Check)
+                self.effects[place] = check._replace(failed=check.failed & taken)
+        if not all(isinstance(each, Term) for each in flat(results)):
+            raise NotImplementedError("a branch returns something other than real tensors")
+        return [ops.where(condition, *pair) for pair in zip(*results, strict=True)]
 
     def _translate(
-        self, target: Any, args: Any, kwargs: dict[str, Any], expected: list[TensorType]
+        self, node: fx.Node, target: Any, values: Values, expected: list[TensorType]
     ) -> Any:
-        name, _, overload = target.__name__.partition(".")
-        translation = aten.translation_of(name, overload) if target.namespace == "aten" else None
-        if translation is None:
+        if target.namespace not in ("aten", "prims"):
             raise NotImplementedError("it has no translation")
+        args, kwargs = _arguments(node, values)
+        _require_plain_scalars(node)
+        if sees_strides(node) and not target.__name__.startswith("as_strided"):
+            strides.require_contiguous(node.all_input_nodes[0])
         keywords = {key: value for key, value in kwargs.items() if key not in _PLACEMENT}
         positional = [each for each in target._schema.arguments if not each.kwarg_only]
         defaults = [keywords.pop(each.name, each.default_value) for each in positional[len(args) :]]
-        call = aten.Call(expected)
-        try:
-            result = translation(call, *args, *defaults, **keywords)
-        except IllTyped as error:
-            raise NotImplementedError(str(error)) from error
-        except TypeError as error:
-            if not _is_about_arguments(error):
-                raise
-            raise NotImplementedError("this overload has no translation") from error
+        mentioned = [*flat([*args, *kwargs.values()]), *pytree.tree_leaves(node.meta.get("val"))]
+        is_complex = any(isinstance(x, aten.Complex) or tensors.is_complex(x) for x in mentioned)
+        call = aten.Call(expected, lambda: strides.memory_of(node.all_input_nodes[0], values))
+        name = "complex:" * is_complex + "prims:" * (target.namespace == "prims") + target.__name__
+        result = aten.translate(name, call, (*args, *defaults), keywords)
         self.effects += call.checks
+        self.assumptions += call.assumptions
         return result
+
+    def _verified(self, result: Any, value: Any) -> Any:
+        """A translation that disagrees with PyTorch about a type is not trusted with the values."""
+        if isinstance(value, list | tuple):
+            if isinstance(result, list | tuple) and len(result) == len(value):
+                return list(map(self._verified, result, value))
+        elif value is None:
+            return None
+        elif tensors.is_complex(value):
+            if isinstance(result, aten.Complex):
+                return result.map(lambda part: self._as(part, tensors.part_type_of(value)))
+        elif isinstance(result, Term):
+            return self._as(result, tensors.type_of(value))
+        raise NotImplementedError("this use of it has no translation")
+
+    def _as(self, term: Term, expected: TensorType) -> Term:
+        examples = [list(map(dims.example, each.shape)) for each in (term, expected)]
+        if term.dtype is not expected.dtype or examples[0] != examples[1]:
+            raise NotImplementedError("this use of it has no translation")
+        # Capture may have a simpler spelling of a symbolic size, given what it assumes.
+        for axis, (ours, theirs) in enumerate(zip(term.shape, expected.shape, strict=True)):
+            self.assumptions += assumptions.equal(ours, theirs)
+            term = term if ours == theirs else term.narrow(axis, 0, theirs)
+        return term
 
 
 def _arguments(node: fx.Node, values: Values) -> tuple[Any, dict[str, Any]]:
@@ -143,10 +242,48 @@ def _arguments(node: fx.Node, values: Values) -> tuple[Any, dict[str, Any]]:
     return args, dict(kwargs)
 
 
-def _is_about_arguments(error: TypeError) -> bool:
-    """Whether a translation was called wrongly, or a symbolic size met a Python branch."""
-    frames = inspect.getinnerframes(error.__traceback__) if error.__traceback__ else []
-    return "argument" in str(error) or frames[-1].function == "__bool__"
+def _wrapped(node: fx.Node, values: Values) -> tuple[fx.GraphModule, Sequence[Any]] | None:
+    """The body and operands of a block that changes nothing in inference."""
+    if node.target is _HIGHER.wrap_with_set_grad_enabled:
+        body, *operands = _arguments(node, values)[0][1:]
+    elif node.target is _HIGHER.wrap_with_autocast and not node.args[2]:
+        body, *operands = _arguments(node, values)[0][4:]
+    else:
+        return None
+    return body, operands
+
+
+def _is_mistaken_bound(asserted: Any) -> bool:
+    """Export bounds the length of a `masked_select` by its input's, though a mask may be larger."""
+    match asserted.args:
+        case (
+            fx.Node(args=(fx.Node(target=torch.ops.aten.masked_select.default) as made, _)),
+            most,
+        ):
+            return asserted.target is operator.le and most == made.args[0].meta["val"].numel()  # type: ignore[union-attr]
+    return False
+
+
+def _leaves(result: Any) -> list[Any]:
+    return list(
+        flat((x.real, x.imag) if isinstance(x, aten.Complex) else x for x in flat([result]))
+    )
+
+
+def _empty(value: torch.Tensor) -> Term | aten.Complex:
+    dtype, shape = tensors.part_type_of(value)
+    term = ops.full(shape, 0, dtype=dtype)
+    return aten.Complex(term, term) if tensors.is_complex(value) else term
+
+
+def _require_plain_scalars(node: fx.Node) -> None:
+    """A float that is computed from sizes is a term, so it can stand only where a tensor can."""
+    kinds = {each.name: each.type for each in node.target._schema.arguments}  # type: ignore[union-attr]
+    for name, given in named_arguments(node).items():
+        for each in flat([given]) if not isinstance(kinds[name], torch.TensorType) else ():
+            value = each.meta.get("val") if isinstance(each, fx.Node) else None
+            if isinstance(value, torch.SymFloat | torch.SymBool):
+                raise NotImplementedError(f"its {name} is computed from a symbolic size")
 
 
 def _out_of_place(target: Any) -> Any:
@@ -165,23 +302,3 @@ def _out_of_place(target: Any) -> Any:
     ):
         raise NotImplementedError("it writes in place")
     return twin
-
-
-def _verified(result: Any, expected: list[TensorType]) -> Any:
-    """A translation that disagrees with PyTorch about a type is not trusted with the values."""
-    made = [each for each in flat([result]) if each is not None]
-    if len(made) != len(expected) or not all(map(_has_type, made, expected)):
-        raise NotImplementedError("this use of it has no translation")
-    # Capture may have a simpler spelling of the same symbolic size.
-    respelled = iter([term.reshape(type.shape) for term, type in zip(made, expected, strict=True)])
-    return pytree.tree_map_only(Term, lambda _: next(respelled), result)
-
-
-def _has_type(value: Any, expected: TensorType) -> bool:
-    if (
-        not isinstance(value, Term)
-        or value.dtype is not expected.dtype
-        or value.dtype is DType.object
-    ):
-        return False
-    return list(map(dims.example, value.shape)) == list(map(dims.example, expected.shape))

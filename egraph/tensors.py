@@ -1,15 +1,11 @@
 """Conversions between PyTorch's tensors, sizes and dtypes and our own."""
 
-import functools
-import math
 from typing import Any
 
 import numpy as np
-import sympy
 import torch
 
-from eggfuse.runtime import dims
-from eggfuse.runtime.dims import Dim
+from eggfuse.egraph.sizes import dim_of
 from eggfuse.runtime.types import Array, DType, TensorType
 
 TORCH_DTYPES = {dtype: getattr(torch, dtype.name) for dtype in DType if dtype is not DType.object}
@@ -26,54 +22,41 @@ def to_array(tensor: torch.Tensor) -> Array:
     return tensor.numpy()
 
 
-def to_tensor(array: Array) -> torch.Tensor:
-    """Copies the array."""
-    array = np.array(array, order="C")
+def to_tensor(array: Array, borrow: bool = False) -> torch.Tensor:
+    """Contiguous. It is a copy, unless it may `borrow` the array's memory."""
+    array = np.require(array, requirements="CAW") if borrow else np.array(array, order="C")
     if array.dtype == DType.bfloat16.numpy:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+def complex_of(pairs: torch.Tensor) -> torch.Tensor:
+    """Shares the memory of contiguous pairs of parts."""
+    return torch.view_as_complex(pairs if pairs.numel() else pairs.new_empty(pairs.shape))
 
 
 def type_of(value: Any) -> TensorType:
     """The type of a real or fake tensor, or OBJECT for anything that the language cannot hold."""
     if not isinstance(value, torch.Tensor) or value.dtype not in DTYPES:
         return OBJECT
+    return _type(value, value.dtype)
+
+
+def _type(value: torch.Tensor, dtype: torch.dtype) -> TensorType:
     if value.layout is not torch.strided or value.device.type != "cpu" or value.is_nested:
         return OBJECT
     try:
-        return TensorType(DTYPES[value.dtype], tuple(map(dim_of, value.shape)))
+        return TensorType(DTYPES[dtype], tuple(map(dim_of, value.shape)))
     except NotImplementedError:
         return OBJECT
 
 
-def dim_of(size: int | torch.SymInt) -> Dim:
-    """Raises NotImplementedError for a size that depends on data."""
-    return size if isinstance(size, int) else _dim(size.node.expr, size.node.shape_env)
+def part_type_of(value: Any) -> TensorType:
+    """As `type_of`, but a complex tensor has the type of its real part."""
+    if not is_complex(value):
+        return type_of(value)
+    return _type(value, value.dtype.to_real())
 
 
-def _dim(expression: Any, sizes: Any) -> Dim:
-    if isinstance(expression, sympy.Integer):
-        return int(expression)
-    if isinstance(expression, sympy.Symbol) and expression in sizes.backed_var_to_val:
-        bounds = sizes.var_to_range[expression]
-        last = int(bounds.upper) if float(bounds.upper) < math.inf else None
-        # Capture assumes that a size is at least 2, but the graph is used at 1 as well.
-        low = int(bounds.lower) if bounds.lower > 2 else 1
-        return dims.symbol(expression.name, low, last, int(sizes.backed_var_to_val[expression]))
-    parts = [_dim(part, sizes) for part in expression.args]
-    match type(expression).__name__, parts:
-        case "Add", _:
-            return dims.total(parts)
-        case "Mul", _:
-            return dims.product(parts)
-        case "Pow", [base, int(power)] if power > 0:
-            return dims.product([base] * power)
-        case (("FloorDiv" | "CleanDiv"), [left, right]) if dims.example(right) > 0:
-            return left // right
-        case (("Mod" | "PythonMod"), [left, right]) if dims.example(right) > 0:
-            return left % right
-        case "Min", _:
-            return functools.reduce(dims.minimum, parts)
-        case "Max", _:
-            return functools.reduce(dims.maximum, parts)
-    raise NotImplementedError(f"the size {expression} is not known before the call")
+def is_complex(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.dtype in (torch.complex64, torch.complex128)

@@ -1,15 +1,21 @@
 """Translations of ATen operators into the tensor language, one topic a file."""
 
-from eggfuse.egraph.aten import creation, layers, lookup, pointwise, statistics, views
-from eggfuse.egraph.aten.table import Call, translation_of
+from eggfuse.egraph.aten import (  # noqa: F401  (importing one enrols its translations)
+    creation,
+    layers,
+    lookup,
+    ordering,
+    pointwise,
+    pooling,
+    recurrent,
+    resampling,
+    scatter,
+    spectral,
+    statistics,
+    transposed,
+    views,
+)
+from eggfuse.egraph.aten.spectral import Complex
+from eggfuse.egraph.aten.table import Call, InTraining, translate
 
-__all__ = [
-    "Call",
-    "creation",
-    "layers",
-    "lookup",
-    "pointwise",
-    "statistics",
-    "translation_of",
-    "views",
-]
+__all__ = ["Call", "Complex", "InTraining", "translate"]

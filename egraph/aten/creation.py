@@ -5,6 +5,7 @@ from typing import Any
 from eggfuse.egraph import ops
 from eggfuse.egraph.aten.table import Call, translates
 from eggfuse.egraph.operators.sources import iota
+from eggfuse.egraph.ops.shapes import coordinate
 from eggfuse.egraph.term import Term
 from eggfuse.runtime.types import DType
 
@@ -14,7 +15,7 @@ def _filled(call: Call, value: Any) -> Term:
 
 
 @translates("zeros", "zeros_like", "new_zeros", "zero", "empty", "empty_like", "new_empty")
-@translates("empty_strided", "new_empty_strided")
+@translates("empty_permuted", "empty_strided", "new_empty_strided")
 def _zeros(call: Call, *_: Any, **__: Any) -> Term:
     return _filled(call, 0)
 
@@ -29,6 +30,12 @@ def _full(call: Call, *arguments: Any, **_: Any) -> Term:
     return _filled(call, arguments[-1])
 
 
+@translates("eye")
+def _eye(call: Call, *_: Any, **__: Any) -> Term:
+    dtype, shape = call.result
+    return coordinate(shape, 0).eq(coordinate(shape, 1)).to(dtype)
+
+
 @translates("arange")
 def _arange(call: Call, *bounds: Any, **_: Any) -> Term:
     start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
@@ -39,6 +46,11 @@ def _arange(call: Call, *bounds: Any, **_: Any) -> Term:
         raise NotImplementedError("an integer range with fractional bounds")
     values = values if step == 1 else values * step
     return (values if start == 0 else values + start).to(call.result.dtype)
+
+
+@translates("_assert_async")
+def _assert(call: Call, condition: Term, message: str = "an assertion failed") -> None:
+    call.raises(RuntimeError, message, condition.logical_not())
 
 
 @translates("_assert_tensor_metadata")

@@ -1,27 +1,42 @@
-"""ATen's matrix products, convolution, pooling and attention."""
+"""ATen's matrix products, convolution and attention."""
 
 from typing import Any
 
 from eggfuse.egraph import ops
-from eggfuse.egraph.aten.table import Call, as_in_ops, same_as, translates
+from eggfuse.egraph.aten.table import Call, InTraining, as_in_ops, same_as, translates
+from eggfuse.egraph.aten.transposed import conv_transpose
+from eggfuse.egraph.ops.promotion import promoted
 from eggfuse.egraph.term import Term
-from eggfuse.runtime.errors import CaptureError
 
-as_in_ops("""
-    adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d addmm avg_pool1d avg_pool2d
-    avg_pool3d conv1d conv2d conv3d linear matmul max_pool1d max_pool2d max_pool3d
-""")
+as_in_ops("addmm.default conv1d conv2d conv3d linear matmul")
 same_as(ops.matmul, "mm.default", "bmm.default", "mv", "dot")
 same_as(ops.addmm, "baddbmm.default", "addmv")
-same_as(ops.adaptive_avg_pool2d, "_adaptive_avg_pool2d")
+
+
+@translates("addbmm")
+def _addbmm(call: Call, bias: Term, a: Term, b: Term, **scales: Any) -> Term:
+    return ops.addmm(bias, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **scales)
+
+
+@translates("bilinear")
+def _bilinear(call: Call, a: Term, b: Term, weight: Term, bias: Term | None) -> Term:
+    outer = (a.unsqueeze(-1) * b.unsqueeze(-2)).flatten(-2)
+    return ops.linear(outer, weight.flatten(1), bias)
 
 
 @translates("convolution")
 def _convolution(call: Call, x: Term, weight: Term, bias: Term | None, *geometry: Any) -> Term:
-    stride, padding, dilation, transposed, _, groups = geometry
+    rank = weight.ndim - 2
+    stride, padding, dilation = (list(each) * (rank // len(each)) for each in geometry[:3])
+    transposed, _, groups = geometry[3:]
+
+    def compute(x: Term, w: Term) -> Term:
+        y = conv_transpose(x, w, call.result.shape[2:], stride, padding, dilation, groups)
+        return y if bias is None else y + bias.reshape((-1, *[1] * rank))
+
     if transposed:
-        raise NotImplementedError("the convolution is transposed")
-    convolve = (ops.conv1d, ops.conv2d, ops.conv3d)[weight.ndim - 3]
+        return promoted(compute, x, weight)
+    convolve = (ops.conv1d, ops.conv2d, ops.conv3d)[rank - 1]
     result: Term = convolve(x, weight, bias, stride, padding, dilation, groups)
     return result
 
@@ -38,5 +53,5 @@ def _attention(
     **options: Any,
 ) -> Term:
     if dropout > 0:
-        raise CaptureError("Attention's dropout is in training mode. Call model.eval() first.")
-    return ops.scaled_dot_product_attention(q, k, v, mask, causal, **options)
+        raise InTraining("Attention's dropout")
+    return ops.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, **options)

@@ -16,7 +16,7 @@ def checked(
 ) -> Term:
     """`index` as int64. If it `wraps`, a negative one counts from the end."""
     if index.dtype not in (DType.int32, DType.int64):
-        raise NotImplementedError(f"the index is {index.dtype}")
+        raise NotImplementedError("the index is a mask, so a size depends on data")
     index = index.to(DType.int64)
     outside = (index < (-extent if wraps else 0)) | (index >= extent)
     call.raises(error, f"index out of range for a dimension of size {extent}", outside)
@@ -39,6 +39,8 @@ def _index_select(call: Call, x: Term, dim: int, index: Term) -> Term:
 
 @translates("gather")
 def _gather(call: Call, x: Term, dim: int, index: Term, **_: Any) -> Term:
+    if 0 in index.shape:
+        return ops.full(index.shape, 0, dtype=x.dtype)
     x, index = (each if each.shape else each.reshape(1) for each in (x, index))
     picked = ops.gather(x, dim, checked(call, index, x.shape[dim], RuntimeError))
     return picked.reshape(call.result.shape)

@@ -1,12 +1,18 @@
 """The table from ATen operators to their translations."""
 
-from collections.abc import Callable
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from eggfuse.egraph import ops
+from eggfuse.egraph.assumptions import Assumption
 from eggfuse.egraph.graph import Check
+from eggfuse.egraph.strides import Memory
 from eggfuse.egraph.term import Term
+from eggfuse.runtime.dims import Undecided
+from eggfuse.runtime.errors import IllTyped
 from eggfuse.runtime.program import Failure
 from eggfuse.runtime.types import TensorType
 
@@ -15,8 +21,10 @@ from eggfuse.runtime.types import TensorType
 class Call:
     """What a translation knows about the call, beyond its arguments."""
 
-    results: list[TensorType]  # as PyTorch inferred them
+    results: list[TensorType]  # as PyTorch inferred them; of a complex one, its real part's
+    memory: Callable[[], Memory]  # under the first argument
     checks: list[Check] = field(default_factory=list)
+    assumptions: list[Assumption] = field(default_factory=list)
 
     @property
     def result(self) -> TensorType:
@@ -27,29 +35,43 @@ class Call:
         self.checks.append(Check(ops.any(where), Failure(error, message)))
 
 
-# Takes the Call, every positional argument of the schema, and the keyword arguments that were
-# given. Raises NotImplementedError to leave this use to a decomposition, or else to PyTorch.
-Translation = Callable[..., Any]
-F = TypeVar("F", bound=Translation)
+class InTraining(NotImplementedError):
+    """The operator draws random numbers or gathers statistics, as layers do in training mode."""
 
-_TABLE: dict[str, Translation] = {}
+    def __init__(self, layer: str) -> None:
+        super().__init__(f"{layer} is in training mode. Call model.eval() first")
+
+
+class _Entry(NamedTuple):
+    function: Callable[..., Any]
+    signature: inspect.Signature
+    takes_call: bool
+
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_TABLE: dict[str, _Entry] = {}
+
+
+def _enrol(names: Sequence[str], takes_call: bool, function: F) -> F:
+    for name in names:
+        assert name not in _TABLE, f"{name} is translated twice"
+        _TABLE[name] = _Entry(function, inspect.signature(function), takes_call)
+    return function
 
 
 def translates(*names: str) -> Callable[[F], F]:
-    """A name is one overload (`max.dim`), or stands for all that are not listed (`add`)."""
+    """A name is one overload (`max.dim`), or stands for all that are not listed (`add`).
 
-    def enrol(translation: F) -> F:
-        for name in names:
-            assert name not in _TABLE, f"{name} is translated twice"
-            _TABLE[name] = translation
-        return translation
-
-    return enrol
+    The function takes the Call, every positional argument of the schema, and the keyword arguments
+    that were given. It raises NotImplementedError to leave a use to a decomposition or to PyTorch.
+    """
+    return functools.partial(_enrol, names, True)
 
 
 def same_as(function: Callable[..., Any], *names: str) -> None:
-    """For operators whose schema lists the arguments as `function` takes them."""
-    translates(*names)(lambda call, *args, **kwargs: function(*args, **kwargs))
+    """Like `translates`, for a function that needs no Call."""
+    _enrol(names, False, function)
 
 
 def as_in_ops(names: str) -> None:
@@ -57,5 +79,18 @@ def as_in_ops(names: str) -> None:
         same_as(getattr(ops, name.partition(".")[0]), name)
 
 
-def translation_of(name: str, overload: str) -> Translation | None:
-    return _TABLE.get(f"{name}.{overload}") or _TABLE.get(name)
+def translate(name: str, call: Call, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Raises NotImplementedError if the table has nothing for this use. Other errors are bugs."""
+    entry = _TABLE.get(name) or _TABLE.get(name.partition(".")[0])
+    if entry is None:
+        raise NotImplementedError("it has no translation")
+    if entry.takes_call:
+        args = (call, *args)
+    try:
+        entry.signature.bind(*args, **kwargs)
+    except TypeError:
+        raise NotImplementedError("this overload has no translation") from None
+    try:
+        return entry.function(*args, **kwargs)
+    except (IllTyped, Undecided) as error:
+        raise NotImplementedError(str(error)) from error

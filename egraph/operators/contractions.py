@@ -86,10 +86,10 @@ def masked_scores(
     if scale != 1:
         scores = scores * scale
     for each in mask:
-        scores = scores.where_self(each, fill) if each.dtype is DType.bool else scores + each
+        scores = scores.where(each, fill) if each.dtype is DType.bool else scores + each
     if causal:
         queries, keys = (iota(length=extent) for extent in scores.shape[-2:])
-        scores = scores.where_self(keys <= queries.unsqueeze(-1), -math.inf)
+        scores = scores.where(keys <= queries.unsqueeze(-1), -math.inf)
     return scores
 
 

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from eggfuse.egraph.operators import contractions as op
-from eggfuse.egraph.operators import indexing, reductions
+from eggfuse.egraph.operators import indexing, reductions, sources
 from eggfuse.egraph.ops import shapes
 from eggfuse.egraph.ops.promotion import any_pattern, promoted, to
 from eggfuse.egraph.term import Term
 from eggfuse.runtime import dims
+from eggfuse.runtime.dims import Dim
 from eggfuse.runtime.types import DType
 
 Sizes = int | Sequence[int]
@@ -85,7 +86,7 @@ def _convolution(rank: int) -> Any:
 conv1d, conv2d, conv3d = map(_convolution, (1, 2, 3))
 
 
-def _pooling_geometry(
+def pooling_geometry(
     x: Term, rank: int, size: Sizes, stride: Any, padding: Any, dilation: Sizes, ceil_mode: bool
 ) -> dict[str, Any]:
     sizes, gaps, pairs = _each(size, rank), _each(dilation, rank), _pairs(padding, rank)
@@ -114,7 +115,7 @@ def _max_pool(rank: int) -> Any:
         dilation: Sizes = 1,
         ceil_mode: bool = False,
     ) -> Term:
-        geometry = _pooling_geometry(x, rank, kernel_size, stride, padding, dilation, ceil_mode)
+        geometry = pooling_geometry(x, rank, kernel_size, stride, padding, dilation, ceil_mode)
         return promoted(lambda x: reductions.pool(x, kind="max", **geometry), x)
 
     return function
@@ -130,7 +131,7 @@ def _avg_pool(rank: int) -> Any:
         count_include_pad: bool = True,
         divisor_override: int | None = None,
     ) -> Term:
-        geometry = _pooling_geometry(x, rank, kernel_size, stride, padding, 1, ceil_mode)
+        geometry = pooling_geometry(x, rank, kernel_size, stride, padding, 1, ceil_mode)
 
         def divisor(x: Term) -> Any:
             if divisor_override or x.is_pattern:
@@ -164,23 +165,38 @@ def _adaptive_avg_pool(rank: int) -> Any:
             return _avg_pool(rank)(
                 x, [n // count for n, count in zip(extents, counts, strict=True)]
             )
-        return promoted(lambda x: _uneven_means(x, counts), x)
+
+        def compute(x: Term) -> Term:
+            windows, sizes = adaptive_windows(x, counts, 0)
+            return windows.sum(tuple(range(-rank, 0))) / sizes
+
+        return promoted(compute, x)
 
     return function
 
 
-def _uneven_means(x: Term, counts: Sequence[int]) -> Term:
-    for axis, count in enumerate(counts, -len(counts)):
-        n = x.shape[axis]
-        spans = [(at * n // count, dims.ceildiv((at + 1) * n, count)) for at in range(count)]
-        x = shapes.cat([x.narrow(axis, a, b - a).mean(axis, True) for a, b in spans], axis)
-    return x
+def adaptive_windows(x: Term, counts: Sequence[Dim], filling: Any) -> tuple[Term, Term]:
+    """`[..., *position, *tap]`, with short windows filled out, and the size of each window."""
+    rank = len(counts)
+    sizes = shapes.full((), 1)
+    for place, count in enumerate(counts):
+        axis = x.ndim - rank  # each axis that is done has put its taps at the end
+        extent, positions = x.shape[axis], sources.iota(length=count).unsqueeze(-1)
+        first, end = positions * extent // count, ((positions + 1) * extent + (count - 1)) // count
+        places = first + sources.iota(length=dims.minimum(dims.ceildiv(extent, count) + 1, extent))
+        picked = indexing.gather(x.movedim(axis, 0), places)
+        outside = (places >= end).reshape((*places.shape, *[1] * (x.ndim - 1)))
+        x = picked.masked_fill(outside, filling).movedim(1, -1).movedim(0, axis)
+        sizes = sizes * (end - first).reshape((count, *[1] * (rank - 1 - place)))
+    return x, sizes
 
 
 adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = map(_adaptive_avg_pool, (1, 2, 3))
 
 
 def unfold(x: Term, dimension: int, size: int, step: int) -> Term:
+    if x.ndim == 0:
+        return x.reshape(1)[:size]
     axis = dimension % x.ndim
     windows = indexing.window(x.movedim(axis, -1), size=(size,), stride=(step,), dilation=(1,))
     return windows.movedim(-2, axis)
@@ -191,11 +207,15 @@ def scaled_dot_product_attention(
     key: Term,
     value: Term,
     attn_mask: Term | None = None,
+    dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Term:
+    if dropout_p > 0:
+        raise NotImplementedError("dropout is random")
+
     def compute(q: Term, k: Term, v: Term) -> Term:
         mask = [] if attn_mask is None else [attn_mask]
         if any_pattern(q, k, v):
@@ -204,7 +224,7 @@ def scaled_dot_product_attention(
             k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
         # The built-in adds its mask, so a masked score that is NaN stays NaN.
         mask = [
-            shapes.full((), 0, dtype=q.dtype).where_self(m, -math.inf)
+            shapes.full((), 0, dtype=q.dtype).where(m, -math.inf)
             if m.dtype is DType.bool
             else to(m, q.dtype)
             for m in mask

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 
 from eggfuse.egraph.operators import elementwise as op
+from eggfuse.egraph.operators import sources
 from eggfuse.egraph.ops.promotion import (
     Operand,
     any_pattern,
@@ -70,8 +71,10 @@ log, log1p, sin, cos, atan2 = map(_real, (op.log, op.log1p, op.sin, op.cos, op.a
 tanh, erf, sigmoid, silu = map(_real, (op.tanh, op.erf, op.sigmoid, op.silu))
 floor, ceil, trunc, round = map(_rounding, (op.floor, op.ceil, op.trunc, op.round_))
 true_divide = _real(op.div)
-log2 = _real(lambda x: x.log() / math.log(2))
-log10 = _real(lambda x: x.log() / math.log(10))
+exp2, log2, log10, erfc, lgamma = map(_real, (op.exp2, op.log2, op.log10, op.erfc, op.lgamma))
+tan, asin, acos, atan = map(_real, (op.tan, op.asin, op.acos, op.atan))
+sinh, cosh, asinh, acosh, atanh = map(_real, (op.sinh, op.cosh, op.asinh, op.acosh, op.atanh))
+hypot, copysign = _real(op.hypot), _real(op.copysign)
 hardsigmoid = _real(lambda x: relu6(x + 3) / 6)
 hardswish = _real(lambda x: x * relu6(x + 3) / 6)
 mish = _real(lambda x: x * x.exp().log1p().tanh())
@@ -86,7 +89,29 @@ def sub(a: Operand, b: Operand, *, alpha: Operand = 1) -> Term:
 
 
 def _scaled(combine: Function, a: Operand, b: Operand, alpha: Operand) -> Term:
-    return combine(a, b) if alpha == 1 else promoted(lambda a, b: combine(a, b * alpha), a, b)
+    if alpha == 1:
+        return combine(a, b)
+    if is_kind(Kind.BOOL, a, b):
+        alpha = to(alpha, DType.bool)
+    return promoted(lambda a, b: combine(a, b * alpha), a, b)
+
+
+def _shifting(shift: Function) -> Function:
+    """A count that is negative, or past the width, shifts every bit out."""
+
+    def compute(x: Term, count: Term) -> Term:
+        if any_pattern(x, count):
+            return shift(x, count)
+        last = to(8 * x.dtype.size - 1, x.dtype)
+        emptied = shift(shift(x, last), to(1, x.dtype))
+        if count.op is sources.full and isinstance(known := count.attrs["value"], int):
+            return shift(x if 0 <= known < 8 * x.dtype.size else emptied, count)
+        return where((count >= 0) & (count <= last), shift(x, count), emptied)
+
+    return _arithmetic(compute)
+
+
+bitwise_left_shift, bitwise_right_shift = _shifting(op.shift_left), _shifting(op.shift_right)
 
 
 def reciprocal(x: Operand) -> Term:
@@ -153,8 +178,9 @@ def pow(base: Operand, exponent: Operand) -> Term:
     if isinstance(exponent, int | float) and exponent in _POWERS:
         power = _POWERS[exponent]
         return promoted(lambda x, _: power(x), base, exponent)
-    if isinstance(exponent, int) and 0 < exponent < 64 and is_kind(Kind.INTEGER, base):
-        return functools.reduce(mul, [to(base, result_dtype(base))] * exponent)
+    if isinstance(exponent, int) and 0 <= exponent < 64 and is_kind(Kind.INTEGER, base):
+        x = to(base, result_dtype(base))
+        return functools.reduce(mul, [x] * exponent) if exponent else x * 0 + 1
     return promoted(op.pow_, base, exponent)
 
 

@@ -44,7 +44,7 @@ def scalar_dtype(scalar: Any) -> DType:
 
 
 def result_dtype(*operands: Operand) -> DType:
-    """Tensors outrank 0-d tensors, which outrank scalars, except where a lower rank's kind is wider."""
+    """Tensors outrank 0-d tensors, which outrank scalars, unless a lower rank's kind is wider."""
     ranks: list[list[DType]] = [[], [], []]
     for operand in operands:
         if isinstance(operand, Term):

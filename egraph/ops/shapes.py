@@ -70,6 +70,8 @@ def squeeze(x: Term, dim: int | None = None) -> Term:
 def flatten(x: Term, start_dim: int = 0, end_dim: int = -1) -> Term:
     if x.is_pattern:
         return op.reshape(x)
+    if x.ndim == 0:
+        return reshape(x, 1)
     first, end = axis_of(start_dim, x.ndim), axis_of(end_dim, x.ndim) + 1
     return reshape(x, (*x.shape[:first], dims.product(x.shape[first:end]), *x.shape[end:]))
 
@@ -112,7 +114,7 @@ def expand(x: Term, *shape: Any) -> Term:
 
 
 def narrow(x: Term, dim: int, start: Dim, length: Dim, step: int = 1) -> Term:
-    if not x.is_pattern and not dims.at_most(0, start):
+    if not x.is_pattern and isinstance(start, int | dims.Expr) and dims.example(start) < 0:
         start = start + x.shape[axis_of(dim, x.ndim)]
     result = op.slice_(x, axis=dim, start=start, length=length, step=step)
     return x if not x.is_pattern and result.shape == x.shape and step == 1 else result
@@ -215,6 +217,8 @@ def pad(x: Term, pad: Sequence[Dim], mode: str = "constant", value: Any = None) 
         return op.pad(x)
     pairs = [(pad[at], pad[at + 1]) for at in range(0, len(pad), 2)][::-1]
     grown = tuple((dims.maximum(before, 0), dims.maximum(after, 0)) for before, after in pairs)
+    if mode == "circular" and grown != tuple(pairs):
+        raise NotImplementedError("circular padding crops")
     if mode != "constant":
         x = functools.reduce(
             lambda x, at: _extended(x, at, *grown[at], mode), range(-len(pairs), 0), x

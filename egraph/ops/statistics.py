@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from eggfuse.egraph.operators import ordering
 from eggfuse.egraph.operators import reductions as op
 from eggfuse.egraph.ops.promotion import is_kind, promoted, to
 from eggfuse.egraph.ops.shapes import coordinate, expand, reshape
@@ -65,14 +66,26 @@ def _logical(kind: str) -> Callable[..., Term]:
 def _position_of(extreme: Callable[..., Term]) -> Callable[..., Term]:
     def function(x: Term, dim: int | None = None, keepdim: bool = False) -> Term:
         if dim is None or x.ndim == 0:
-            return reshape(function(reshape(x, -1), 0), (1,) * x.ndim * keepdim)
+            return reshape(function(reshape(x, x.type.elements), 0), (1,) * x.ndim * keepdim)
         hit = x.eq(extreme(x, dim, True)) | x.isnan()
         places = expand(coordinate(x.shape, dim), x.shape)
-        return amin(places.where_self(hit, x.shape[dim]), dim, keepdim)
+        return amin(places.where(hit, x.shape[dim]), dim, keepdim)
 
     return function
 
 
+def _cumulative(kind: str) -> Callable[..., Term]:
+    def function(x: Term, dim: int, *, dtype: Any = None) -> Term:
+        if dtype is None and not is_kind(Kind.FLOAT, x):
+            dtype = DType.int64
+        if not x.is_pattern and x.ndim == 0:
+            return to(x, dtype or x.dtype)
+        return promoted(lambda x: ordering.scan(x, kind=kind, axis=dim), x, dtype=dtype)
+
+    return function
+
+
+cumsum, cumprod = _cumulative("sum"), _cumulative("prod")
 sum, prod = _accumulating("sum"), _accumulating("prod")
 amax, amin = _extreme("max", "any"), _extreme("min", "all")
 any, all = _logical("any"), _logical("all")
@@ -85,7 +98,8 @@ def mean(x: Term, dim: Axes = None, keepdim: bool = False, *, dtype: Any = None)
 
 def var(x: Term, dim: Axes = None, *, correction: Any = 1, keepdim: bool = False) -> Term:
     def compute(x: Term) -> Term:
-        freedom = _count(x, dim) - (1 if correction is None else correction)
+        less = 1 if correction is None else correction
+        freedom = _count(x, dim) - (int(less) if less % 1 == 0 else less)
         freedom = max(freedom, 0) if isinstance(freedom, float) else dims.maximum(freedom, 0)
         return sum((x - mean(x, dim, True)).square(), dim, keepdim) / freedom
 
@@ -166,6 +180,7 @@ def batch_norm(
     running_var: Term,
     weight: Term | None = None,
     bias: Term | None = None,
+    *,
     eps: float = 1e-5,
 ) -> Term:
     """With fixed statistics: one scale and one shift for each channel, as PyTorch computes it."""

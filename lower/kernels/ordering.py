@@ -40,7 +40,7 @@ class _Share(NamedTuple):
     def columns(self, vectorised: bool = True) -> Iterator[Dim]:
         """A column belongs to the same task whether or not it is visited in a vector."""
         for run in vectors.runs(self.inner, (4 * self.lanes, self.lanes)):
-            for counter in self._part(run.count, 1):
+            for counter in self._part(run.trips, 1):
                 if vectorised:
                     yield run.at(counter)
                 else:
@@ -181,7 +181,7 @@ def _sort(signature: Signature, share: _Share, term: Term) -> None:
 
 
 class _Rows(NamedTuple):
-    """Keys, and the places that they came from. Each way to sort returns where its result starts."""
+    """Keys, and the places they came from. Each way to sort returns where its result starts."""
 
     b: Builder
     keys: Value

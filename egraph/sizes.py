@@ -1,0 +1,106 @@
+"""Turns capture's symbolic sizes into our own, and what is computed from them into terms."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+import torch
+
+from eggfuse.egraph import ops
+from eggfuse.egraph.term import Term
+from eggfuse.runtime import dims
+from eggfuse.runtime.dims import Dim
+from eggfuse.runtime.types import DType
+
+_FINEST_FRACTION = 2**10  # a size times a float as short as this is exact in float64
+
+_ON_SCALARS: dict[str, Callable[..., Term]] = {
+    "Add": lambda *parts: functools.reduce(operator.add, parts),
+    "Mul": lambda *parts: functools.reduce(operator.mul, parts),
+    "And": lambda *parts: functools.reduce(operator.and_, parts),
+    "Or": lambda *parts: functools.reduce(operator.or_, parts),
+    "Not": operator.invert,
+    "ToFloat": lambda x: x,
+    "IntTrueDiv": operator.truediv,
+    "FloatTrueDiv": operator.truediv,
+    "Pow": operator.pow,
+    "FloatPow": operator.pow,
+    "OpaqueUnaryFn_sqrt": ops.sqrt,
+    "Equality": ops.eq,
+    "Unequality": ops.ne,
+    "LessThan": ops.le,
+    "StrictLessThan": ops.lt,
+    "GreaterThan": ops.ge,
+    "StrictGreaterThan": ops.gt,
+}
+
+
+def dim_of(size: int | torch.SymInt) -> Dim:
+    """Raises NotImplementedError for a size that depends on data."""
+    return size if isinstance(size, int) else dim_in(size.node.expr, size.node.shape_env)
+
+
+def dim_in(expression: Any, environment: Any) -> Dim:
+    if isinstance(expression, sympy.Integer):
+        return int(expression)
+    if isinstance(expression, sympy.Symbol) and expression in environment.backed_var_to_val:
+        bounds = environment.var_to_range[expression]
+        last = int(bounds.upper) if float(bounds.upper) < math.inf else None
+        # Capture takes a size to be at least 2. See `assumptions` for when 1 will do as well.
+        low = int(bounds.lower) if bounds.lower > 2 else 1
+        example = int(environment.backed_var_to_val[expression])
+        return dims.symbol(expression.name, low, last, example)
+    kind = type(expression).__name__
+    if kind in ("FloorToInt", "TruncToInt", "CeilToInt"):
+        above, below = _fraction(expression.args[0], environment)
+        if kind != "TruncToInt" or dims.at_most(0, above):
+            return dims.ceildiv(above, below) if kind == "CeilToInt" else above // below
+    match kind, [dim_in(part, environment) for part in expression.args]:
+        case "Add", parts:
+            return dims.total(parts)
+        case "Mul", parts:
+            return dims.product(parts)
+        case (("Pow" | "PowByNatural"), [base, int(power)]) if power > 0:
+            return dims.product([base] * power)
+        case (("FloorDiv" | "CleanDiv"), [left, right]) if dims.example(right) > 0:
+            return left // right
+        case (("Mod" | "PythonMod"), [left, right]) if dims.example(right) > 0:
+            return left % right
+        case "Min", parts:
+            return functools.reduce(dims.minimum, parts)
+        case "Max", parts:
+            return functools.reduce(dims.maximum, parts)
+    raise NotImplementedError(f"the size {expression} is not known before the call")
+
+
+def _fraction(expression: Any, environment: Any) -> tuple[Dim, int]:
+    """A float that is made from sizes without rounding, as a numerator and a denominator."""
+    match type(expression).__name__, expression.args:
+        case "Float", _ if (ratio := float(expression).as_integer_ratio())[1] <= _FINEST_FRACTION:
+            return ratio
+        case "ToFloat", [size]:
+            return dim_in(size, environment), 1
+        case "IntTrueDiv", [size, sympy.Integer() as divisor] if divisor > 0:
+            return dim_in(size, environment), int(divisor)  # rounding never reaches an integer
+        case "Mul", factors if not any(type(each).__name__ == "IntTrueDiv" for each in factors):
+            above, below = zip(*[_fraction(each, environment) for each in factors], strict=True)
+            return dims.product(above), math.prod(below)
+    raise NotImplementedError(f"the size {expression} is not known before the call")
+
+
+def scalar_of(value: torch.SymFloat | torch.SymBool) -> Term:
+    """A Python float or bool that is computed from sizes, as a term with no axes."""
+
+    def term(expression: Any) -> Term:
+        if isinstance(expression, sympy.logic.boolalg.BooleanAtom):
+            return ops.to(bool(expression), DType.bool)
+        if expression.is_Number:
+            return ops.to(float(expression), DType.float64)
+        if compute := _ON_SCALARS.get(type(expression).__name__):
+            return compute(*map(term, expression.args))
+        return ops.to(dim_in(expression, value.node.shape_env), DType.float64)
+
+    return term(value.node.expr)
