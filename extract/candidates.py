@@ -9,6 +9,7 @@ Groups are ranked by a score: the price, plus that of every kernel that only thi
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -27,6 +28,9 @@ Place = tuple[int, Layout]
 _LARGEST_GROUP = 64
 _MOST_OPERANDS_VARIED = 4
 _MOST_VIEWS_KEPT = 3
+_MOST_FORMS_KEPT = 3
+_HOPELESS = 1e6  # seconds; a score counts a tensor once for each path to it, and must stay finite
+_AN_OPERATOR = 1e-10  # seconds; of two kernels at one price, the simpler wins
 _MOST_READERS = 8  # of a tensor that a reader may compute for itself
 _LONG_SCORES = 1 << 20  # for one head
 _REPEATING = (indexing.broadcast, indexing.window)
@@ -37,6 +41,10 @@ class Candidate(NamedTuple):
     operands: tuple[Place, ...]
     seconds: float
     members: Mapping[int, ENode]
+
+    @property
+    def cost(self) -> float:
+        return self.seconds + _AN_OPERATOR * len(self.members)
 
 
 class _Fit(NamedTuple):
@@ -175,7 +183,7 @@ class Candidates:
         stored = [score + copying * (group.kind is Fused.VIEW) for group, score in views.items()]
         converted = min(own.values()) + 2 * copying
         for layout, score in own.items():
-            self._own[number, layout] = min(score, converted, *stored)
+            self._own[number, layout] = min(score, converted, *stored, _HOPELESS)
         self._listed[number] = [each.trial for each in scored]
         self._keep(number, scored, views, converted)
         self._views[number] = [group for group in self._kept[number] if group in views]
@@ -185,7 +193,7 @@ class Candidates:
         for trial in sorted(trials, key=lambda each: (-each.group.kind, each.charge + each.least)):
             bound = trial.charge + trial.least
             if not any(score <= bound and self._replaces(by, trial) for score, by, _ in scored):
-                seconds = self._candidate(trial).seconds
+                seconds = self._candidate(trial).cost
                 if seconds < math.inf:
                     scored.append(_Scored(seconds + trial.charge, trial, seconds))
 
@@ -193,7 +201,8 @@ class Candidates:
         """Whether their scores compare, whatever else the plan comes to share."""
         if winner.layout != loser.layout or winner.group.kind < loser.group.kind:
             return False
-        return winner.group.node is loser.group.node or all(
+        fuses_more = winner.group.node is loser.group.node and winner.group.kind > loser.group.kind
+        return fuses_more or all(
             place in loser.operands or self.is_given(place) for place in winner.operands
         )
 
@@ -201,6 +210,7 @@ class Candidates:
         self, number: int, scored: list[_Scored], views: Mapping[Group, float], converted: float
     ) -> None:
         slots: dict[object, tuple[float, Group]] = {}
+        forms: Counter[Layout | None] = Counter()
         ranked = [(score, trial.group, trial.layout) for score, trial, _ in scored]
         ranked += [(score, group, None) for group, score in views.items()]
         ranked.sort(key=lambda each: each[0])
@@ -208,25 +218,36 @@ class Candidates:
             if group.kind is Fused.VIEW:
                 slots.setdefault(group.leaves, (score, group))
             elif group.kind is Fused.CONTRACTION:
-                if layout is None or score <= converted:
-                    slots.setdefault((group.kind, layout), (score, group))
+                # Which of the model's own tensors is best to start from depends on the whole plan.
+                inputs = frozenset(x for x in group.leaves if self._classes[x].constant is None)
+                if forms[layout]:
+                    wanted = forms[layout] < _MOST_FORMS_KEPT and all(map(self._is_own, inputs))
+                else:
+                    wanted = layout is None or score <= converted
+                if wanted and (inputs, layout) not in slots:
+                    slots[inputs, layout] = score, group
+                    forms[layout] += 1
+                    if layout is not None:
+                        self._fit(group, layout, scored)
             # What is best done as an epilogue is not offered to readers as a prologue.
             elif group.kind is not Fused.POINTWISE or ranked[0][1].kind is not Fused.CONTRACTION:
                 slots.setdefault((group.kind, layout), (score, group))
         for score, group in slots.values():
             self._scores.setdefault(group, score)
-        for layout in self._layouts[number]:
-            if (Fused.CONTRACTION, layout) in slots:
-                _, group = slots[Fused.CONTRACTION, layout]
-                ways = [x for x in scored if x.trial.group is group and x.trial.layout == layout]
-                best = min(ways, key=lambda x: x.score), min(ways, key=lambda x: x.seconds)
-                self._fits.setdefault(group, []).extend(
-                    _Fit(layout, dict(operands), seconds)
-                    for operands, seconds in {x.trial.operands: x.seconds for x in best}.items()
-                )
         kept = list(dict.fromkeys(group for _, group in slots.values()))
         surplus = [group for group in kept if group.kind is Fused.VIEW][_MOST_VIEWS_KEPT:]
         self._kept[number] = [group for group in kept if group not in surplus]
+
+    def _is_own(self, number: int) -> bool:
+        return self._classes[number].nodes[0].rule is None or number in self._sharing.expected
+
+    def _fit(self, group: Group, layout: Layout, scored: Iterable[_Scored]) -> None:
+        ways = [x for x in scored if x.trial.group is group and x.trial.layout == layout]
+        best = min(ways, key=lambda x: x.score), min(ways, key=lambda x: x.seconds)
+        self._fits.setdefault(group, []).extend(
+            _Fit(layout, dict(operands), seconds)
+            for operands, seconds in {x.trial.operands: x.seconds for x in best}.items()
+        )
 
     def _groups(self, number: int, nodes: Sequence[ENode]) -> Iterable[tuple[Group, list[Group]]]:
         """Each group that ends in one of the nodes, with the groups that it extends."""
@@ -341,23 +362,23 @@ class Candidates:
 
     def _charges(self, members: Mapping[int, ENode], operands: Iterable[Place]) -> float:
         """What only this kernel needs, less the shared tensors that it makes needless."""
-        total, sharing = sum(self._charge(each, members) for each in operands), self._sharing
+        total, sharing = sum(map(self._charge, operands)), self._sharing
         for number in list(members)[:-1]:
             if sharing.is_shared(number) and sharing.readers[number] <= members.keys():
                 total -= self._own[number, self._cheapest[number]]
         return total
 
-    def _charge(self, place: Place, members: Mapping[int, ENode]) -> float:
+    def _charge(self, place: Place) -> float:
         """A shared tensor is stored anyway, but perhaps not in this layout."""
         number = place[0]
-        if self._sharing.is_shared(number) and self._own[place] < math.inf:
+        if self._sharing.is_shared(number):
             return self._own[place] - self._own[number, self._cheapest[number]]
-        return self._own[place] * self._sharing.share(number, members.keys())
+        return self._own[place]
 
     def _view_score(self, group: Group, inner: Sequence[Group]) -> float:
         if inner and inner[0].kind is not Fused.VIEW:
             return self._scores[inner[0]]
-        return sum(self._charge((leaf, self._cheapest[leaf]), {}) for leaf in group.leaves)
+        return sum(self._charge((leaf, self._cheapest[leaf])) for leaf in group.leaves)
 
 
 def _only_rearranges(group: Group) -> bool:

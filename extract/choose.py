@@ -30,7 +30,7 @@ def extract(alternatives: Alternatives, costs: CostModel, solver: Solver = solve
     def nodes(place: Place) -> list[Node]:
         if candidates.is_given(place):
             return [Node(0.0, ())]
-        return [Node(c.seconds, tuple(numbers[x] for x in c.operands)) for c in offered[place]]
+        return [Node(c.cost, tuple(numbers[x] for x in c.operands)) for c in offered[place]]
 
     try:
         choice = solver(Problem(list(map(nodes, places)), [numbers[root] for root in roots]))

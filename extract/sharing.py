@@ -6,7 +6,7 @@ first extraction counts arithmetic and elements. It only steers which kernels ge
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 
 from eggfuse.egraph.alternatives import EClass, ENode
 from eggfuse.egraph.operators import contractions
@@ -71,10 +71,3 @@ class Sharing:
         """Whether it will be stored anyway, unless one kernel holds all of its readers."""
         several = len(self.readers[number]) > 1 and not self.is_view(number)
         return several and number in self.expected
-
-    def share(self, number: int, kernel: Set[int]) -> float:
-        """The part of its cost that falls to a kernel with these members."""
-        readers = self.readers[number]
-        if len(readers) < 2 or self.is_view(number):
-            return 1
-        return max(sum(member in readers for member in kernel), 1) / len(readers)

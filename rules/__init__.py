@@ -1,10 +1,40 @@
 """What a rule is, and the built-in rules, one topic a file."""
 
-from eggfuse.rules import attention, folding, fusion, im2col, layout, views
+from eggfuse.rules import (
+    attention,
+    folding,
+    fusion,
+    growing,
+    im2col,
+    layout,
+    linear,
+    merge,
+    norms,
+    products,
+    shrinking,
+    splitting,
+    views,
+    winograd,
+)
 from eggfuse.rules.rule import Rule
 
-BUILTIN: tuple[Rule, ...] = tuple(
-    rule for topic in (views, folding, attention, fusion, layout, im2col) for rule in topic.RULES
+_TOPICS = (
+    views,
+    folding,
+    products,
+    linear,
+    shrinking,
+    growing,
+    merge,
+    norms,
+    attention,
+    fusion,
+    layout,
+    im2col,
+    winograd,
+    splitting,
 )
+
+BUILTIN: tuple[Rule, ...] = tuple(rule for topic in _TOPICS for rule in topic.RULES)
 
 __all__ = ["BUILTIN", "Rule"]

@@ -1,13 +1,17 @@
 """Constants are computed once, and scales and shifts fold into a contraction's weights.
 
-Batch norm is a scale and a shift, so it needs no rule of its own.
+Batch norm and the affine part of the other norms are a scale and a shift, so they need no rules
+of their own.
 """
 
-from eggfuse.egraph.operators import contractions
+from eggfuse.egraph.operators import contractions, sources
+from eggfuse.egraph.patterns import Head
 from eggfuse.egraph.term import Term
-from eggfuse.rules.heads import Contraction
+from eggfuse.rules.heads import Contraction, PlusOrMinus, Scale
 from eggfuse.rules.placement import Ahead
 from eggfuse.rules.rewrite import Sides, rule
+
+_WIDEST_SCALE = 2.0**40
 
 fold_constants = Ahead(
     name="fold_constants",
@@ -17,52 +21,113 @@ fold_constants = Ahead(
 )
 
 
-def scaled_weight(product: Term, w: Term, scale: Term) -> Term | None:
-    """`w` with `scale` folded in, if that varies along the product's output channels alone."""
-    channel = 1 - product.ndim if product.op is contractions.conv else -1
-    if any(extent != 1 and axis != channel for axis, extent in enumerate(scale.shape, -scale.ndim)):
-        return None
-    trailing = w.ndim - 1 if product.op is contractions.conv else 0
-    return w * scale.reshape((-1, *[1] * trailing))
+def is_ordinary(scale: Term) -> bool:
+    """Whether it may move: a constant, but no literal that is zero or near to overflowing."""
+    if scale.op is sources.full and scale.is_constant:
+        return bool(1 / _WIDEST_SCALE < abs(scale.attrs["value"]) < _WIDEST_SCALE)
+    return scale.is_constant
 
 
-@rule(
-    family="algebra", numerics="rounding", when=lambda w, scale: w.is_constant and scale.is_constant
-)
-def fold_scale(x: Term, w: Term, scale: Term, contract: Contraction) -> Sides:
+def channel_axis(contract: Head) -> int:
+    """Where a contraction's input and result have their channels, counted from the end."""
+    return -1 - len(contract.stride) if contract.op is contractions.conv else -1
+
+
+def by_channel(values: Term, contract: Head) -> Term | None:
+    """As a vector, if they vary along the channels alone."""
+    channel = channel_axis(contract)
+    others = [n for axis, n in enumerate(values.shape, -values.ndim) if axis != channel]
+    return values.reshape(-1) if set(others) <= {1} else None
+
+
+def _output_scaled(w: Term, s: Term, contract: Head, scale: Head) -> Term | None:
+    factors = by_channel(s, contract)
+    trailing = w.ndim - 1 if contract.op is contractions.conv else 0
+    return factors and scale(w, factors.reshape((-1, *[1] * trailing)))
+
+
+@rule(family="algebra", numerics="rounding", when=lambda w, s: w.is_constant and is_ordinary(s))
+def fold_scale(x: Term, w: Term, s: Term, contract: Contraction, scale: Scale) -> Sides:
     """A scale for each output channel moves into the weights."""
 
     def folded() -> Term | None:
-        weight = scaled_weight(contract(x, w), w, scale)
+        weight = _output_scaled(w, s, contract, scale)
         return weight and contract(x, weight)
 
-    return contract(x, w) * scale, folded
+    return scale(contract(x, w), s), folded
 
 
 @rule(
     family="algebra",
     numerics="rounding",
-    when=lambda w, bias, scale: w.is_constant and bias.is_constant and scale.is_constant,
+    when=lambda w, bias, s: w.is_constant and bias.is_constant and is_ordinary(s),
 )
-def fold_scale_past_bias(x: Term, w: Term, bias: Term, scale: Term, contract: Contraction) -> Sides:
+def fold_scale_past_bias(
+    x: Term, w: Term, bias: Term, s: Term, contract: Contraction, scale: Scale
+) -> Sides:
     """A scale after a bias moves into both the weights and the bias."""
 
     def folded() -> Term | None:
-        weight = scaled_weight(contract(x, w), w, scale)
-        return weight and contract(x, weight) + bias * scale
+        weight = _output_scaled(w, s, contract, scale)
+        return weight and contract(x, weight) + scale(bias, s)
 
-    return (contract(x, w) + bias) * scale, folded
+    return scale(contract(x, w) + bias, s), folded
 
 
-def _joinable(bias: Term, shift: Term) -> bool:
+def is_bias(term: Term) -> bool:
     # Literals stay as written: adding a large one and taking it away is a way to round.
-    return all(each.is_constant and each.shape for each in (bias, shift))
+    return term.is_constant and bool(term.shape)
 
 
-@rule(family="algebra", numerics="rounding", when=_joinable)
-def fold_shift(x: Term, w: Term, bias: Term, shift: Term, contract: Contraction) -> Sides:
+@rule(family="algebra", numerics="rounding", when=lambda bias, c: is_bias(bias) and is_bias(c))
+def fold_shift(
+    x: Term, w: Term, bias: Term, c: Term, contract: Contraction, shift: PlusOrMinus
+) -> Sides:
     """A shift after a contraction's bias joins the bias."""
-    return contract(x, w) + bias + shift, contract(x, w) + (bias + shift)
+    return shift(contract(x, w) + bias, c), contract(x, w) + shift(bias, c)
 
 
-RULES = (fold_constants, fold_scale, fold_scale_past_bias, fold_shift)
+@rule(family="algebra", numerics="rounding", when=lambda w, s: w.is_constant and is_ordinary(s))
+def fold_input_scale(x: Term, w: Term, s: Term, contract: Contraction, scale: Scale) -> Sides:
+    """A scale for each input channel moves into the weights."""
+
+    def folded() -> Term | None:
+        factors = by_channel(s, contract)
+        if factors is None or scale(x, s).shape != x.shape:
+            return None
+        if contract.op is contractions.matmul:
+            return contract(x, scale(w, factors.unsqueeze(-1)))
+        groups, taps = contract.groups, [1] * (w.ndim - 2)
+        factors = factors.expand(x.shape[1]).reshape((groups, 1, -1, *taps))
+        return contract(x, scale(w.reshape((groups, -1, *w.shape[1:])), factors).reshape(w.shape))
+
+    return contract(scale(x, s), w), folded
+
+
+# Only an addition: a subtraction often removes a large mean, which the product must not see.
+@rule(family="algebra", numerics="rounding", when=lambda w, c: w.is_constant and is_bias(c))
+def fold_input_shift(x: Term, w: Term, c: Term, contract: Contraction) -> Sides:
+    """A shift for each input channel becomes a bias, which differs near a padded border."""
+
+    def folded() -> Term | None:
+        shifts = by_channel(c, contract)
+        if shifts is None or (x + c).shape != x.shape:
+            return None
+        if contract.op is contractions.matmul:
+            return x @ w + shifts.expand((1, x.shape[-1])) @ w
+        windows = zip(x.shape[2:], w.shape[2:], contract.dilation, contract.padding, strict=True)
+        image = [(taps - 1) * gap + 1 if pair == (0, 0) else n for n, taps, gap, pair in windows]
+        uniform = shifts.reshape((-1, *[1] * len(image))).expand((1, x.shape[1], *image))
+        return contract(x, w) + contract(uniform, w) if uniform.is_constant else None
+
+    return contract(x + c, w), folded
+
+
+RULES = (
+    fold_constants,
+    fold_scale,
+    fold_scale_past_bias,
+    fold_shift,
+    fold_input_scale,
+    fold_input_shift,
+)

@@ -25,3 +25,19 @@ Reduce = Annotated[Head, reductions.reduce]
 Conv = Annotated[Head, contractions.conv]
 Contraction = Annotated[Head, contractions.conv, contractions.matmul]
 Attention = Annotated[Head, contractions.attention]
+Concat = Annotated[Head, indexing.concat]
+Softmax = Annotated[Head, reductions.softmax]
+Scale = Annotated[Head, elementwise.mul, elementwise.div]
+PlusOrMinus = Annotated[Head, elementwise.add, elementwise.sub]
+Rearrange = Annotated[Head, indexing.reshape, indexing.permute]
+Grow = Annotated[Head, indexing.broadcast, indexing.pad]
+Summarise = Annotated[Head, reductions.reduce, reductions.pool]
+
+# Operators that treat the positions along some axis apart from one another.
+OneOperand = Annotated[
+    Head,
+    _elementwise(1),
+    (indexing.permute, reductions.reduce, reductions.pool),
+    (reductions.softmax, reductions.log_softmax, reductions.normalize),
+]
+TwoOperands = Annotated[Head, _elementwise(2), contractions.conv, contractions.matmul]

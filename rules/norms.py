@@ -1,0 +1,66 @@
+"""Softmax and the norms, found where they are written by hand."""
+
+from random import Random
+
+from eggfuse.egraph.operators import reductions
+from eggfuse.egraph.patterns import Head
+from eggfuse.egraph.term import Term
+from eggfuse.rules.heads import Reduce
+from eggfuse.rules.rewrite import Sides, rule
+from eggfuse.rules.samples import given
+from eggfuse.runtime import dims
+
+
+def _some_rows(random: Random) -> tuple[Term, int]:
+    return given("x", *(random.randint(2, 9) for _ in range(3))), random.randrange(3)
+
+
+def _a_softmax(random: Random) -> list[Term]:
+    x, axis = _some_rows(random)
+    powers = (x - x.amax(axis, True)).exp()
+    return [powers / powers.sum(axis, True)]
+
+
+def _a_norm(random: Random) -> list[Term]:
+    x, axis = _some_rows(random)
+    centred, spread = x - x.mean(axis, True), x.var(axis, correction=0, keepdim=True) + 1e-5
+    return [centred / spread.sqrt(), centred * spread.rsqrt()]
+
+
+def _along_one_axis(top: Head, total: Head) -> bool:
+    kinds = (top.kind, total.kind) == ("max", "sum") and top.keep and total.keep
+    return bool(kinds and top.axes == total.axes and len(top.axes) == 1)
+
+
+@rule(family="algebra", numerics="rounding", when=_along_one_axis, examples=_a_softmax)
+def find_softmax(x: Term, top: Reduce, total: Reduce) -> Sides:
+    """Exponentials less their maximum, over their sum."""
+    powers = (x - top(x)).exp()
+    return powers / total(powers), lambda: x.softmax(top.axes[0])
+
+
+@rule(
+    family="algebra", numerics="rounding", when=lambda total: total.kind == "sum", examples=_a_norm
+)
+def multiply_by_inverse_root(
+    x: Term, squares: Term, count: Term, eps: Term, total: Reduce
+) -> Sides:
+    """A norm divides once for each row, and multiplies each element."""
+    spread = total(squares) / count + eps
+    return x / spread.sqrt(), x * spread.rsqrt()
+
+
+def _is_mean(x: Term, count: float, total: Head) -> bool:
+    whole = count == dims.product(x.shape[axis] for axis in total.axes)
+    return bool(whole and total.kind == "sum" and total.keep)
+
+
+@rule(family="algebra", numerics="rounding", when=_is_mean, examples=_a_norm)
+def find_normalize(x: Term, count: float, eps: float, total: Reduce) -> Sides:
+    """Deviations from the mean, over the root of the mean of their squares."""
+    centred = x - total(x) / count
+    written = centred * (total(centred * centred) / count + eps).rsqrt()
+    return written, lambda: reductions.normalize(x, axes=total.axes, eps=eps)
+
+
+RULES = (find_softmax, multiply_by_inverse_root, find_normalize)

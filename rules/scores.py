@@ -1,0 +1,193 @@
+"""Reads attention's operands out of a softmax, through whatever views, scales and masks lie between."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from eggfuse.egraph.operators import contractions, elementwise, indexing, reductions, sources
+from eggfuse.egraph.term import Term
+from eggfuse.rules.axes import along
+from eggfuse.rules.cuts import sunk
+from eggfuse.rules.folding import is_ordinary
+from eggfuse.runtime.dims import Shape
+from eggfuse.runtime.types import DType
+
+_MOST_STEPS = 8  # of arithmetic between the product and the softmax
+_MOST_VIEWS = 16  # in a row
+_REARRANGING = (indexing.reshape, indexing.permute)
+
+
+class _Matrices(NamedTuple):
+    """A tensor seen as a batch of matrices of queries by keys."""
+
+    term: Term
+    queries: int
+    keys: int
+
+    @property
+    def order(self) -> list[int]:
+        batch = [axis for axis in range(self.term.ndim) if axis not in (self.queries, self.keys)]
+        return [*batch, self.queries, self.keys]
+
+    @property
+    def batch(self) -> Shape:
+        return tuple(self.term.shape[axis] for axis in self.order[:-2])
+
+    def framed(self, x: Term) -> Term:
+        """What broadcasts against the tensor, with the queries and keys as its last two axes."""
+        return x.reshape((1,) * (self.term.ndim - x.ndim) + x.shape).permute(self.order)
+
+
+class _Move(NamedTuple):
+    """What a view does to the batch axes: it reorders them, or else regroups them."""
+
+    before: Shape
+    after: Shape
+    order: tuple[int, ...] | None
+
+    def __call__(self, x: Term) -> Term:
+        matrix, rank = x.shape[-2:], len(self.before)
+        x = x.reshape((1,) * (rank + 2 - x.ndim) + x.shape)
+        if self.order is not None:
+            return x.permute([*self.order, rank, rank + 1])
+        if set(x.shape[:-2]) <= {1}:
+            return x.reshape(matrix)
+        return x.expand((*self.before, *matrix)).reshape((*self.after, *matrix))
+
+    def inverse(self) -> "_Move":
+        order = self.order and tuple(map(self.order.index, range(len(self.order))))
+        return _Move(self.after, self.before, order)
+
+
+class _Scores(NamedTuple):
+    q: Term
+    k: Term
+    scale: float = 1
+    masks: tuple[Term, ...] = ()
+    fill: float | None = None
+
+
+def attended(weights: Term, v: Term) -> Term | None:
+    """`weights @ v` as attention, if the weights are a softmax of scaled and masked products."""
+    softmax, moves = _under_views(_Matrices(weights, weights.ndim - 2, weights.ndim - 1))
+    term = softmax.term
+    if term.op is not reductions.softmax or term.attrs["axis"] != softmax.keys:
+        return None
+    scores = _scores(softmax._replace(term=term.operands[0]), _MOST_STEPS)
+    if scores is None or (moves and (weights @ v).shape[:-2] != weights.shape[:-2]):
+        return None
+    for move in reversed(moves):
+        v = move.inverse()(v)
+    (q, q_scale), (k, k_scale) = _unscaled(scores.q), _unscaled(scores.k)
+    result = contractions.attention(
+        q,
+        k,
+        v,
+        *scores.masks,
+        scale=scores.scale * q_scale * k_scale,
+        causal=False,
+        zero_empty=False,
+        fill=-math.inf if scores.fill is None else scores.fill,
+    )
+    for move in moves:
+        result = move(result)
+    return result.reshape((weights @ v).shape)
+
+
+def _under_views(matrices: _Matrices) -> tuple[_Matrices, list[_Move]]:
+    """What the views are views of, and the moves that lead back from it."""
+    moves: list[_Move] = []
+    for _ in range(_MOST_VIEWS):
+        term = matrices.term
+        if term.op is indexing.slice_ and (moved := sunk(term)):
+            matrices = matrices._replace(term=moved)
+            continue
+        if term.op not in _REARRANGING:
+            break
+        queries, keys = ((along(term, axis) or [None])[0] for axis in matrices[1:])
+        if queries is None or keys is None or queries == keys:
+            break
+        source, order = _Matrices(term.operands[0], queries, keys), None
+        if term.op is indexing.permute:
+            order = tuple(source.order.index(term.attrs["order"][a]) for a in matrices.order[:-2])
+        if source.batch != matrices.batch or (order or ()) != tuple(sorted(order or ())):
+            moves.insert(0, _Move(source.batch, matrices.batch, order))
+        matrices = source
+    return matrices, moves
+
+
+def _scores(matrices: _Matrices, steps: int) -> _Scores | None:
+    matrices, moves = _under_views(matrices)
+    scores = _unviewed_scores(matrices, steps)
+    for move in moves:
+        scores = scores and scores._replace(
+            q=move(scores.q), k=move(scores.k), masks=tuple(map(move, scores.masks))
+        )
+    return scores
+
+
+def _unviewed_scores(matrices: _Matrices, steps: int) -> _Scores | None:
+    term = matrices.term
+    if term.op is contractions.matmul and {*matrices[1:]} == {term.ndim - 2, term.ndim - 1}:
+        a, b = term.operands
+        return _Scores(a, b.mT) if matrices.queries < matrices.keys else _Scores(b.mT, a)
+    places: Sequence[int] = {
+        elementwise.add: (0, 1),
+        elementwise.mul: (0, 1),
+        elementwise.sub: (0,),
+        elementwise.div: (0,),
+        elementwise.where: (1, 2),
+    }.get(term.op, ())
+    for place in places if steps else ():
+        inner = term.operands[place]
+        if inner.shape == term.shape and not inner.is_constant:
+            scores = _scores(matrices._replace(term=inner), steps - 1)
+            if scores and (found := _applied(matrices, place, scores)):
+                return found
+    return None
+
+
+def _applied(matrices: _Matrices, place: int, scores: _Scores) -> _Scores | None:
+    """The scores after one more operator, of which they are the operand at `place`."""
+    op, operands = matrices.term.op, matrices.term.operands
+    if op is elementwise.where:
+        fill = _literal(operands[3 - place])
+        if fill is None or scores.fill not in (None, fill):
+            return None
+        keep = matrices.framed(operands[0] if place == 1 else ~operands[0])
+        return scores._replace(masks=(*scores.masks, keep), fill=fill)
+    other = operands[1 - place]
+    if op in (elementwise.add, elementwise.sub):
+        mask = matrices.framed(other if op is elementwise.add else -other)
+        return scores._replace(masks=(*scores.masks, mask))
+    if (value := _literal(other)) is not None:
+        if not is_ordinary(other):
+            return None
+        factor = value if op is elementwise.mul else 1 / value
+        masks = tuple(x if x.dtype is DType.bool else x * factor for x in scores.masks)
+        fill = None if scores.fill is None else scores.fill * factor
+        return scores._replace(scale=scores.scale * factor, masks=masks, fill=fill)
+    temperature = matrices.framed(other)
+    if scores.masks or temperature.shape[-1] != 1:
+        return None
+    return scores._replace(q=op(scores.q, temperature))
+
+
+def _literal(term: Term) -> float | None:
+    return float(term.attrs["value"]) if term.op is sources.full and term.is_constant else None
+
+
+def _unscaled(x: Term) -> tuple[Term, float]:
+    """A query or key without the literal scale that it was given, and that scale."""
+    views, term = [], x
+    while term.op in _REARRANGING and len(views) < _MOST_VIEWS:
+        views.append(term)
+        (term,) = term.operands
+    if term.op in (elementwise.mul, elementwise.div):
+        for inner, other in (term.operands, term.operands[::-1])[: 1 + term.op.commutative]:
+            value = _literal(other)
+            if value is not None and is_ordinary(other) and inner.shape == term.shape:
+                for view in reversed(views):
+                    inner = view.with_operands([inner])
+                return inner, value if term.op is elementwise.mul else 1 / value
+    return x, 1
