@@ -6,7 +6,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: fuzz mutants catalogue setup lint format test demo bench clean
+.PHONY: architectures conformance fuzz mutants catalogue setup lint format test demo bench clean
 
 setup: $(VENV)/.dev
 
@@ -37,6 +37,12 @@ mutants: setup
 
 catalogue: setup
 	$(BIN)/python -m tools.catalogue
+
+conformance: setup
+	$(BIN)/python -m benchmarks.conformance --table docs/support.md $(ARGS)
+
+architectures: setup
+	$(BIN)/python -m benchmarks.architectures $(ARGS)
 
 clean:
 	rm -rf build dist .hypothesis .mypy_cache .pytest_cache .ruff_cache

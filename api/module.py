@@ -1,6 +1,7 @@
 """The module that `optimize` returns."""
 
 import copy
+import dataclasses
 import logging
 import os
 import threading
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from eggfuse.arguments import check_examples, signature_of
+from eggfuse.arguments import Uncovered, check_examples, signature_of
 from eggfuse.options import Options
 from eggfuse.pipeline import compile_model
 from eggfuse.profiling import Profile, profile
@@ -18,14 +19,15 @@ from eggfuse.progress import Progress
 from eggfuse.report import Report
 from eggfuse.runner import Runner
 from eggfuse.runtime.errors import InputError, UnsupportedError
+from eggfuse.variants import Variants
 from eggfuse.weights import Structure
 
 _LOG = logging.getLogger("eggfuse")
 
 # Capture sets global flags in PyTorch and puts stand-ins in the model, so compiles take turns.
-_COMPILING = threading.RLock()
+COMPILING = threading.RLock()
 os.register_at_fork(
-    before=_COMPILING.acquire, after_in_parent=_COMPILING.release, after_in_child=_COMPILING.release
+    before=COMPILING.acquire, after_in_parent=COMPILING.release, after_in_child=COMPILING.release
 )
 
 
@@ -40,7 +42,7 @@ class Optimized(nn.Module):
         self._options, self._signature = options, signature_of(model)
         if not isinstance(model, ExportedProgram):
             check_examples(self._signature, args, kwargs)
-        with _COMPILING:
+        with COMPILING:
             self._compile(args, kwargs)
         self.training = getattr(model, "training", False)
         if isinstance(model, nn.Module):
@@ -53,7 +55,14 @@ class Optimized(nn.Module):
             return (model.module() if isinstance(model, ExportedProgram) else model)(
                 *args, **kwargs
             )
-        return self._current(args, kwargs)(args, kwargs)
+        try:
+            return self._current(args, kwargs)(args, kwargs)
+        except Uncovered:
+            if isinstance(self._model, ExportedProgram):
+                raise
+        args, kwargs = self._runner.arguments.as_compiled(args, kwargs)
+        shapes = self._options.dynamic_shapes
+        return self._variants.covering(args, kwargs, shapes, self._variant).forward(*args, **kwargs)
 
     @property
     def report(self) -> Report:
@@ -70,7 +79,8 @@ class Optimized(nn.Module):
 
     def prepare(self) -> None:
         """Prepares the weights again. Needed only after a write through `.data` or NumPy."""
-        with _COMPILING:
+        with COMPILING:
+            self._variants: Variants[Optimized] = Variants()
             if self._runner.weights.keep_their_types():  # otherwise the next call compiles again
                 self._runner.weights.prepare(self._runner.executable)
             else:
@@ -119,7 +129,14 @@ class Optimized(nn.Module):
             compiled = compile_model(self._model, args, kwargs, self._options, progress)
             with progress.stage("prepare"):
                 self._runner = Runner(compiled, self._signature)
-        self._structure = Structure(self._model)
+        self._structure, self._variants = Structure(self._model), Variants()
+
+    def _variant(self, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Any) -> "Optimized":
+        options = dataclasses.replace(self._options, dynamic_shapes=shapes)
+        return Optimized(self._model, args, kwargs, options)
+
+    def _check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._runner.arguments.tensors(args, kwargs, {})
 
     def _current(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Runner:
         """The runner for the model as it now is."""
@@ -130,7 +147,7 @@ class Optimized(nn.Module):
             or runner.weights.changed()
             or (runner.has_state and runner.state_changed_type())
         ):
-            with _COMPILING:
+            with COMPILING:
                 self._catch_up(args, kwargs)
         return self._runner
 

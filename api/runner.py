@@ -114,6 +114,8 @@ class Runner:
         leaves = [
             each.value
             if isinstance(each, Fixed)
+            else dims.example(each)
+            if isinstance(each, dims.Expr)
             else torch.empty(list(map(dims.example, each.shape)), dtype=TORCH_DTYPES[each.dtype])
             for each in self._imported.arguments
         ]
