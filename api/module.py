@@ -19,8 +19,8 @@ from eggfuse.progress import Progress
 from eggfuse.report import Report
 from eggfuse.runner import Runner
 from eggfuse.runtime.errors import InputError, UnsupportedError
+from eggfuse.structure import Structure
 from eggfuse.variants import Variants
-from eggfuse.weights import Structure
 
 _LOG = logging.getLogger("eggfuse")
 

@@ -1,9 +1,8 @@
-"""Prepares a program's weights, and notices when the model that they came from changes."""
+"""Prepares a program's weights, and notices when the tensors that they came from change."""
 
 import gc
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import nn
@@ -14,8 +13,6 @@ from eggfuse.lower.target import prepare
 from eggfuse.runtime.executable import Executable
 
 _VERSION = operator.attrgetter("_version")
-_SETTINGS = (bool, int, float, str, type(None))
-_GROWING = ("_modules", "_forward_hooks", "_forward_pre_hooks")  # a new entry changes results
 
 
 class Weights:
@@ -77,41 +74,3 @@ def _with_their_owners(values: dict[Term, torch.Tensor]) -> dict[Term, torch.Ten
         term: value if isinstance(value, nn.Parameter) else owners.get(memory(value), value)
         for term, value in values.items()
     }
-
-
-class Structure:
-    """The submodules, tensors, settings and hooks of a model, as they were when it was captured."""
-
-    def __init__(self, model: Any) -> None:
-        owner = getattr(model, "__self__", model)
-        places: list[tuple[dict[str, Any], str]] = []
-        self._growing: list[dict[Any, Any]] = []
-        for module in owner.modules() if isinstance(owner, nn.Module) else ():
-            fields = vars(module)
-            places += [(fields, name) for name in fields if _may_matter(module, name)]
-            for table in ("_parameters", "_buffers", *_GROWING):
-                places += [(fields[table], name) for name in fields[table]]
-            self._growing += [fields[table] for table in _GROWING]
-        self._tables = [table for table, _ in places]
-        self._names = [name for _, name in places]
-        self._contents = [table[name] for table, name in places]
-        self._lengths = list(map(len, self._growing))
-
-    def changed(self) -> bool:
-        if self._lengths != list(map(len, self._growing)):
-            return True
-        if all(map(operator.is_, map(dict.get, self._tables, self._names), self._contents)):
-            return False
-        return not all(map(_same, map(dict.get, self._tables, self._names), self._contents))
-
-
-def _may_matter(module: nn.Module, name: str) -> bool:
-    """Checking costs time on every call, so what a class declares constant is taken to be so."""
-    value = vars(module)[name]
-    if isinstance(value, _SETTINGS):
-        return not name.startswith("_") and name not in getattr(module, "__constants__", ())
-    return isinstance(value, torch.Tensor)
-
-
-def _same(a: object, b: object) -> bool:
-    return a is b or (isinstance(a, _SETTINGS) and repr(a) == repr(b))

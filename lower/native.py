@@ -1,7 +1,7 @@
 """The back end for CPUs: prices a kernel by its best schedule, and compiles that schedule."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from eggfuse.egraph.graph import Graph
@@ -11,7 +11,7 @@ from eggfuse.extract.plan import Kernel, Plan
 from eggfuse.lower import linker, llvm, scheduler
 from eggfuse.lower.ir import Function
 from eggfuse.lower.kernels import GENERATORS
-from eggfuse.lower.kernels.schedule import Schedule, Setting
+from eggfuse.lower.kernels.schedule import Schedule, Setting, best_of
 from eggfuse.lower.kernels.signature import Signature
 from eggfuse.lower.machine import Machine
 from eggfuse.lower.target import Lowered
@@ -49,20 +49,8 @@ class NativeBackend:
 
     def schedule(self, kernel: Kernel) -> Schedule | None:
         if kernel not in self._schedules:
-            found = self._proposals(kernel)
-            self._schedules[kernel] = min(found, key=lambda each: each.cycles, default=None)
+            self._schedules[kernel] = best_of(GENERATORS, kernel, self._setting)
         return self._schedules[kernel]
-
-    def _proposals(self, kernel: Kernel) -> Iterator[Schedule]:
-        for propose in GENERATORS:
-            try:
-                schedule = propose(kernel, self._setting)
-            except NotImplementedError:  # an operator in it has no formula
-                continue
-            if schedule:
-                yield schedule
-                if schedule.decisive:
-                    return
 
     def lower(self, plan: Plan) -> Lowered:
         linked = linker.Linked(plan, self._launch)

@@ -117,7 +117,7 @@ def _tilings(parts: Parts, setting: Setting, vectors: int) -> Iterator[Tiling]:
     activations, weights = effort.bytes_read(
         [node for node in effort.formula.nodes if node is not parts.product]
     )
-    traffic = setting.traffic(activations + dims.example(parts.term.type.bytes), weights)
+    traffic = setting.traffic(activations, weights, dims.example(parts.term.type.bytes))
 
     rows, load = batch.size * keys.size, 1 / machine.rates.loads
     reading_values = effort.cycles(parts.v, (batch, keys, channels), channels or None, lanes)

@@ -107,8 +107,9 @@ class _Model:
         self.right_bytes = effort.bytes_read(formula.below(product.right))
         inside = set(formula.below(product.sum))
         others = effort.bytes_read([node for node in formula.nodes if node not in inside])
+        self.hops = product.rows_lead and bool(batch)  # the batches lie between the rows
         self.other_traffic = setting.traffic(
-            others[0] + self.batches * self.m * self.n * formula.root.dtype.size, others[1]
+            *others, self.batches * self.m * self.n * formula.root.dtype.size, hops=self.hops
         )
 
     def packing(self, left: Feed, right: Feed) -> float:
@@ -212,7 +213,7 @@ class _Model:
             (self.left_bytes, left_reads),
             (self.right_bytes, right_reads),
         ):
-            traffic += setting.traffic(activations, weights)
+            traffic += setting.traffic(activations, weights, hops=self.hops)
             traffic += (
                 (reads - 1)
                 * (activations + weights)

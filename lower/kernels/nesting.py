@@ -54,7 +54,12 @@ def best(kernel: Kernel, setting: Setting) -> Nesting:
     chosen = min(found, key=lambda each: each.cycles)
 
     activations, weights = effort.bytes_read(formula.nodes)
-    traffic = setting.traffic(activations + dims.example(kernel.body.type.bytes), weights)
+    traffic = setting.traffic(
+        activations,
+        weights,
+        dims.example(kernel.body.type.bytes),
+        hops=len(chosen.loops.bundles) > 1 or bool(chosen.turned),
+    )
     work = overlapped(chosen.cycles, traffic)
     level, chunks = _cut(chosen, reductions, work, setting.threads)
     cut = dataclasses.replace(chosen, level=level, chunks=chunks)

@@ -1,7 +1,7 @@
 """What a kernel generator is given, and what it returns."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,6 +13,8 @@ from eggfuse.lower.kernels.signature import Signature
 from eggfuse.lower.machine import Machine
 from eggfuse.runtime.dims import Dim
 
+_HOPPING = 2.5
+
 
 @dataclass(frozen=True)
 class Setting:
@@ -21,6 +23,7 @@ class Setting:
     machine: Machine
     threads: int
     weight_bytes: int
+    in_cache: bool = False  # whether activations are known to be in L2, whatever their size
     _formulas: dict[Term, Formula] = field(default_factory=dict)
 
     def formula(self, kernel: Kernel) -> Formula:
@@ -33,12 +36,20 @@ class Setting:
         machine = self.machine
         if resident <= machine.l2_bytes / 2:
             return machine.rates.l2
-        return machine.rates.l3 if resident <= machine.l3_bytes / 2 else machine.rates.memory
+        return machine.rates.l3 if resident <= machine.l3_bytes / 3 else machine.rates.memory
 
-    def traffic(self, activation_bytes: float, weight_bytes: float) -> float:
-        """Cycles for one core to move this much. A weight was last read a whole call ago."""
-        activations = activation_bytes / self.bandwidth(activation_bytes / self.threads)
-        return activations + weight_bytes / self.bandwidth(self.weight_bytes)
+    def traffic(self, read: float, weights: float, written: float = 0, hops: bool = False) -> float:
+        """Cycles for one core to move these bytes. A weight was last read a whole call ago.
+
+        If it `hops` about in short runs, the prefetchers cannot hide the wait for the outer caches.
+        """
+        machine, moved = self.machine, read + written
+        rate = machine.rates.l2
+        if moved > machine.l2_bytes / 2 * self.threads and not self.in_cache:
+            # A line is fetched before it is written, and written back later.
+            rate, moved = min(self.bandwidth(moved), machine.rates.l3), moved + written
+            rate = min(rate, machine.rates.l3 / _HOPPING) if hops else rate
+        return moved / rate + weights / self.bandwidth(self.weight_bytes)
 
     def elapsed(self, cycles: float, tasks: int) -> float:
         """The cycles from start to finish, when work of `cycles` is cut into equal tasks."""
@@ -62,3 +73,17 @@ class Schedule(NamedTuple):
 
 
 Generator = Callable[[Kernel, Setting], Schedule | None]
+
+
+def best_of(generators: Iterable[Generator], kernel: Kernel, setting: Setting) -> Schedule | None:
+    best = None
+    for propose in generators:
+        try:
+            schedule = propose(kernel, setting)
+        except NotImplementedError:  # an operator in it has no formula
+            continue
+        if schedule and schedule.cycles < (best.cycles if best else math.inf):
+            best = schedule
+        if schedule and schedule.decisive:
+            break
+    return best

@@ -26,6 +26,7 @@ class Signature:
         self.task: Dim = 0 if tasks == 1 else b.name(task, 0, tasks - 1)
         self.result = b.pure("bitcast", Type(dtype, 1, MAIN), self._argument(len(self.sizes)))
         self.operands: dict[Term, Value] = {}
+        self.internal: dict[Term, Value] = {}  # operands that an earlier part of the task made
         self.scratch_bytes: Dim = 0
         self.streams = False  # whether whole lines of the result may bypass the caches
 
@@ -35,6 +36,8 @@ class Signature:
 
     def operand(self, recipe: Term) -> Value:
         """`recipe` is a parameter, or how to make the wanted buffer from one that is a weight."""
+        if recipe in self.internal:
+            return self.internal[recipe]
         if recipe not in self.operands:
             address = self._argument(len(self.sizes) + 1 + len(self.operands))
             self.operands[recipe] = self.builder.pure(

@@ -14,6 +14,7 @@ from eggfuse.runtime.dims import Dim
 from eggfuse.runtime.types import DType
 
 MOST_ROWS = 12
+_MOST_ROWS_OF_ONE = 8  # such a tile is bound by its loads, and a taller one only spills
 _MOST_VECTORS = 8
 _UNROLLED_STEPS = 4
 _FULLY_UNROLLED_STEPS = 9
@@ -51,7 +52,7 @@ def tiles_for(
     for width in range(1, min(vectors, _MOST_VECTORS) + 1):
         # The vectors and one broadcast scalar need registers too; a single row keeps no vectors.
         fitting = (machine.registers - width - 1) // width if rows > 1 else 1
-        tallest = min(rows, most_rows, fitting)
+        tallest = min(rows, most_rows, fitting if width > 1 else min(fitting, _MOST_ROWS_OF_ONE))
         for height in range(max(tallest - 2, 1), tallest + 1):
             cycles = sum(
                 down * across * Tile(tall, wide).step_cycles(machine, depth)

@@ -11,7 +11,7 @@ from eggfuse.lower.machine import Machine
 from eggfuse.lower.native import NativeBackend, setting_for
 from eggfuse.lower.target import Backend, Lowered, Target
 from eggfuse.runtime.types import Array
-from eggfuse.targets.cpu import host, rates
+from eggfuse.targets.cpu import chains, host, rates
 from eggfuse.targets.cpu.tuning import Tuner
 
 
@@ -19,6 +19,7 @@ class Cpu(Target):
     """`isa` limits the instructions used: "avx512", "avx2", "neon" or "portable"."""
 
     name = "cpu"
+    rules = chains.RULES
 
     def __init__(self, isa: str | None = None, *, machine: Machine | None = None) -> None:
         if machine is None:
