@@ -1,6 +1,5 @@
 """Where a call's time goes: each kernel's measured time, beside its prediction and its limit."""
 
-import functools
 import json
 import os
 import statistics
@@ -22,8 +21,6 @@ from eggfuse.targets.cpu import Cpu, limits
 
 _MOST_CALLS = 50
 _SECONDS = 1.0
-
-_limits = functools.cache(limits.measure)
 
 
 @dataclass(frozen=True)
@@ -88,7 +85,7 @@ def profile(
     sizes: dict[Symbol, int] = {}
     runner.arguments.tensors(args, kwargs, sizes)
     compiled, program = runner.compiled, runner.executable.program
-    host = _limits(target.machine, program.threads)
+    host = limits.measure(target.machine, program.threads)
     samples = _samples(runner, args, kwargs)
     entries = iter(compiled.report.kernels)
     steps = []

@@ -1,0 +1,49 @@
+"""The benchmark's own logic: a wrong or broken contender is never timed."""
+
+import math
+
+import pytest
+import torch
+
+from benchmarks import method, peers, run
+
+
+@pytest.fixture(autouse=True)
+def _no_pause(monkeypatch):
+    monkeypatch.setattr(method, "PAUSE_SECONDS", 0)
+
+
+def test_a_nan_or_a_wrong_shape_is_never_a_small_error():
+    want = torch.tensor([1.0, -4.0])
+    assert method.error(torch.tensor([2.0, -4.0]).numpy(), want) == 0.25
+    assert method.error(want * math.nan, want) == method.error(want[None], want) == math.inf
+
+
+def test_contenders_take_turns():
+    calls = []
+    contenders = {name: lambda name=name: calls.append(name) for name in "ab"}
+    assert list(method.median_seconds(contenders, rounds=2, block_seconds=0)) == ["a", "b"]
+    assert "".join(calls) == "aaaabbbb" * 2
+
+
+def test_only_right_answers_are_timed(monkeypatch, tmp_path):
+    wrong = peers.Peer("Wrong", "torch", lambda s: peers.of_module(lambda x: s.model(x) * 1.01))
+    monkeypatch.setitem(peers.PEERS, "wrong", wrong)
+    monkeypatch.setitem(peers.PEERS, "broken", peers.Peer("Broken", "torch", lambda _: 1 / 0))
+    threads = torch.get_num_threads()
+    flags = f"--peers eager wrong broken --rounds 1 --threads {threads} --onnx {tmp_path}"
+    with torch.enable_grad():
+        result = run.measure("lenet", run.parse(flags.split()))
+    assert (set(result.seconds), set(result.failures)) == ({run.US, "eager"}, {"wrong", "broken"})
+    assert 0 < result.error < method.ERROR_LIMIT
+
+
+def test_ratios_are_against_the_fastest_peer_that_ran():
+    results = [
+        run.Result("a", 0, seconds={run.US: 0.001, "eager": 0.004, "openvino": 0.002}),
+        run.Result("b", 0, seconds={run.US: 0.2, "eager": 0.2}),
+    ]
+    rows = run.table(results, ["eager", "openvino"]).splitlines()
+    assert rows[2].startswith("| a | 1.00 | 4.00 | 2.00 | 4.00 | 2.00 |")
+    assert rows[3].startswith("| b | 200 | 200 | - | 1.00 | 1.00 |")
+    assert rows[4].startswith("| Geometric mean |  |  |  | 2.00 | 1.41 |")
