@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from eggfuse.diagnosis import why_not
     from eggfuse.egraph import ops
     from eggfuse.fitting import calibrate
+    from eggfuse.generation import TextGenerator
     from eggfuse.module import Optimized
     from eggfuse.report import Report
     from eggfuse.rules.rewrite import Family, rule
@@ -29,6 +30,7 @@ _DEFINED_IN = {
     "Family": "rules.rewrite",
     "Optimized": "module",
     "Report": "report",
+    "TextGenerator": "generation",
     "calibrate": "fitting",
     "optimize": "compiler",
     "rule": "rules.rewrite",
@@ -45,6 +47,7 @@ __all__ = [
     "OptionError",
     "Report",
     "RuleError",
+    "TextGenerator",
     "UnsupportedError",
     "calibrate",
     "ops",

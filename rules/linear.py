@@ -7,9 +7,8 @@ from eggfuse.egraph import ops
 from eggfuse.egraph.operators import contractions, elementwise, indexing
 from eggfuse.egraph.patterns import Head
 from eggfuse.egraph.term import Term
-from eggfuse.rules.folding import by_channel, is_bias, is_ordinary
+from eggfuse.rules.folding import by_channel, is_bias, is_composed, is_ordinary
 from eggfuse.rules.heads import Contraction, Conv, PlusOrMinus
-from eggfuse.rules.products import is_composed
 from eggfuse.rules.rewrite import Sides, rule
 from eggfuse.runtime import dims
 
@@ -64,7 +63,7 @@ def _ungrouped(w: Term, groups: int, wanted: int) -> Term:
     blocks = w.reshape((wanted, count, outputs // groups, 1, inputs, *taps))
     shape = (count, 1, count, 1, *[1] * len(taps))
     diagonal = ops.coordinate(shape, 0).eq(ops.coordinate(shape, 2))
-    return blocks.where_self(diagonal, 0).reshape((outputs, count * inputs, *taps))
+    return blocks.where(diagonal, 0).reshape((outputs, count * inputs, *taps))
 
 
 def _parallel(p: Term, q: Term, join: Head) -> Term | None:
@@ -108,7 +107,7 @@ def _with_identity(p: Term, s: Term | None = None) -> Term | None:
         return None
     if p.op is contractions.matmul:
         square = w.shape[-2:]
-        diagonal = scales.where_self(ops.coordinate(square, 0).eq(ops.coordinate(square, 1)), 0)
+        diagonal = scales.where(ops.coordinate(square, 0).eq(ops.coordinate(square, 1)), 0)
         return _parallel(p, x @ diagonal, _ADD)
     channels, ones = x.shape[1], [1] * (x.ndim - 2)
     filters = scales.expand(channels).reshape((channels, 1, *ones))

@@ -68,7 +68,7 @@ def _some_result(random: Random) -> Term:
 def _a_slice(random: Random) -> list[Term]:
     y, axis = _some_result(random), random.randrange(4)
     start = random.randrange(dims.example(y.shape[axis]))
-    return [y.slice_axis(axis, start, start + random.randint(1, 4), random.randint(1, 2))]
+    return [ops.slice_axis(y, axis, start, start + random.randint(1, 4), random.randint(1, 2))]
 
 
 def _a_gather(count: int) -> Callable[[Random], list[Term]]:

@@ -55,6 +55,5 @@ __all__ = [  # noqa: RUF022
     "silu", "sin", "sinh", "softmax", "softplus", "sqrt", "square", "squeeze", "stack", "std",
     "sub", "sum", "t", "tan", "tanh", "to", "transpose", "tril", "triu", "true_divide", "trunc",
     "unfold", "unsqueeze", "var", "where", "zeros_like",
-    "slice_axis", "where_self",
 ]
 # fmt: on

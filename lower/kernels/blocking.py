@@ -131,7 +131,8 @@ class _Model:
         )
         each += 2 * tile.rows * tile.vectors * (passes - 1)
         arithmetic = self.batches * (step_cycles * self.k + down * across * each) + self.epilogue
-        if left is Feed.DIRECT and dims.example(product.left_stride() or 0) * self.element >= 64:
+        stride = product.left_stride() if left is Feed.DIRECT else None
+        if stride is not None and dims.example(stride) * self.element >= 64:
             arithmetic += self.batches * down * across * self.k  # a new cache line at every step
         if right is Feed.DIRECT:
             plain = self.batches * self.k * math.ceil(self.n / product.lanes) / machine.rates.loads
