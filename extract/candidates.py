@@ -86,9 +86,11 @@ class Candidates:
         self._views: dict[int, list[Group]] = {}  # seldom stored, so priced only on demand
         self._kept: dict[int, list[Group]] = {}  # those that its readers may extend
         self._scores: dict[Group, float] = {}
+        self._found: dict[Place, list[Candidate]] = {}
         self._fits: dict[Group, list[_Fit]] = {}
         self._own: dict[Place, float] = {}  # the best score
         self._cheapest: dict[int, Layout] = {}
+        self._epilogues: set[Group] = set()  # best done as one, so never offered as a prologue
         self._attended: set[int] = set()  # the attention kernel can give these
         for number in self._nodes:
             if self.is_given((number, ROW_MAJOR)):
@@ -104,7 +106,11 @@ class Candidates:
         return eclass.constant is not None or (is_input and place[1] == ROW_MAJOR)
 
     def at(self, place: Place) -> list[Candidate]:
-        number, layout = place
+        if place not in self._found:
+            self._found[place] = self._list(*place)
+        return self._found[place]
+
+    def _list(self, number: int, layout: Layout) -> list[Candidate]:
         trials = [trial for trial in self._listed[number] if trial.layout == layout]
         groups = [*self._views[number], *dict.fromkeys(trial.group for trial in trials)]
         for group in (*self._views[number], *self._parts.variants(number, groups)):
@@ -229,9 +235,10 @@ class Candidates:
                     forms[layout] += 1
                     if layout is not None:
                         self._fit(group, layout, scored)
-            # What is best done as an epilogue is not offered to readers as a prologue.
-            elif group.kind is not Fused.POINTWISE or ranked[0][1].kind is not Fused.CONTRACTION:
+            else:
                 slots.setdefault((group.kind, layout), (score, group))
+                if group.kind is Fused.POINTWISE and ranked[0][1].kind is Fused.CONTRACTION:
+                    self._epilogues.add(group)
         for score, group in slots.values():
             self._scores.setdefault(group, score)
         kept = list(dict.fromkeys(group for _, group in slots.values()))
@@ -280,6 +287,7 @@ class Candidates:
                 for group in self._kept[child]
                 if (group.kind, role) in self._classes[child].inlines
                 and not (group.kind is Fused.CONTRACTION and node.term.op in _REPEATING)
+                and not (group in self._epilogues and role is not Role.ELEMENTWISE)
                 and (group.kind is Fused.VIEW or len(self._sharing.readers[child]) <= _MOST_READERS)
             ]
             for child in node.children
