@@ -69,7 +69,7 @@ def _graph_of(plan: Plan) -> Graph:
         operands = (values.get(each, each.term) for each in step.operands)
         given = dict(zip(step.kernel.parameters, operands, strict=True))
         values[step.result] = replace(step.kernel.body, given)
-    origins = {step.result.term: step.origins[0] for step in plan.steps if step.origins}
+    origins = {step.result.term: step.origins[-1] for step in plan.steps if step.origins}
     made = {stored.term: value for stored, value in values.items()}
     for root in plan.graph.roots:
         made[root] = values.get(plan.stored[root], plan.stored[root].term)

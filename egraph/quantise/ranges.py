@@ -16,7 +16,8 @@ from eggfuse.runtime.types import Array
 
 # How much of the difference between channels' ranges moves into the next layer's weights. All of
 # it would leave no room for what the calibration data lacks, and would coarsen those weights.
-_EQUALISATION = 0.6
+_EQUALISATION = 0.8
+_ROWS_FOR_HALF = 1000  # with fewer rows, a channel's range says little about the next input's
 # A channel that is hardly ever positive still needs a range in proportion to its weights.
 _LEAST_SHARE_OF_SPREAD = 0.25
 _LEAST_SHARE_OF_WIDEST = 1e-3
@@ -29,7 +30,7 @@ class Seen:
 
     low: Array
     high: Array
-    mean: Array
+    rows: int = 0
     samples: list[Array] = field(default_factory=list)
 
 
@@ -56,18 +57,19 @@ def observe(
                     f"On calibration[{number}], {graph.origins.get(term, term.op)} is not finite,"
                     " so it has no int8 scale"
                 )
-            each = seen.setdefault(term, Seen(low, high, np.zeros(len(low))))
+            each = seen.setdefault(term, Seen(low, high))
             each.low, each.high = np.minimum(each.low, low), np.maximum(each.high, high)
-            each.mean += rows.mean(0, np.float64) / len(batches)
+            each.rows += len(rows)
             each.samples.append(sample(array))
     return seen
 
 
-def equalised(ranges: Array) -> Array:
+def equalised(ranges: Array, rows: int) -> Array:
     """A scale for each channel. Its reader multiplies it into its weights, so it costs nothing."""
     widest = float(ranges.max()) or 1.0
     shares = np.maximum(ranges.astype(np.float64) / widest, _LEAST_SHARE_OF_WIDEST)
-    return np.asarray(widest * shares**_EQUALISATION / LARGEST)
+    strength = _EQUALISATION * rows / (rows + _ROWS_FOR_HALF)
+    return np.asarray(widest * shares**strength / LARGEST)
 
 
 def family_scales(structure: Structure, seen: Mapping[Term, Seen]) -> dict[Term, Array]:
@@ -79,4 +81,4 @@ def family_scales(structure: Structure, seen: Mapping[Term, Seen]) -> dict[Term,
             needed = np.maximum(np.maximum(each.high, below), spread)
             family = structure.family(term)
             ranges[family] = np.maximum(ranges.get(family, 0), needed)
-    return {family: equalised(each) for family, each in ranges.items()}
+    return {family: equalised(each, seen[family].rows) for family, each in ranges.items()}

@@ -1,9 +1,10 @@
 """Rewrites a graph layer by layer, running each new layer on the calibration data as it goes.
 
-So each bias is corrected for the error of all the layers before it, not only for its own.
+So each layer's weights are rounded, and its bias corrected, for the int8 input that it will get.
 """
 
 import dataclasses
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ _WORST_FIXED_ROUNDING = 0.02
 # A correction from few rows is mostly noise, so it is trusted as rows / (rows + this).
 _ROWS_TO_TRUST = 4
 _SMALLEST_SCALE = 1e-30
+_SAMPLED_ROWS = 4096
 
 
 class LayerError(NamedTuple):
@@ -112,6 +114,24 @@ def _by_rows(x: Term, axis: int) -> tuple[Term, Term]:
     return forms.rescale(x, ops.reciprocal(scale)), scale
 
 
+def _sampled_inputs(product: Term, arrays: Sequence[Array]) -> Array:
+    """Some of the vectors that the layer's weights multiply, as `[sample, group, depth]`."""
+    random, samples = np.random.default_rng(0), []
+    for x in arrays:
+        places = x.shape[:-1]
+        if product.op is contractions.conv:
+            image = sources.input_(name="image", dtype=DType.int8, shape=x.shape)
+            geometry = (product.attrs[name] for name in ("padding", "stride", "dilation"))
+            patches = contractions.patches(image, product.operands[1], *geometry).movedim(
+                1, x.ndim - 1
+            )
+            places, (x,) = patches.shape[: x.ndim - 1], interpreter.evaluate([patches], {image: x})
+        picks = random.permutation(math.prod(places))[: -(-_SAMPLED_ROWS // len(arrays))]
+        rows = x[np.unravel_index(picks, places)]
+        samples.append(rows.reshape(len(picks), product.attrs.get("groups", 1), -1))
+    return np.concatenate(samples).astype(np.float32)
+
+
 class _Rewriter:
     def __init__(
         self,
@@ -128,7 +148,9 @@ class _Rewriter:
         )
         watched = {}
         for term in structure.terms:
-            if term in structure.layers or term.op is elementwise.add and structure.is_narrow(term):
+            if term in structure.layers or (
+                term.op is elementwise.add and structure.is_narrow(term)
+            ):
                 watched[term] = structure.axes[term] or 0
             elif self._is_plain_product(term):
                 watched[term] = term.ndim - 1
@@ -234,7 +256,7 @@ class _Rewriter:
         held = self._float(x)
         rows = [ranges.by_channel(array, axis) for array in held.arrays]
         largest = np.max([np.abs(each).max(0) for each in rows], 0)
-        scales = ranges.equalised(largest)
+        scales = ranges.equalised(largest, sum(map(len, rows)))
         if (held.term, axis) not in self._narrowed:  # layers that share an input round it once
             inverse = _along(1 / scales, axis, x.ndim)
             self._narrowed[held.term, axis] = self._constant(inverse, DType.float32)
@@ -268,7 +290,12 @@ class _Rewriter:
         weight = weight * folded.reshape(*folded.shape, *[1] * (weight.ndim - 2)).astype(np.float32)
         bias = sum((self._constants[each].ravel() for each in layer.biases), np.zeros(channels))
         scales = self._scales[self._structure.family(output)] if is_narrow else None
-        rounded, step, ratio = round_weight(weight, bias * (not row_scales), scales, self._scheme)
+        inputs = _sampled_inputs(product, x.arrays)
+        rounded, step, ratio, drift = round_weight(
+            weight, bias * (not row_scales), inputs, scales, self._scheme
+        )
+        if not row_scales:
+            bias -= drift * step * len(inputs) / (len(inputs) + _ROWS_TO_TRUST)
         rounded = rounded if is_conv else rounded.T
         sums = self._sums(product, x, _Held(self._constant(rounded), [rounded] * len(x.arrays)))
 
@@ -276,13 +303,6 @@ class _Rewriter:
             return self._constant(_along(array, axis, rank), dtype)
 
         known = [sums, row_scales] if row_scales else [sums]
-        units = sums.arrays
-        if row_scales:
-            units = [a * b for a, b in zip(units, row_scales.arrays, strict=True)]
-        mean = np.mean([ranges.by_channel(each, axis).mean(0, np.float64) for each in units], 0)
-        count = len(units) * units[0].size / channels
-        bias += (self._seen[output].mean - mean * step - bias) * count / (count + _ROWS_TO_TRUST)
-
         if row_scales:
             new = ops.to(sums.term, DType.float32) * row_scales.term * vector(step, DType.float32)
             new, method = new + vector(bias, DType.float32), "a scale for each row at run time"

@@ -1,4 +1,8 @@
-"""Rounds a layer's weights, with the finest scales that the target can undo."""
+"""Rounds a layer's weights, with the finest scales that the target can undo.
+
+Weights are rounded one input at a time, and each one's error is made up for by the weights of
+correlated inputs that are still to be rounded (the method of GPTQ and LDLQ).
+"""
 
 from typing import NamedTuple
 
@@ -9,16 +13,24 @@ from eggfuse.runtime.types import Array
 
 _MOST_SHIFT = 22  # so that an int8 result, scaled up, leaves room in an int32 for the bias
 _LARGEST_BIAS = 2.0**30
+_BLOCK = 288  # inputs whose correlations are used together
+_DAMPING = 0.02
 
 
 class Rounded(NamedTuple):
     weight: Array  # int8, with the output channels first
     step: Array  # what one unit of each channel's sum is worth
     ratio: Array | None  # from that to one unit of the output, for each group of channels
+    drift: Array  # the mean of what rounding adds to each channel's sum
 
 
-def round_weight(weight: Array, bias: Array, output: Array | None, scheme: Scheme) -> Rounded:
-    """`weight` has the input's scales in it; `output` is the result's, unless that stays wide."""
+def round_weight(
+    weight: Array, bias: Array, inputs: Array, output: Array | None, scheme: Scheme
+) -> Rounded:
+    """`weight` has the input's scales in it; `output` is the result's, unless that stays wide.
+
+    `inputs` holds samples of what it multiplies, as `[sample, group, depth]`.
+    """
     rows = weight.reshape(len(weight), -1)
     step = np.maximum(np.abs(rows).max(1) / LARGEST, np.abs(bias) / _LARGEST_BIAS)
     ratio = None
@@ -31,8 +43,36 @@ def round_weight(weight: Array, bias: Array, output: Array | None, scheme: Schem
             ratio = np.exp2(np.ceil(np.log2(ratio))).clip(max=1)
         ratio = ratio.astype(np.float32)
         step = np.repeat(ratio, scheme.channels_per_scale)[: len(rows)] * output
-    rounded = np.rint(rows / step[:, None].astype(np.float32)).clip(-LARGEST, LARGEST)
-    return Rounded(rounded.astype(np.int8).reshape(weight.shape), step.astype(np.float64), ratio)
+    exact = (rows / step[:, None].astype(np.float32)).reshape(inputs.shape[1], -1, rows.shape[1])
+    rounded = _compensated(exact, inputs).reshape(weight.shape)
+    drift = np.einsum("god,gd->go", rounded.reshape(exact.shape) - exact, inputs.mean(0)).ravel()
+    return Rounded(rounded.astype(np.int8), step.astype(np.float64), ratio, drift)
+
+
+def _compensated(exact: Array, inputs: Array) -> Array:
+    """Rounds `[group, output, depth]`, all the blocks of its depth at once."""
+    groups, outputs, depth = exact.shape
+    blocks = -(-depth // _BLOCK)
+    size = -(-depth // blocks)
+
+    def in_blocks(x: Array) -> Array:
+        padded = np.pad(x, ((0, 0), (0, 0), (0, blocks * size - depth))).transpose(0, 2, 1)
+        return np.ascontiguousarray(padded, np.float32).reshape(groups * blocks, size, -1)
+
+    samples = in_blocks(inputs.transpose(1, 0, 2))[:, ::-1].copy()
+    moments = (samples @ samples.transpose(0, 2, 1)).astype(np.float64)
+    # Correlations from few samples are mostly chance.
+    damping = (_DAMPING + size / len(inputs) / 4) * moments.trace(0, 1, 2) / size + 1
+    factor = np.linalg.cholesky(moments + damping[:, None, None] * np.eye(size))[:, ::-1, ::-1]
+    feedback = factor / factor.diagonal(0, 1, 2)[:, None, :]
+    feedback = np.ascontiguousarray(feedback.transpose(0, 2, 1), np.float32)
+    errors = in_blocks(exact)
+    rounded = np.empty_like(errors)
+    for place in range(size):
+        owed = (feedback[:, place, None, :place] @ errors[:, :place])[:, 0]
+        rounded[:, place] = np.rint(errors[:, place] + owed).clip(-LARGEST, LARGEST)
+        errors[:, place] -= rounded[:, place]
+    return rounded.reshape(groups, -1, outputs)[:, :depth].transpose(0, 2, 1)
 
 
 def round_bias(units: Array) -> Array:

@@ -55,7 +55,7 @@ class Activity:
         )
 
         def simulate(*operands: Array) -> Array:
-            result, recording = launch.record(*operands)
+            result, recording = launch(*operands)
             names = ("cycles", "busy", "stalls", "bytes_read", "bytes_written")
             measured = {name: getattr(recording.run, name) for name in names}
             self.layers[place] = dataclasses.replace(self.layers[place], **measured)

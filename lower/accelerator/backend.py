@@ -26,7 +26,7 @@ _NATIVE_WEIGHT = 1e-4
 
 def _launch_in(kernel: Kernel) -> Launch | None:
     call = kernel.body.attrs.get("call")
-    return call.function if isinstance(call, Offload) else None
+    return call.launch if isinstance(call, Offload) else None
 
 
 class AcceleratorBackend:

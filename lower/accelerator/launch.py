@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import itertools
 import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -60,10 +61,8 @@ class Launch:
         self.target, self.layer, self.tiling, self.shape = target, layer, tiling, shape
         self._made: tuple[list[bytes], Array, Image] | None = None
 
-    def __call__(self, *operands: Array) -> Array:
-        return self.record(*operands)[0]
-
-    def record(self, *operands: Array) -> tuple[Array, Recording]:
+    def __call__(self, *operands: Array) -> tuple[Array, Recording]:
+        """Takes and gives tensors as they lie in memory, whatever their shapes say."""
         count = 2 + self.layer.has_bias
         tensors, parameters = [np.asarray(each) for each in operands[:count]], operands[count:]
         key, made = [each.tobytes() for each in parameters], self._made
@@ -93,4 +92,18 @@ class Launch:
 class Offload(Foreign):
     """A call that the device makes, where a plain one would be PyTorch's."""
 
-    function: Launch
+    launch: Launch = field(kw_only=True)
+
+    @staticmethod
+    def of(launch: Launch, orders: tuple[tuple[int, ...], ...]) -> Offload:
+        def meaning(*operands: Array) -> Array:
+            lying = itertools.zip_longest(operands, orders[1:])
+            result, _ = launch(
+                *(np.transpose(each, order) if order else each for each, order in lying)
+            )
+            order = orders[0] or range(result.ndim)
+            return result.reshape([result.shape[axis] for axis in order]).transpose(
+                np.argsort(order)
+            )
+
+        return Offload(launch.target.name, "", meaning, orders=orders, launch=launch)

@@ -17,9 +17,11 @@ from eggfuse.lower.accelerator.layer import Axis, Layer
 from eggfuse.lower.accelerator.tiles import Finish, Product
 from eggfuse.lower.accelerator.tiling import ceil_div
 from eggfuse.runtime import dims
-from eggfuse.runtime.types import DType
+from eggfuse.runtime.types import DType, TensorType
 
-Launcher = Callable[[Layer, Sequence[Term], tuple[int, ...]], Term | None]
+Order = tuple[int, ...]
+# From a layer, its operands, its result's shape, and how the result and the operands lie in memory.
+Launcher = Callable[[Layer, Sequence[Term], tuple[int, ...], tuple[Order, ...]], Term | None]
 
 _ONE = Axis(1, 1)
 _SUM_BLOCKS = 4  # in a row of a tensor that has no shape of its own
@@ -37,7 +39,7 @@ class Epilogue:
 
 
 class _Form(NamedTuple):
-    """A contraction with its channels innermost. `right` is `[owners, taps, depth, width]`."""
+    """`left` has its channels last, or else is an image. `right` is `[owners, taps, depth, width]`."""
 
     left: Term
     right: Term
@@ -45,6 +47,7 @@ class _Form(NamedTuple):
     outer: tuple[int, ...]  # the result's shape, less its channels
     images: int = 1
     groups: int = 1
+    is_image: bool = False
 
 
 def unsuitable(product: Term) -> str | None:
@@ -114,14 +117,8 @@ def _image_form(product: Term, x: Term, w: Term, unfolded: int, tile: Product) -
         same = ops.eq(places.reshape((-1, 1, 1, 1, 1)), places.reshape((-1, 1, 1)))
         right = right * ops.to(same, w.dtype)
     right = right.reshape((groups // merged, merged * width, merged * depth, -1))
-    return _Form(
-        x.movedim(1, -1),
-        right.permute((0, 3, 2, 1)),
-        (down, across),
-        outer,
-        images,
-        groups // merged,
-    )
+    right = right.permute((0, 3, 2, 1))
+    return _Form(x, right, (down, across), outer, images, groups // merged, is_image=True)
 
 
 def _packed(right: Term, tile: Product) -> Term:
@@ -167,12 +164,22 @@ def _vectors(product: Term, epilogue: Epilogue, tile: Product) -> list[Term] | N
     return [_padded(each.reshape((-1,)).expand((width,)), tile.width) for each in vectors]
 
 
+def _channels_last(rank: int) -> Order:
+    return (0, *range(2, rank), 1)
+
+
 def _launched(
-    launch: Launcher, layer: Layer, operands: Sequence[Term], shape: tuple[int, ...], dtype: DType
+    launch: Launcher,
+    layer: Layer,
+    operands: Sequence[Term],
+    result: TensorType,
+    orders: tuple[Order, ...],
 ) -> Term | None:
+    dtype, shape = result.dtype, tuple(map(dims.example, result.shape))
     if not layer.finish.planes:
-        return launch(layer, operands, shape)
-    planes = launch(layer, operands, (dtype.size, *shape))
+        return launch(layer, operands, shape, orders)
+    stacked = orders[0] and (0, *(axis + 1 for axis in orders[0]))
+    planes = launch(layer, operands, (dtype.size, *shape), (stacked, *orders[1:]))
     if planes is None:
         return None
     total = ops.to(planes[dtype.size - 1], dtype)
@@ -217,14 +224,15 @@ def contraction(
             return None
     elif is_conv and all(axis.is_trivial for axis in axes):
         axes, images = (_ONE, Axis(*[math.prod(outer)] * 2)), 1
-    left, width = form.left, _shape(form.right)[-1]
+    left, width, axis = form.left, _shape(form.right)[-1], 1 if form.is_image else -1
     if not tile.ragged:
-        left, width = _padded(left, tile.depth), ceil_div(width, tile.width) * tile.width
+        left = _padded(left, tile.depth, *[1] * (left.ndim - 2) * form.is_image)
+        width = ceil_div(width, tile.width) * tile.width
     layer = Layer(
         finish,
         DType.int8 if finish.planes else epilogue.dtype,
         axes,
-        depth=_shape(left)[-1] // form.groups,
+        depth=_shape(left)[axis] // form.groups,
         width=width,
         images=images,
         groups=form.groups,
@@ -234,11 +242,10 @@ def contraction(
         multiply_adds=multiply_adds(product),
     )
     operands = [left, _packed(form.right, tile), *vectors]
-    result = _launched(launch, layer, operands, (*outer, form.groups * width), epilogue.dtype)
-    if result is None:
-        return None
-    result = result[..., : product.shape[channel_axis(product)]]
-    return result.movedim(-1, 1) if is_conv else result
+    axis, order = channel_axis(product), _channels_last(product.ndim) if is_conv else ()
+    stored = TensorType(epilogue.dtype, (*outer[:axis], form.groups * width, *outer[axis:]))
+    result = _launched(launch, layer, operands, stored, (order, order if form.is_image else ()))
+    return result if result is None else ops.narrow(result, axis, 0, product.shape[axis])
 
 
 def addition(
@@ -249,14 +256,12 @@ def addition(
         return None
     if x.ndim < (3 if channels_last else 1) or 0 in x.shape:
         return None
-    operands = [each.movedim(1, -1) if channels_last else each for each in (x, y)]
-    shape = _shape(operands[0])
-    elements, width = math.prod(shape), _SUM_BLOCKS * tile.width
-    width = shape[-1] if elements % width else width
+    order = _channels_last(x.ndim) if channels_last else ()
+    elements, width = math.prod(_shape(x)), _SUM_BLOCKS * tile.width
+    width = _shape(x)[1 if channels_last else -1] if elements % width else width
     if width % tile.width and not tile.ragged:
         return None
     axes = (_ONE, Axis(elements // width, elements // width))
     stored = DType.int8 if epilogue.finish.planes else epilogue.dtype
     layer = Layer(epilogue.finish, stored, axes, width, width, is_sum=True)
-    result = _launched(launch, layer, operands, shape, epilogue.dtype)
-    return result.movedim(-1, 1) if result is not None and channels_last else result
+    return _launched(launch, layer, [x, y], TensorType(epilogue.dtype, x.shape), (order,) * 3)

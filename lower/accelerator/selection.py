@@ -10,17 +10,21 @@ from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
 from eggfuse.egraph import ops
+from eggfuse.egraph.alternatives import Layout
 from eggfuse.egraph.operators import elementwise, indexing, reductions
 from eggfuse.egraph.patterns import Head
 from eggfuse.egraph.quantise import forms
 from eggfuse.egraph.term import Term
 from eggfuse.lower.accelerator import lowering
 from eggfuse.lower.accelerator.errors import DescriptionError, demand
+from eggfuse.lower.accelerator.launch import Offload
 from eggfuse.lower.accelerator.lowering import Epilogue, Launcher
 from eggfuse.lower.accelerator.operations import Operations
 from eggfuse.lower.accelerator.tiles import Finish, Product
 from eggfuse.rules.heads import Contraction, Conv
+from eggfuse.rules.placement import Offer
 from eggfuse.rules.rewrite import Rewrite, Sides, rule
+from eggfuse.rules.rule import Rule
 from eggfuse.runtime.errors import RuleError
 from eggfuse.runtime.types import DType
 
@@ -35,7 +39,8 @@ def pools(finish: Finish) -> bool:
     return "pool" in inspect.signature(finish.meaning).parameters
 
 
-def rules(operations: Operations, launch: Launcher) -> Iterator[Rewrite]:
+def rules(operations: Operations, launch: Launcher) -> Iterator[Rule]:
+    yield store_for_device
     tile = operations.product
     for finish in operations.finishes:
         declared = {*finish.parameters, *["pool"] * pools(finish)}
@@ -48,9 +53,9 @@ def rules(operations: Operations, launch: Launcher) -> Iterator[Rewrite]:
         for biased, suffix in itertools.product(
             (False, True)[: 1 + bool(operations.bias)], _UNFOLDED
         ):
-            yield _product_rule(finish, biased, suffix, tile, launch)
+            yield product_rule(finish, biased, suffix, tile, launch)
         if operations.add and not declared:
-            yield from (_sum_rule(finish, each, tile, launch) for each in (False, True))
+            yield from (sum_rule(finish, each, tile, launch) for each in (False, True))
     if tile.operand_dtype is DType.int8:
         yield from (widen_after_view, widen_product, clamp_to_relu)
 
@@ -74,7 +79,7 @@ def _named(
         raise DescriptionError(f"A meaning cannot be matched. {error}") from error
 
 
-def _product_rule(
+def product_rule(
     finish: Finish, biased: bool, suffix: str, tile: Product, launch: Launcher
 ) -> Rewrite:
     unfolded = _UNFOLDED[suffix]
@@ -107,7 +112,7 @@ def _product_rule(
     return _named(name, doc, "im2col" if unfolded else FAMILY, variables, sides)
 
 
-def _sum_rule(finish: Finish, channels_last: bool, tile: Product, launch: Launcher) -> Rewrite:
+def sum_rule(finish: Finish, channels_last: bool, tile: Product, launch: Launcher) -> Rewrite:
     def sides(x: Term, y: Term) -> Sides:
         written = finish.meaning(elementwise.add(_widened(x, tile), _widened(y, tile)))
 
@@ -120,6 +125,20 @@ def _sum_rule(finish: Finish, channels_last: bool, tile: Product, launch: Launch
     name = f"offload_sum_{finish.name}{'_channels_last' * channels_last}"
     doc = f"The device does a sum and {finish.name}."
     return _named(name, doc, FAMILY, {"x": Term, "y": Term}, sides)
+
+
+def _as_launched(term: Term) -> Iterator[tuple[Term, Layout]]:
+    if isinstance(call := term.attrs.get("call"), Offload):
+        pairs = zip((term, *term.operands), call.orders, strict=False)
+        yield from ((each, Layout(order)) for each, order in pairs if order)
+
+
+store_for_device = Offer(
+    name="store_for_device",
+    family=FAMILY,
+    doc="A launch's operands and result may be stored as the device reads and writes them.",
+    offers=_as_launched,
+)
 
 
 @rule(family=FAMILY, when=lambda x: x.dtype is DType.int8)

@@ -18,6 +18,7 @@ from eggfuse.lower.accelerator.host import Host
 from eggfuse.lower.accelerator.isa import InstructionSet
 from eggfuse.lower.accelerator.launch import Launch, Offload
 from eggfuse.lower.accelerator.layer import Layer
+from eggfuse.lower.accelerator.lowering import Order
 from eggfuse.lower.accelerator.operations import Operations
 from eggfuse.lower.accelerator.simulator import Run, Simulator
 from eggfuse.lower.machine import Machine
@@ -49,7 +50,7 @@ class Accelerator(Target):
         self.simulator = Simulator(isa, machine)
         self.rules = (*selection.rules(operations, self.launch), *rules)
         self._exporters = dict(exporters or {})
-        self._offloads: dict[tuple[Layer, tuple[int, ...]], Offload | None] = {}
+        self._offloads: dict[object, Offload | None] = {}
 
     @abc.abstractmethod
     def _native(self) -> tuple[Target, Machine]:
@@ -58,14 +59,23 @@ class Accelerator(Target):
     def backend(self, graph: Graph, threads: int) -> Backend:
         return AcceleratorBackend(self, self._cpu.backend(graph, threads))
 
-    def launch(self, layer: Layer, operands: Sequence[Term], shape: tuple[int, ...]) -> Term | None:
+    def launch(
+        self,
+        layer: Layer,
+        operands: Sequence[Term],
+        shape: tuple[int, ...],
+        orders: tuple[Order, ...],
+    ) -> Term | None:
         """The term for a launch, unless the layer does not fit on the chip."""
-        if (layer, shape) not in self._offloads:
+        operands, lying = list(operands), list(orders)
+        for place, order in enumerate(orders[1:]):
+            if order and operands[place].is_constant:  # which is always stored row-major
+                operands[place], lying[place + 1] = operands[place].permute(order), ()
+        key = (layer, shape, tuple(lying))
+        if key not in self._offloads:
             chosen = tiling.choose(layer, self.operations)
-            self._offloads[layer, shape] = chosen and Offload(
-                self.name, "", Launch(self, layer, chosen, shape)
-            )
-        call = self._offloads[layer, shape]
+            self._offloads[key] = chosen and Offload.of(Launch(self, layer, chosen, shape), key[2])
+        call = self._offloads[key]
         return call and sources.opaque(*operands, call=call, dtype=layer.dtype, shape=shape)
 
     def simulate(self, program: Iterable[Any], memory: bytes) -> Run:

@@ -36,7 +36,7 @@ class Parameters:
     accumulator_kib: int = 64
     scratchpad_banks: int = 4
     bus_bytes: int = 16
-    memory_latency: int = 50  # these two are fitted by benchmarks/accelerators.py
+    memory_latency: int = 20  # these two are fitted by benchmarks/accelerators.py
     issue_cycles: int = 4
 
     def __post_init__(self) -> None:
