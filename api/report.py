@@ -1,46 +1,25 @@
 """What a compile did, as data and as text."""
 
+import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
-from eggfuse.egraph.graph import Graph
+from eggfuse.egraph.graph import Graph, Origin
+from eggfuse.egraph.operators.sources import Foreign
 from eggfuse.egraph.quantise import LayerError
 from eggfuse.egraph.term import Role, subterms
+from eggfuse.entries import Fallback, KernelEntry, OperatorEntry
 from eggfuse.extract.plan import Plan
+from eggfuse.launches import kernel_entries, operator_entries
 from eggfuse.lower.accelerator.activity import Activity, Launched
 from eggfuse.lower.target import Lowered
 from eggfuse.options import Options
+from eggfuse.page import page
 from eggfuse.rules.saturate import Saturation
-from eggfuse.runtime.program import Launch
 
-
-@dataclass(frozen=True)
-class KernelEntry:
-    """One kernel launch."""
-
-    name: str  # launches of equal kernels share their code, and its name
-    operators: tuple[str, ...]  # what it fused, in the tensor language
-    sources: tuple[str, ...]  # the model's operators that those came from
-    module: str
-    result: str
-    layout: str
-    operand_layouts: tuple[str, ...]
-    method: str
-    rules: tuple[str, ...]
-    predicted_seconds: float
-
-
-@dataclass(frozen=True)
-class Fallback:
-    """One operator that PyTorch runs."""
-
-    operator: str
-    reason: str
-    line: str
-
-    def __str__(self) -> str:
-        return f"{self.operator} at {self.line or 'an unknown line'}: {self.reason}"
+__all__ = ["Fallback", "KernelEntry", "Report", "fallbacks_in", "make_report"]
 
 
 @dataclass(frozen=True)
@@ -56,6 +35,8 @@ class Report:
     compile_seconds: Mapping[str, float]  # by stage
     device: Activity | None = None
     quantised: tuple[LayerError, ...] = ()
+    operators: tuple[OperatorEntry, ...] = field(default=(), repr=False)  # the model as written
+    reasons: Mapping[str, str] = field(default_factory=dict, repr=False)  # what each rule says
 
     @property
     def offloaded(self) -> float:
@@ -77,19 +58,25 @@ class Report:
         """The accelerator's launches, with their cycles, stalls and bytes in the last call."""
         return tuple(self.device.layers) if self.device else ()
 
+    @property
+    def headline(self) -> str:
+        return (
+            f"{len(self.kernels)} kernels and {len(self.fallbacks)} fallbacks for {self.target},"
+            f" threads={self.threads}; predicted {self.predicted_seconds * 1e3:.3f} ms"
+        )
+
+    def to_html(self, path: str | os.PathLike[str]) -> None:
+        """Writes one self-contained page: the graph before and after, and why each kernel won."""
+        Path(path).write_text(page(self), encoding="utf-8")
+
     def __str__(self) -> str:
-        lines = [
-            f"{len(self.kernels)} kernels and {len(self.fallbacks)} fallbacks for {self.target}, threads={self.threads};"
-            f" predicted {self.predicted_seconds * 1e3:.3f} ms",
-            "",
-        ]
+        lines = [self.headline, ""]
         for number, kernel in enumerate(self.kernels):
-            where = f" in {kernel.module}" if kernel.module else ""
-            lines += [
-                f"{number:4} {kernel.predicted_seconds * 1e6:9.1f} us  {kernel.result} = {_counted(kernel.operators) or 'copy'}{where}",
-                f"{'':19}({', '.join(kernel.operand_layouts)}) -> {kernel.layout}; {kernel.method}",
-            ]
-            lines += [f"{'':19}by {', '.join(kernel.rules)}"] * bool(kernel.rules)
+            lines += _explained(number, kernel)
+        rewrites = Counter(rule for kernel in self.kernels for rule in kernel.rewrites)
+        changes = [
+            f"{name}, in {n} kernels: {self.reasons.get(name, '')}" for name, n in rewrites.items()
+        ]
         used = Counter(rule for kernel in self.kernels for rule in kernel.rules)
         applied = [
             f"{name}: applied {count} times; named by {used[name]} kernels"
@@ -97,6 +84,7 @@ class Report:
             if count
         ]
         sections = {
+            "What changed": changes,
             "Accelerator": str(self.device).splitlines() if self.device else [],
             "Error of each int8 layer on the calibration data": list(map(str, self.quantised)),
             "Fallbacks, run by PyTorch": list(map(str, self.fallbacks)),
@@ -109,23 +97,32 @@ class Report:
         return "\n".join(lines)
 
 
-def _counted(names: Sequence[str]) -> str:
-    return " + ".join(
-        name if count == 1 else f"{count} {name}" for name, count in Counter(names).items()
-    )
+def _explained(number: int, kernel: KernelEntry) -> list[str]:
+    where = f" in {kernel.module}" if kernel.module else ""
+    notes = [f"({', '.join(kernel.operand_layouts)}) -> {kernel.layout}; {kernel.method}"]
+    notes += [f"by {', '.join(kernel.rules)}"] * bool(kernel.rules)
+    if kernel.alternatives:
+        best, *others = kernel.alternatives
+        notes.append(f"best alternative: {best}")
+        if kernel.rewrites and best.rewrites:
+            notes += [f"without rewrites: {each}" for each in others if not each.rewrites][:1]
+    time = f"{kernel.predicted_seconds * 1e6:9.1f} us"
+    first = f"{number:4} {time}  {kernel.result} = {kernel.summary}{where}"
+    return [first, *(f"{'':19}{note}" for note in notes)]
 
 
 def fallbacks_in(graph: Graph) -> tuple[Fallback, ...]:
-    """Plumbing is left out, unless it is all that there is to report."""
     calls = [term for term in subterms(graph.roots) if term.op.role is Role.OPAQUE]
+    return _fallbacks([(term.attrs["call"], graph.origins.get(term)) for term in calls])
+
+
+def _fallbacks(calls: Sequence[tuple[Foreign, Origin | None]]) -> tuple[Fallback, ...]:
+    """Plumbing is left out, unless it is all that there is to report."""
     return tuple(
         Fallback(
-            call.operator,
-            call.reason or "it is a Python function",
-            origin.line if (origin := graph.origins.get(term)) else "",
+            call.operator, call.reason or "it is a Python function", origin.line if origin else ""
         )
-        for term in [each for each in calls if each.attrs["call"].reason] or calls
-        for call in [term.attrs["call"]]
+        for call, origin in [each for each in calls if each[0].reason] or calls
     )
 
 
@@ -136,60 +133,26 @@ def make_report(
     lowered: Lowered,
     seconds: Mapping[str, float],
 ) -> Report:
-    kernels = []
-    for launch, (planned, method) in zip(lowered.program.steps, lowered.notes, strict=True):
-        if not isinstance(launch, Launch) or launch.failure:
-            continue
-        if planned is None:
-            result = str(lowered.program.buffers[launch.buffers[0]].type)
-            kernels.append(
-                KernelEntry(
-                    launch.function,
-                    (),
-                    (),
-                    "",
-                    result,
-                    "row-major",
-                    ("row-major",),
-                    method,
-                    (),
-                    0.0,
-                )
-            )
-            continue
-        step = plan.steps[planned]
-        kernel = step.kernel
-        kernels.append(
-            KernelEntry(
-                name=launch.function,
-                operators=kernel.operators,
-                sources=tuple(origin.operator for origin in step.origins),
-                module=_common_module([origin.module for origin in step.origins]),
-                result=str(kernel.body.type),
-                layout=str(kernel.layout),
-                operand_layouts=tuple(map(str, kernel.layouts)),
-                method=method,
-                rules=step.rules,
-                predicted_seconds=step.seconds,
-            )
-        )
+    calls = [
+        (step.kernel.body.attrs["call"], next(iter(step.origins), None))
+        for step in plan.steps
+        if step.kernel.is_fallback
+    ]
+    named = {rule for step in plan.steps for rule in step.rules}
     return Report(
         target=options.target.name,
         threads=options.threads,
-        kernels=tuple(kernels),
-        fallbacks=fallbacks_in(plan.graph),
+        kernels=kernel_entries(saturation.alternatives, plan, lowered),
+        fallbacks=_fallbacks(calls),
         rules=saturation.applied,
         left_out=options.selection.left_out,
         over_budget=saturation.over_budget,
         predicted_seconds=plan.seconds,
         compile_seconds=seconds,
+        operators=operator_entries(plan.graph),
+        reasons={
+            rule.name: " ".join(rule.doc.split())
+            for rule in options.selection.rules
+            if rule.name in named
+        },
     )
-
-
-def _common_module(paths: Sequence[str]) -> str:
-    common = []
-    for parts in zip(*[path.split(".") for path in paths], strict=False):
-        if len(set(parts)) > 1:
-            break
-        common.append(parts[0])
-    return ".".join(common)

@@ -390,7 +390,7 @@ class Candidates:
 
 
 def _only_rearranges(group: Group) -> bool:
-    """Whether its last operator leaves the price as it was. A slice of what is computed does not."""
+    """Whether its last operator leaves the price as it was, as a slice of a result does not."""
     op = group.node.term.op
     return op.role is Role.VIEW and (op is not indexing.slice_ or group.kind is Fused.VIEW)
 

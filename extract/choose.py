@@ -1,13 +1,15 @@
 """Picks a kernel for each tensor that the results need, and puts the kernels in order."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
-from eggfuse.egraph.alternatives import KIND_OF_ROLE, ROW_MAJOR, Alternatives, Fused
+from eggfuse.egraph.alternatives import ROW_MAJOR, Alternatives
 from eggfuse.egraph.operators import sources
-from eggfuse.egraph.term import in_order
+from eggfuse.egraph.term import Term, in_order
 from eggfuse.extract.candidates import Candidate, Candidates, Place
-from eggfuse.extract.plan import CostModel, Plan, Step, Stored
+from eggfuse.extract.groups import fusions
+from eggfuse.extract.plan import CostModel, Plan, Rival, Step, Stored
 from eggfuse.extract.problem import Node, Problem, Unsolvable
+from eggfuse.extract.rivals import Rivals
 from eggfuse.extract.solver import solve
 from eggfuse.runtime.errors import UnsupportedError
 
@@ -44,7 +46,8 @@ def extract(alternatives: Alternatives, costs: CostModel, solver: Solver = solve
         places[n]: offered[places[n]][node] for n, node in choice.items() if offered[places[n]]
     }
     order = in_order(roots, lambda place: chosen[place].operands if place in chosen else ())
-    steps = [_step(alternatives, place, chosen[place]) for place in order if place in chosen]
+    maker = _Steps(alternatives, Rivals(candidates, chosen, roots))
+    steps = [maker.step(place, chosen[place]) for place in order if place in chosen]
     stored = {
         t: _stored(alternatives, (class_of[t], ROW_MAJOR)) for t in (*graph.inputs, *graph.roots)
     }
@@ -59,23 +62,52 @@ def _stored(alternatives: Alternatives, place: Place) -> Stored:
     )
 
 
-def _step(alternatives: Alternatives, place: Place, candidate: Candidate) -> Step:
-    classes = alternatives.classes
-    rules = []
-    kinds: dict[int, Fused] = {}
-    for number, node in candidate.members.items():
-        role = node.term.op.role
-        inner = [child for child in node.children if child in kinds]
-        kinds[number] = max([KIND_OF_ROLE.get(role, Fused.VIEW), *map(kinds.__getitem__, inner)])
-        rules += [node.rule, *(classes[child].inlines.get((kinds[child], role)) for child in inner)]
-    rules += [classes[number].layouts[layout] for number, layout in (*candidate.operands, place)]
-    computed = [number for number, node in candidate.members.items() if node.children]
-    origins = [classes[number].origin for number in computed or [place[0]]]
-    return Step(
-        candidate.kernel,
-        tuple(_stored(alternatives, operand) for operand in candidate.operands),
-        _stored(alternatives, place),
-        candidate.seconds,
-        tuple(dict.fromkeys(filter(None, rules))),
-        tuple(dict.fromkeys(filter(None, origins))),
-    )
+class _Steps:
+    """Makes a plan's steps, each with the reasons for it."""
+
+    def __init__(self, alternatives: Alternatives, rivals: Rivals) -> None:
+        self._alternatives, self._classes, self._rivals = alternatives, alternatives.classes, rivals
+        self._recipes: dict[Term, tuple[str, ...]] = {}
+
+    def step(self, place: Place, candidate: Candidate) -> Step:
+        classes, rewrites = self._classes, self._rewrites([candidate])
+        rules = [*rewrites, *(fusions(classes, candidate.members) or ())]
+        rules += [
+            classes[number].layouts[layout] for number, layout in (*candidate.operands, place)
+        ]
+        computed = [number for number, node in candidate.members.items() if node.children]
+        origins = [classes[number].origin for number in computed or [place[0]]]
+        return Step(
+            candidate.kernel,
+            tuple(_stored(self._alternatives, operand) for operand in candidate.operands),
+            _stored(self._alternatives, place),
+            candidate.seconds,
+            tuple(dict.fromkeys(filter(None, rules))),
+            tuple(dict.fromkeys(filter(None, origins))),
+            candidate.members,
+            rewrites,
+            tuple(
+                Rival(seconds, tuple(each.kernel for each in added), self._rewrites(added))
+                for seconds, added in self._rivals.of(place)
+            ),
+        )
+
+    def _rewrites(self, candidates: Iterable[Candidate]) -> tuple[str, ...]:
+        rules: list[str | None] = []
+        for candidate in candidates:
+            for number, _ in candidate.operands:
+                if constant := self._classes[number].constant:
+                    rules += self._recipe(constant)
+            rules += [node.rule for node in candidate.members.values()]
+        return tuple(dict.fromkeys(filter(None, rules)))
+
+    def _recipe(self, constant: Term) -> tuple[str, ...]:
+        """The rules that built a weight. A chain of rewrites leaves its traces there."""
+        recipes = self._recipes
+        for term in in_order([constant], lambda term: () if term in recipes else term.operands):
+            if term not in recipes:
+                nodes = self._classes[self._alternatives.class_of[term]].nodes
+                own = [node.rule for node in nodes if node.term is term and node.rule]
+                earlier = [rule for operand in term.operands for rule in recipes[operand]]
+                recipes[term] = tuple(dict.fromkeys(earlier + own))
+        return recipes[constant]

@@ -1,7 +1,7 @@
 """Tensors that may be read as slices of one merged result.
 
 A merged contraction pays only if all of its siblings use it, so no one reader's score can rank it.
-Groups are therefore ranked without it, and each that is listed gets a variant that reads the slices.
+Groups are ranked without it, and each that is listed gets a variant that reads the slices.
 """
 
 from collections import defaultdict

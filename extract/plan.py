@@ -1,9 +1,10 @@
 """The Plan: which kernels run, in what order, on which stored tensors."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from eggfuse.egraph.alternatives import ROW_MAJOR, Layout
+from eggfuse.egraph.alternatives import ROW_MAJOR, ENode, Layout
 from eggfuse.egraph.graph import Graph, Origin
 from eggfuse.egraph.operators import sources
 from eggfuse.egraph.term import Role, Term, spell, subterms
@@ -55,6 +56,14 @@ class Stored(NamedTuple):
     constant: bool = False
 
 
+class Rival(NamedTuple):
+    """Another way to make a step's result, with the rest of the plan left as it is."""
+
+    extra_seconds: float  # for the whole plan
+    kernels: tuple[Kernel, ...]  # those that the plan would gain
+    rewrites: tuple[str, ...]  # the rules that their operators come from
+
+
 @dataclass(frozen=True)
 class Step:
     kernel: Kernel
@@ -63,6 +72,9 @@ class Step:
     seconds: float
     rules: tuple[str, ...]  # those that this kernel rests on
     origins: tuple[Origin, ...]
+    members: Mapping[int, ENode] = field(default_factory=dict)  # the e-node chosen in each class
+    rewrites: tuple[str, ...] = ()  # those of its rules that changed the model's operators
+    rivals: tuple[Rival, ...] = ()
 
 
 @dataclass(frozen=True)

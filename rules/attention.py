@@ -41,7 +41,7 @@ def _weights(random: Random) -> Term:
     examples=lambda random: [_weights(random) @ given("v", 3, 5, 7)],
 )
 def fuse_attention(scores: Term, v: Term, softmax: Softmax) -> Sides:
-    """A softmax between two products, scaled and masked in any way, never needs all of its scores."""
+    """A softmax between two products, however scaled and masked, need not store its scores."""
     return softmax(scores) @ v, lambda: attended(softmax(scores), v)
 
 
@@ -90,7 +90,7 @@ def _a_literal_mask(random: Random) -> list[Term]:
 
 @rule(family="algebra", numerics="rounding", examples=_a_literal_mask)
 def know_literal_mask(q: Term, k: Term, v: Term, mask: Term, attend: Attention) -> Sides:
-    """A mask that hides nothing is dropped. One that hides the future lets half the work be skipped."""
+    """A mask that hides nothing is dropped. One that hides the future saves half of the work."""
 
     def unmasked() -> Term | None:
         queries, keys = q.shape[-2], k.shape[-2]

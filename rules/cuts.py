@@ -71,7 +71,7 @@ def cut_early(term: Term, cut: Cut) -> Term | None:
 
 
 def operand_cuts(term: Term, cut: Cut) -> list[Cut | None] | None:
-    """For each operand, the part that is needed, or None for all of it. None if a cut cannot pass."""
+    """For each operand, the part needed, or None for all of it. None if the cut cannot pass."""
     if window := _window(term, cut):
         return [window[0], *[None] * (len(term.operands) - 1)]
     if (axes := along(term, cut.axis)) is not None:

@@ -5,7 +5,7 @@ something else needs whole. The rules that move it stop there.
 """
 
 from eggfuse.egraph.graph import Graph
-from eggfuse.egraph.operators import contractions, indexing, reductions
+from eggfuse.egraph.operators import contractions, indexing, reductions, sources
 from eggfuse.egraph.term import Term, subterms
 from eggfuse.rules.axes import along
 from eggfuse.rules.cuts import Cut, operand_cuts, without_causality
@@ -68,8 +68,8 @@ def _of_operands(term: Term, demand: Demand) -> list[Demand]:
         share = dims.example(term.type.elements) / max(
             dims.example(term.operands[0].type.elements), 1
         )
-        # Picking one position from each batch entry leaves the batch as long as it was.
-        found[0][len(term.operands) - 2] = {term: share}
+        picking = [axis for axis, index in enumerate(term.operands[1:]) if not _counts(index)]
+        found[0][max(picking, default=0)] = {term: share}
     return found
 
 
@@ -85,6 +85,11 @@ def _passed(
     return [
         cut and (cut.axis, cut, _share(cut, x)) for cut, x in zip(cuts, term.operands, strict=True)
     ]
+
+
+def _counts(index: Term) -> bool:
+    """Whether it runs through every position, as all but one of `torch.gather`'s indices do."""
+    return index.op is indexing.reshape and index.operands[0].op is sources.iota
 
 
 def _share(cut: Cut, x: Term) -> float:

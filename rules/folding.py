@@ -4,12 +4,14 @@ Batch norm and the affine part of the other norms are a scale and a shift, so th
 of their own.
 """
 
+import dataclasses
+
 from eggfuse.egraph.operators import contractions, sources
-from eggfuse.egraph.patterns import Head
-from eggfuse.egraph.term import Term
+from eggfuse.egraph.patterns import Head, Match
+from eggfuse.egraph.term import Role, Term, in_order
 from eggfuse.rules.heads import Contraction, PlusOrMinus, Scale
 from eggfuse.rules.placement import Ahead
-from eggfuse.rules.rewrite import Sides, rule
+from eggfuse.rules.rewrite import Rewrite, Sides, rule
 
 _WIDEST_SCALE = 2.0**40
 
@@ -26,6 +28,27 @@ def is_ordinary(scale: Term) -> bool:
     if scale.op is sources.full and scale.is_constant:
         return bool(1 / _WIDEST_SCALE < abs(scale.attrs["value"]) < _WIDEST_SCALE)
     return scale.is_constant
+
+
+def is_composed(w: Term) -> bool:
+    """Whether a constant is a product already. Weights compose in one order only, first to last."""
+    recipe = in_order([w], lambda x: () if x.op.role is Role.CONTRACTION else x.operands)
+    return any(term.op.role is Role.CONTRACTION for term in recipe)
+
+
+def _once(rewrite: Rewrite) -> Rewrite:
+    """Confines a rule to the operators that feed a layer in the model, and to that layer's weight.
+
+    Folded forms offer the same operators again, and a chain of layers would get every subset.
+    """
+    operand, w = rewrite.patterns[0].operands
+
+    def is_first(match: Match) -> bool:
+        return match.terms[operand].op is match.heads[operand].op and not is_composed(
+            match.terms[w]
+        )
+
+    return dataclasses.replace(rewrite, scope=lambda graph: is_first)
 
 
 def channel_axis(contract: Head) -> int:
@@ -87,6 +110,7 @@ def fold_shift(
     return shift(contract(x, w) + bias, c), contract(x, w) + shift(bias, c)
 
 
+@_once
 @rule(family="algebra", numerics="rounding", when=lambda w, s: w.is_constant and is_ordinary(s))
 def fold_input_scale(x: Term, w: Term, s: Term, contract: Contraction, scale: Scale) -> Sides:
     """A scale for each input channel moves into the weights."""
@@ -105,6 +129,7 @@ def fold_input_scale(x: Term, w: Term, s: Term, contract: Contraction, scale: Sc
 
 
 # Only an addition: a subtraction often removes a large mean, which the product must not see.
+@_once
 @rule(family="algebra", numerics="rounding", when=lambda w, c: w.is_constant and is_bias(c))
 def fold_input_shift(x: Term, w: Term, c: Term, contract: Contraction) -> Sides:
     """A shift for each input channel becomes a bias, which differs near a padded border."""

@@ -123,7 +123,7 @@ def _plus(term: Term | None, bias: Term) -> Term | None:
 def sum_parallel(
     x: Term, a: Term, b: Term, f: Contraction, g: Contraction, join: PlusOrMinus
 ) -> Sides:
-    """`x @ a + x @ b` is `x @ (a + b)`, and likewise convolutions, whatever their filters' sizes."""
+    """`x @ a + x @ b` is `x @ (a + b)`, and likewise for convolutions of any sizes."""
     return join(f(x, a), g(x, b)), lambda: _parallel(f(x, a), g(x, b), join)
 
 

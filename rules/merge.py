@@ -4,14 +4,14 @@ Any number of siblings merge in one step. Merging them pair by pair would add ev
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from random import Random
 from typing import NamedTuple
 
 from eggfuse.egraph import ops
 from eggfuse.egraph.graph import Graph
-from eggfuse.egraph.operators import contractions, elementwise
+from eggfuse.egraph.operators import contractions, elementwise, sources
 from eggfuse.egraph.patterns import Head, HeadVariable, Match, variable
 from eggfuse.egraph.term import Term, subterms
 from eggfuse.rules.cuts import Cut
@@ -43,8 +43,8 @@ class Merge(Equation):
                 key = x, sibling.product.label, w.shape[1:] if is_conv else w.shape[:-1]
                 families[key].setdefault(sibling.result, sibling)
         for family in families.values():
-            if len(family) > 1:
-                yield from _merged(list(family.values()))
+            if len(family) > 1 and len(siblings := _unrelated(family.values())) > 1:
+                yield from _merged(siblings)
 
     def _sibling(self, match: Match) -> _Sibling | None:
         contract, x, w = match.heads[_PRODUCT], match.terms[_X], match.terms[_W]
@@ -57,6 +57,18 @@ class Merge(Equation):
                 return None
             bias = bias.expand(product.shape[channel_axis(contract)])
         return _Sibling(result, product, bias)
+
+
+def _unrelated(siblings: Iterable[_Sibling]) -> list[_Sibling]:
+    """Leaves out a later layer that reads the input only because it was composed with a sibling."""
+    found, seen = [], set[Term]()
+    for sibling in siblings:
+        recipe = subterms([sibling.product.operands[1]])
+        matrices = {term for term in recipe if term.op is sources.weight and term.ndim > 1}
+        if seen.isdisjoint(matrices):
+            found.append(sibling)
+            seen |= matrices
+    return found
 
 
 def _merged(siblings: Sequence[_Sibling]) -> Iterator[Equality]:

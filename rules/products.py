@@ -5,8 +5,8 @@ only the steps that save multiplications.
 """
 
 from eggfuse.egraph.operators import contractions
-from eggfuse.egraph.term import Role, Term, in_order
-from eggfuse.rules.folding import is_ordinary
+from eggfuse.egraph.term import Term
+from eggfuse.rules.folding import is_composed, is_ordinary
 from eggfuse.rules.heads import Contraction, PlusOrMinus, Scale
 from eggfuse.rules.rewrite import Sides, rule
 from eggfuse.runtime import dims
@@ -14,12 +14,6 @@ from eggfuse.runtime import dims
 regrouping = rule(family="algebra", numerics="rounding")
 
 _SHORT_CHAIN = 5
-
-
-def is_composed(w: Term) -> bool:
-    """Whether a constant is a product already. Weights compose in one order only, first to last."""
-    recipe = in_order([w], lambda x: () if x.op.role is Role.CONTRACTION else x.operands)
-    return any(term.op.role is Role.CONTRACTION for term in recipe)
 
 
 def _multiplications(*products: Term) -> int:
@@ -101,7 +95,7 @@ def _both_broadcast(a: Term, b: Term) -> bool:
 
 @rule(family="algebra", numerics="rounding", when=_both_broadcast)
 def distribute_over_pairs(a: Term, b: Term, w: Term, join: PlusOrMinus) -> Sides:
-    """`(a + b) @ w` is `a @ w + b @ w`, which is less work where the sum pairs every row with every row."""
+    """`(a + b) @ w` is `a @ w + b @ w`, for a sum that pairs every row with every row."""
     return join(a, b) @ w, lambda: join(a @ w, b @ w)
 
 

@@ -1,4 +1,4 @@
-"""Reads attention's operands out of a softmax, through whatever views, scales and masks lie between."""
+"""Reads attention's operands out of a softmax, through the views, scales and masks on the way."""
 
 import math
 from collections.abc import Sequence
@@ -30,8 +30,8 @@ class _Matrices(NamedTuple):
         return [*batch, self.queries, self.keys]
 
     @property
-    def batch(self) -> Shape:
-        return tuple(self.term.shape[axis] for axis in self.order[:-2])
+    def rows(self) -> Shape:
+        return tuple(self.term.shape[axis] for axis in self.order[:-1])
 
     def framed(self, x: Term) -> Term:
         """What broadcasts against the tensor, with the queries and keys as its last two axes."""
@@ -39,20 +39,32 @@ class _Matrices(NamedTuple):
 
 
 class _Move(NamedTuple):
-    """What a view does to the batch axes: it reorders them, or else regroups them."""
+    """What a view does to the batch axes and the queries: it reorders them, or regroups them."""
 
     before: Shape
     after: Shape
     order: tuple[int, ...] | None
 
-    def __call__(self, x: Term) -> Term:
-        matrix, rank = x.shape[-2:], len(self.before)
+    def by_query(self, x: Term) -> Term:
+        """Moves what has a row for each query, or one for them all."""
+        if self.before[-1] == self.after[-1]:
+            return self.by_key(x)
+        return x.expand((*self.before, x.shape[-1])).reshape((*self.after, x.shape[-1]))
+
+    def by_key(self, x: Term) -> Term:
+        """Moves keys or values. Queries that are split among heads still share them."""
+        matrix, rank = x.shape[-2:], len(self.before) - 1
         x = x.reshape((1,) * (rank + 2 - x.ndim) + x.shape)
         if self.order is not None:
             return x.permute([*self.order, rank, rank + 1])
         if set(x.shape[:-2]) <= {1}:
             return x.reshape(matrix)
-        return x.expand((*self.before, *matrix)).reshape((*self.after, *matrix))
+        if self.before[-1] != self.after[-1]:
+            heads = self.before[-1] // self.after[-1]
+            x = x.unsqueeze(-3).expand((*self.before[:-1], heads, *matrix))
+        else:
+            x = x.expand((*self.before[:-1], *matrix))
+        return x.reshape((*self.after[:-1], *matrix))
 
     def inverse(self) -> "_Move":
         order = self.order and tuple(map(self.order.index, range(len(self.order))))
@@ -74,10 +86,11 @@ def attended(weights: Term, v: Term) -> Term | None:
     if term.op is not reductions.softmax or term.attrs["axis"] != softmax.keys:
         return None
     scores = _scores(softmax._replace(term=term.operands[0]), _MOST_STEPS)
-    if scores is None or (moves and (weights @ v).shape[:-2] != weights.shape[:-2]):
+    shape = (weights @ v).shape
+    if scores is None or (moves and shape[:-2] != weights.shape[:-2]):
         return None
     for move in reversed(moves):
-        v = move.inverse()(v)
+        v = move.inverse().by_key(v)
     (q, q_scale), (k, k_scale) = _unscaled(scores.q), _unscaled(scores.k)
     result = contractions.attention(
         q,
@@ -90,8 +103,8 @@ def attended(weights: Term, v: Term) -> Term | None:
         fill=-math.inf if scores.fill is None else scores.fill,
     )
     for move in moves:
-        result = move(result)
-    return result.reshape((weights @ v).shape)
+        result = move.by_query(result)
+    return result.reshape(shape)
 
 
 def _under_views(matrices: _Matrices) -> tuple[_Matrices, list[_Move]]:
@@ -105,15 +118,28 @@ def _under_views(matrices: _Matrices) -> tuple[_Matrices, list[_Move]]:
         if term.op not in _REARRANGING:
             break
         queries, keys = ((along(term, axis) or [None])[0] for axis in matrices[1:])
+        if queries is None and keys is not None:
+            queries = _regrouped_queries(matrices, keys)
         if queries is None or keys is None or queries == keys:
             break
         source, order = _Matrices(term.operands[0], queries, keys), None
         if term.op is indexing.permute:
             order = tuple(source.order.index(term.attrs["order"][a]) for a in matrices.order[:-2])
-        if source.batch != matrices.batch or (order or ()) != tuple(sorted(order or ())):
-            moves.insert(0, _Move(source.batch, matrices.batch, order))
+        if source.rows != matrices.rows or (order or ()) != tuple(sorted(order or ())):
+            moves.insert(0, _Move(source.rows, matrices.rows, order))
         matrices = source
     return matrices, moves
+
+
+def _regrouped_queries(reshaped: _Matrices, keys: int) -> int | None:
+    """Where they were before a reshape that splits them into heads, or joins heads to them."""
+
+    def innermost(shape: Shape, but: int) -> int | None:
+        return max((a for a, extent in enumerate(shape) if a != but and extent != 1), default=None)
+
+    term = reshaped.term
+    is_innermost = innermost(term.shape, reshaped.keys) == reshaped.queries
+    return innermost(term.operands[0].shape, keys) if is_innermost else None
 
 
 def _scores(matrices: _Matrices, steps: int) -> _Scores | None:
@@ -121,7 +147,9 @@ def _scores(matrices: _Matrices, steps: int) -> _Scores | None:
     scores = _unviewed_scores(matrices, steps)
     for move in moves:
         scores = scores and scores._replace(
-            q=move(scores.q), k=move(scores.k), masks=tuple(map(move, scores.masks))
+            q=move.by_query(scores.q),
+            k=move.by_key(scores.k),
+            masks=tuple(map(move.by_query, scores.masks)),
         )
     return scores
 

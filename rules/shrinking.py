@@ -209,9 +209,9 @@ def sum_early_past_bias(
             return None
         full = bias.reshape((1,) * (product.ndim - bias.ndim) + bias.shape)
         axes = _summed_axes(product, shrink)
-        if shrink.op is reductions.pool and set(shrink.padding) == {(0, 0)}:
-            if all(full.shape[axis] == 1 for axis in axes):
-                return early + bias * dims.product(shrink.size)
+        is_uniform = all(full.shape[axis] == 1 for axis in axes)
+        if is_uniform and shrink.op is reductions.pool and set(shrink.padding) == {(0, 0)}:
+            return early + bias * dims.product(shrink.size)
         for axis in axes:
             full = full.expand(with_extent(full.shape, axis, product.shape[axis]))
         return early + shrink(full)

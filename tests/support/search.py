@@ -1,0 +1,29 @@
+"""Asks which rules a compiled model rests on."""
+
+import torch
+
+from support.models import checked
+
+
+def used(fast):
+    return {rule for kernel in fast.report.kernels for rule in kernel.rules}
+
+
+def count(fast, *operators):
+    """How many of these operators the kernels hold."""
+    return sum(name in operators for kernel in fast.report.kernels for name in kernel.operators)
+
+
+def compiled(model, *shapes, **options):
+    """Checked against eager on random inputs. One thread keeps the plan the same on every host."""
+    inputs = [each if isinstance(each, torch.Tensor) else torch.randn(each) for each in shapes]
+    fast = checked(model, *inputs, threads=1, **options)
+    assert not fast.report.over_budget
+    return fast
+
+
+def assert_as_good_as(written, expert, *shapes):
+    """The model as written is predicted to take no longer than an expert's form without algebra."""
+    fast = compiled(written, *shapes)
+    assert fast.report.predicted_seconds <= 1.1 * compiled(expert, *shapes).report.predicted_seconds
+    return fast
