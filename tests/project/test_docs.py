@@ -1,0 +1,43 @@
+"""The README and the docs: their examples run, and their links and make targets exist."""
+
+import re
+import sys
+import types
+
+import pytest
+import torch
+
+from support.processes import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+_EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+def name_of(page):
+    return page.name
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if _EXAMPLE.search(p.read_text())], ids=name_of)
+def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    module = types.ModuleType(f"docs_{page.stem}")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    text = page.read_text()
+    with torch.enable_grad():  # which restores the mode, if an example sets it
+        for example in _EXAMPLE.finditer(text):
+            padding = "\n" * text.count("\n", 0, example.start(1))  # errors name the page's line
+            exec(compile(padding + example[1], page, "exec"), vars(module))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_what_a_page_refers_to_exists(page):
+    text = page.read_text()
+    links = re.findall(r"\]\((?!https?:)([^)#\s]+)", _EXAMPLE.sub("", text))
+    assert [link for link in links if not (page.parent / link).exists()] == []
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    assert set(re.findall(r"`make ([\w-]+)", text)) <= set(targets)
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
