@@ -1,5 +1,6 @@
 """Runs rules on a graph until nothing new follows or the budget ends, and freezes the result."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,11 +10,15 @@ from eggfuse.egraph.engine import EGraph
 from eggfuse.egraph.graph import Graph, Origin
 from eggfuse.egraph.operators import sources
 from eggfuse.egraph.patterns import Match
-from eggfuse.egraph.term import Term
-from eggfuse.rules import placement
+from eggfuse.egraph.term import Role, Term
+from eggfuse.rules import BUILTIN, placement
 from eggfuse.rules.equation import Equation
 from eggfuse.rules.rule import Rule
+from eggfuse.runtime import dims
 from eggfuse.runtime.errors import RuleError
+
+_DEEPEST_PATTERN = 4
+_MOST_ELEMENTS = 2**48  # a rule that builds more than any memory holds is running away
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,7 @@ class _Search:
     applied: Counter[str] = field(default_factory=Counter)
     spent: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     known: dict[tuple[Term, Term], str] = field(default_factory=dict)
+    credited: set[tuple[str, Term, Term]] = field(default_factory=set)
     matches: dict[Equation, list[Match]] = field(default_factory=lambda: defaultdict(list))
 
     def is_spent(self, rule: Rule) -> bool:
@@ -59,25 +65,35 @@ class _Search:
     def apply(self, rule: Equation, matches: Iterable[Match]) -> bool:
         """Whether the rule added anything."""
         fresh = [match for match in matches if not is_ahead(rule, match)]
+        if len(rule.patterns) > 1:
+            fresh = [match for match in fresh if self._are_siblings(rule, match)]
         before = self.applied[rule.name]
         for left, right in rule.equalities(fresh, self.matches[rule]) if fresh else ():
-            if left is right or (left, right) in self.known:
+            if left is right or (rule.name, left, right) in self.credited:
                 continue
+            self.credited.add((rule.name, left, right))
             if left.type != right.type:
                 raise RuleError(f"Rule {rule.name} made {left.type} equal to {right.type}")
-            self.known[left, right] = rule.name
+            self.known.setdefault((left, right), rule.name)
             added = self.egraph.add([left, right])
             self.egraph.union(left, right)
             for term in added:
                 self.built_by[term] = rule.name
-                if left in self.origins:
-                    self.origins[term] = self.origins[left]
+                if origin := self.origins.get(_forebear(term, left), self.origins.get(left)):
+                    self.origins[term] = origin
             self.applied[rule.name] += 1
             self.spent[rule.name] += max(len(added), 1)
+            if any(dims.example(term.type.elements) > _MOST_ELEMENTS for term in added):
+                self.spent[rule.name] = math.inf
             if self.is_spent(rule):
                 break
         self.matches[rule] += fresh
         return self.applied[rule.name] > before
+
+    def _are_siblings(self, rule: Equation, match: Match) -> bool:
+        """Merging a term with itself, or with an earlier merge, would never end."""
+        roots = [match.terms[root] for root in rule.spelling_of(match)]
+        return len(set(roots)) == len(roots) and rule.name not in map(self.built_by.get, roots)
 
 
 def is_ahead(rule: Equation, match: Match) -> bool:
@@ -85,9 +101,21 @@ def is_ahead(rule: Equation, match: Match) -> bool:
     return all(match.terms[root].is_constant for root in rule.spelling_of(match))
 
 
+def _forebear(term: Term, left: Term) -> Term:
+    """A new contraction stands for the one that the rule matched, not for what followed that."""
+    near = [left] if term.op.role is Role.CONTRACTION else []
+    for _ in range(_DEEPEST_PATTERN):
+        if found := [each for each in near if each.op.role is Role.CONTRACTION]:
+            return found[0]
+        near = [operand for each in near for operand in each.operands]
+    return left
+
+
 def saturate(graph: Graph, rules: Sequence[Rule], budget: Budget | None = None) -> Saturation:
     budget = budget or Budget()
     equations = [each for rule in rules if isinstance(rule, Equation) for each in rule.directions]
+    # A term is credited to the rule that first builds it, and a user looks for their own.
+    equations.sort(key=BUILTIN.__contains__)
     with EGraph() as egraph:
         size = len(egraph.add([*graph.inputs, *graph.roots]))
         allowance = budget.terms_per_rule + budget.terms_per_rule_and_operator * size
