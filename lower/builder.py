@@ -113,6 +113,8 @@ class Builder:
 
     def shuffle(self, a: Value, b: Value, picks: Sequence[int]) -> Value:
         """Lanes picked from those of `a` followed by those of `b`."""
+        if a.lanes == 1 and len(picks) == 1:
+            return (a, b)[picks[0]]
         return self.pure("shuffle", Type(a.dtype, len(picks)), a, b, detail=tuple(picks))
 
     def pack(self, scalars: Sequence[Value]) -> Value:

@@ -29,8 +29,8 @@ class Rates:
     l3: float = 12
     memory: float = 4.5
     handover: float = 3  # from the cache of another core
-    launch: float = 250  # cycles, as are the next two
-    barrier: float = 2000
+    launch: float = 600  # cycles, as are the next two
+    barrier: float = 4000
     task: float = 150
 
 

@@ -16,6 +16,7 @@ from eggfuse.runtime import dims
 _TILES_TRIED = 2
 _BLOCKED = 2  # how many of the tiles and feeds go on to the search for blocks
 _MOST_ROW_POINTERS = 8
+_TURNED_LANES = 6  # about the height of a tile
 _TILE_CYCLES = 20  # to start a tile, and to leave its loop
 _TASKS_A_THREAD = (1, 4, 16)
 
@@ -89,6 +90,13 @@ class _Model:
         )
         storing = effort.moving(product.addresses.result, columns, lanes) + 0.5
         self.epilogue += self.batches * self.m * self.n * vectors(columns) * storing
+        if product.turned:
+            short = min(lanes, _TURNED_LANES)
+            self.epilogue = effort.cycles(
+                formula.root, (batch, columns, rows), rows, short, [product.sum]
+            )
+            storing = effort.moving(product.addresses.result, rows, short) + 4
+            self.epilogue += self.batches * self.m * self.n * (1.25 + storing / short)
         self.left_packing = effort.cycles(
             product.left, (batch, rows, *steps), steps[-1] or None, lanes
         )
@@ -96,7 +104,7 @@ class _Model:
             self.batches * self.m * self.k * (vectors(steps[-1]) + 4 / steps[-1].size)
         )
         elements = self.batches * self.k * self.n
-        self.right_reading = effort.cycles(product.right, (batch, *steps, columns), columns, lanes)
+        self.right_reading = effort.cycles(product.right, (batch, columns, *steps), columns, lanes)
         self.right_packing = self.right_reading + elements * vectors(columns)
         if product.right_transposes():
             self.right_packing = effort.cycles(

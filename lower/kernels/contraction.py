@@ -30,10 +30,13 @@ _STREAMS = 4
 
 
 def propose(kernel: Kernel, setting: Setting) -> Schedule | None:
-    product = products.find(kernel, setting) if setting.machine.uses(Technique.TILING) else None
-    if product is None:
+    if not setting.machine.uses(Technique.TILING):
         return None
-    blocks = blocking.best(product, setting)
+    found = [each for turned in (False, True) if (each := products.find(kernel, setting, turned))]
+    if not found:
+        return None
+    options = [(product, blocking.best(product, setting)) for product in found]
+    product, blocks = min(options, key=lambda option: option[1].cycles)
     height, width = blocks.tile.rows, blocks.tile.vectors * product.lanes
     grid = (
         product.batch.extent,
@@ -44,7 +47,7 @@ def propose(kernel: Kernel, setting: Setting) -> Schedule | None:
         f"{height}x{width} tiles in {height * blocks.tiles_down}x{width * blocks.tiles_across}"
         f"x{product.depth.size // blocks.passes} blocks,"
         f" rows {blocks.left.value}, columns {blocks.right.value}"
-    )
+    ) + ", stored transposed" * product.turned
 
     def emit(signature: Signature) -> None:
         if product.rows_lead:
@@ -186,7 +189,7 @@ class _Writer:
         lanes = tiles.widths(columns if isinstance(columns, int) else self.width, product.lanes)
         if blocks.right is not Feed.DIRECT:
             lanes = [product.lanes] * len(lanes)
-        for _ in b.only_if(b.holds(part + 1 - blocks.passes)):
+        for _ in () if product.turned else b.only_if(b.holds(part + 1 - blocks.passes)):
             self._prefetch_epilogue(places, panel, columns)
         sums = tiles.multiply(
             b, self.dtype, height, lanes, self._factors(part, tile, places, panel, lanes)
@@ -319,12 +322,20 @@ class _Writer:
         )
         spilled = b.local(self.dtype, self.height * self.width)
         self._spill(spilled, sums)
+
+        def finish(row: Dim, column: Dim) -> None:
+            point = {
+                **self.point,
+                **product.rows.at(tile * self.height + row),
+                **product.columns.at(panel * self.width + column),
+            }
+            evaluator.assume(product.sum, point, b.load(spilled, row * self.width + column))
+            evaluator.store(evaluator.value(formula.root, point), point)
+
+        if product.turned:
+            for column in b.range(columns):
+                finish(lane(dims.example(rows)), column)
+            return
         for row in b.range(rows, unrolled=cycles <= _UNROLLED_EPILOGUE_CYCLES):
             for column in vectors.sweep(b, columns, [product.lanes], unrolled=True):
-                point = {
-                    **self.point,
-                    **product.rows.at(tile * self.height + row),
-                    **product.columns.at(panel * self.width + column),
-                }
-                evaluator.assume(product.sum, point, b.load(spilled, row * self.width + column))
-                evaluator.store(evaluator.value(formula.root, point), point)
+                finish(row, column)

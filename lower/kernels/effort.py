@@ -17,6 +17,7 @@ from eggfuse.runtime.dims import Dim, Symbol
 _CYCLES_A_LANE = {Access.STRIDED: 1.25, Access.SCATTERED: 3.0}
 _FOLDING_LANES = 12  # cycles to reduce a vector to a scalar
 _LOOP = 1.5
+_GUARDED = 0.1
 _STREAMS = 20  # beyond this many pages at once, prefetchers lose track and cache sets fill
 _CYCLES_A_STREAM = 6
 
@@ -142,9 +143,12 @@ class Effort:
             if isinstance(node, Mix):
                 unrolled = any(self._moves(node.row, nest, n) for nest, n in bundles)
                 each = mixing.instructions(node.matrix) / (len(node.matrix) if unrolled else 0.5)
-                total += trips[depth] * copies * each * 0.75  # with the spills that it causes
+                total += trips[depth] * copies * each  # with the spills that it causes
             else:
                 total += trips[depth] * copies * self._step(node, along, lanes)
+            for guard in node.guards if isinstance(node, Read | Choice) else ():
+                level = max([depths.get(symbol, 0) for symbol in dims.symbols(guard)], default=0)
+                total += trips[level] * copies * self._testing(guard, along, lanes)
             pending += self.formula.children(node)
         return total
 
@@ -181,9 +185,7 @@ class Effort:
     def _step(self, node: Node, along: Nest | None, lanes: int) -> float:
         if isinstance(node, Read):
             cycles = self.moving(self.addresses.of(node).address, along, lanes)
-            return cycles * self._share(node) + sum(
-                self._testing(g, along, lanes) for g in node.guards
-            )
+            return cycles * self._share(node) + _GUARDED * bool(node.guards)
         if isinstance(node, Apply):
             if node.op is elementwise.cast:
                 return 1
@@ -193,18 +195,14 @@ class Effort:
                 width if by_lane else max(1, width / self.machine.lanes(node.operands[-1].dtype))
             )
         if isinstance(node, Choice):
-            return sum(self._testing(guard, along, lanes) for guard in node.guards)
+            return _GUARDED
         return 1 if isinstance(node, Position) and node.free else 0
 
     def _testing(self, guard: Dim, along: Nest | None, lanes: int) -> float:
         """Loops are cut where a guard changes, so few are tested, unless they differ by lane."""
-        if len(dims.symbols(guard)) == 1:
-            return 0.05
-        return (
-            0.1
-            if along is None or self.addresses.access(guard, along, lanes) is Access.SAME
-            else 0.5
-        )
+        if along is None or self.addresses.access(guard, along, lanes) is Access.SAME:
+            return 0.02 if len(dims.symbols(guard)) == 1 else 0.25
+        return 0.02 if len(along) == len(dims.symbols(guard)) == 1 else 2
 
     def _share(self, read: Read) -> float:
         """The part of the loop in which a piece of a concatenation is read."""

@@ -18,6 +18,7 @@ from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim, Symbol
 
 _MOST_PADDING_BYTES = 1 << 16
+_LONG_LOOP = 4
 
 
 class Feed(enum.Enum):
@@ -40,6 +41,7 @@ class Product:
     steps: tuple[Nest, ...]  # outermost first
     lanes: int
     outermost: Symbol  # in the result
+    turned: bool  # whether the epilogue's vectors run down the rows
 
     @property
     def addresses(self) -> Addresses:
@@ -116,7 +118,8 @@ class Product:
         return picked.reshape((self.batch.extent, self.depth.extent, across.extent))
 
 
-def find(kernel: Kernel, setting: Setting) -> Product | None:
+def find(kernel: Kernel, setting: Setting, turned: bool = False) -> Product | None:
+    """If `turned`, the result's innermost axis goes with the rows, and the columns are a weight."""
     formula = setting.formula(kernel)
     order = in_result_order(formula, kernel)
     sums = [node for node in formula.nodes if isinstance(node, Reduce) and _is_product(node, order)]
@@ -124,22 +127,28 @@ def find(kernel: Kernel, setting: Setting) -> Product | None:
         return None
     total = max(sums, key=lambda node: Nest(node.variables).size)
     left, right = total.operands[0].operands
-    if order[-1] in left.free:
+    if (order[-1] in left.free) != turned:
         left, right = right, left
-    if order[-1] in left.free:
+    if order[-1] in left.free and order[-1] in right.free:
         return None
     effort = Effort(Addresses(formula, kernel, order), setting.machine)
+    rows, columns = (Nest(v for v in order if v not in other.free) for other in (right, left))
+    if turned and not (
+        columns and isinstance(rows.extent, int) and _is_plain_weight(effort.addresses, right)
+    ):
+        return None
     return Product(
         effort,
         total,
         left,
         right,
         batch=Nest(v for v in order if v in left.free and v in right.free),
-        rows=Nest(v for v in order if v not in right.free),
-        columns=Nest(v for v in order if v not in left.free),
+        rows=rows,
+        columns=columns,
         steps=_steps(effort.addresses, total, left, right),
         lanes=setting.machine.lanes(total.dtype),
         outermost=order[0],
+        turned=turned,
     )
 
 
@@ -154,8 +163,9 @@ def _steps(addresses: Addresses, total: Reduce, left: Node, right: Node) -> tupl
     loose = [side for side in (left, right) if not _is_plain_weight(addresses, side)]
     nodes = addresses.formula.below(*loose[:1])
     order = addresses.innermost_first(total.variables, nodes)[::-1]
-    if isinstance(left, Read):
-        guarded = {symbol for guard in left.guards for symbol in dims.symbols(guard)}
+    # Guards are then tested outside the innermost loop, which is worth it if that stays long.
+    guarded = {s for n in nodes if isinstance(n, Read) for g in n.guards for s in dims.symbols(g)}
+    if (isinstance(left, Read) and left.guards) or Nest(set(order) - guarded).size >= _LONG_LOOP:
         order.sort(key=lambda variable: variable not in guarded)
     return tuple(addresses.merged(order, nodes)) or (Nest(),)
 

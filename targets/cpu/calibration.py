@@ -21,14 +21,14 @@ from eggfuse.lower.stopwatch import Stopwatch
 from eggfuse.rules import BUILTIN
 from eggfuse.rules.saturate import saturate
 from eggfuse.runtime import dims
-from eggfuse.runtime.types import DType
+from eggfuse.runtime.types import Array, DType
 
 # The rest describe the instruction set rather than this host's speed.
 _FITTED = ("hertz", "memory", "l3", "l2", "launch", "barrier")
-_FACTORS = (1.5, 1.2, 1.05)
+_STEPS, _NUDGE = 5, 0.1
 _ROUNDS, _BLOCK_SECONDS = 5, 0.05
 _MOST_BYTES = 256 << 20
-_RESTRAINT = 0.2  # a rate that the probes say little about stays near its default
+_RESTRAINT = 0.3  # a rate that the probes say little about stays near its default
 
 
 class Sample(NamedTuple):
@@ -60,28 +60,32 @@ def measure(machine: Machine, threads: int) -> list[Sample]:
 
 
 def fit(samples: Sequence[Sample], start: Rates) -> Rates:
-    """Least squares on the logarithm of time, by moving one rate at a time."""
+    """Least squares on the logarithm of time, by Gauss-Newton steps."""
+    # Long kernels are most of a model's time, and the least noisy.
+    weights = [2 if sample.seconds > 1e-4 else 1 for sample in samples]
 
-    def misfit(rates: Rates) -> float:
-        total = _RESTRAINT * sum(
-            math.log(getattr(rates, name) / getattr(start, name)) ** 2 for name in _FITTED[1:]
+    def scaled(logs: Array) -> Rates:
+        changes = zip(_FITTED, np.exp(logs).tolist(), strict=True)
+        return dataclasses.replace(
+            start, **{name: getattr(start, name) * by for name, by in changes}
         )
-        for kernel, setting, seconds in samples:
-            machine = dataclasses.replace(setting.machine, rates=rates)
-            predicted = NativeBackend(dataclasses.replace(setting, machine=machine)).price(kernel)
-            # Long kernels are most of a model's time, and the least noisy.
-            total += math.log(predicted / seconds) ** 2 * (4 if seconds > 1e-4 else 1)
-        return total
 
-    best, least = start, misfit(start)
-    for factor, name in itertools.product(_FACTORS, _FITTED):
-        for step in (factor, 1 / factor):
-            while True:
-                moved = dataclasses.replace(best, **{name: getattr(best, name) * step})
-                if (found := misfit(moved)) >= least:
-                    break
-                best, least = moved, found
-    return best
+    def errors(logs: Array) -> Array:
+        found = []
+        for kernel, setting, seconds in samples:
+            machine = dataclasses.replace(setting.machine, rates=scaled(logs))
+            predicted = NativeBackend(dataclasses.replace(setting, machine=machine)).price(kernel)
+            found.append(math.log(predicted / max(seconds, 1e-9)))
+        return np.concatenate([np.multiply(found, weights), _RESTRAINT * logs[1:]])
+
+    logs = np.zeros(len(_FITTED))
+    tried = []
+    for _ in range(_STEPS):
+        here = errors(logs)
+        tried.append((here @ here, logs.tolist()))
+        slopes = [(errors(logs + _NUDGE * unit) - here) / _NUDGE for unit in np.eye(len(logs))]
+        logs = logs - np.linalg.lstsq(np.transpose(slopes), here)[0].clip(-1, 1)
+    return scaled(np.array(min(tried)[1]))
 
 
 def _probes(machine: Machine, threads: int) -> Iterator[Term]:
