@@ -147,7 +147,7 @@ class Arguments:
                 for size in dims.symbols(dim):
                     low, high = self._imported.ranges.get(size.name, (size.low, size.high))
                     if not low <= sizes[size] <= high:
-                        first = dims.evaluate(dim, {**sizes, size: int(low)})
+                        first = dims.evaluate(dim, {**sizes, size: int(max(low, 0))})
                         last = (
                             ""
                             if math.isinf(high)

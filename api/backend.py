@@ -15,6 +15,7 @@ from torch.export import Dim
 from torch.utils import _pytree as pytree
 
 from eggfuse.egraph import tensors
+from eggfuse.module import COMPILING
 from eggfuse.options import Options, check_options
 from eggfuse.pipeline import Compiled, compile_model
 from eggfuse.progress import Progress
@@ -139,7 +140,8 @@ class _Model(nn.Module):
         inputs |= {place: getattr(self, _weight_name(place)) for place in self.places.weights}
         inputs |= {place: _Float(value) for place, value in self.floats.items()}
         inputs |= {place: inputs[at].shape[axis] for place, (at, axis) in self.places.sizes.items()}
-        return self.graph(*(inputs[place] for place in range(self.count)))
+        with fx.traceback.preserve_node_meta():  # so that messages name the user's lines
+            return fx.Interpreter(self.graph).run(*(inputs[place] for place in range(self.count)))
 
 
 def _weight_name(place: int) -> str:
@@ -245,7 +247,7 @@ class _Graph:
         model, progress = _Model(self._graph, self._places, inputs), Progress()
         arguments = tuple(inputs[place] for place in self._places.arguments)
         try:
-            with progress.shown():
+            with COMPILING, progress.shown():
                 compiled = compile_model(model, arguments, {}, self._options, progress)
         except (CaptureError, UnsupportedError) as error:
             self._give_up(error)

@@ -28,7 +28,9 @@ class _Step(nn.Module):
             if type(layer).__name__ not in ("DynamicLayer", "DynamicSlidingWindowLayer"):
                 raise UnsupportedError("The model keeps state that is not a key-value cache")
             if (window := getattr(layer, "sliding_window", length)) < length:
-                raise UnsupportedError(f"The model's attention slides: max_length must be <= {window}")
+                raise UnsupportedError(
+                    f"The model's attention slides: max_length must be <= {window}"
+                )
             for name in ("keys", "values"):
                 example = getattr(layer, name)
                 # One to spare: to capture, a slice that is the whole tensor is a case of its own.

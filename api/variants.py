@@ -1,11 +1,12 @@
 """Further programs for a model, for sizes in range at which it does something else."""
 
+import contextlib
 import logging
 from collections.abc import Callable
 from typing import Any, Generic, Protocol, TypeVar
 
 from eggfuse.egraph import dynamic
-from eggfuse.runtime.errors import InputError
+from eggfuse.runtime.errors import CaptureError, InputError
 
 _LOG = logging.getLogger("eggfuse")
 
@@ -31,11 +32,13 @@ class Variants(Generic[V]):
             if _covers(variant, args, kwargs):
                 return variant
         _LOG.warning("The model's graph is different at these sizes; compiling it for them")
-        variant = compile(args, kwargs, dynamic.Loosened(shapes))
-        if not _covers(variant, args, kwargs):
-            variant = compile(args, kwargs, None)
-        self._known.append(variant)
-        return variant
+        made = None
+        with contextlib.suppress(CaptureError):  # as for a negative int, which cannot vary
+            made = compile(args, kwargs, dynamic.Loosened(shapes))
+        if made is None or not _covers(made, args, kwargs):
+            made = compile(args, kwargs, None)
+        self._known.append(made)
+        return made
 
 
 def _covers(variant: Variant, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -10,6 +10,7 @@ import copy
 import enum
 import json
 import multiprocessing
+import os
 import sys
 import textwrap
 import warnings
@@ -213,13 +214,14 @@ def table(outcomes: dict[str, Outcome], most: int, dtype: str) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--samples", type=int, default=6, help="for each entry; 0 for all")
+    parser.add_argument("--samples", type=int, default=5, help="for each entry; 0 for all")
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--only", nargs="+", default=[], help="entries to run, even if done")
     parser.add_argument("--again", nargs="+", default=[], type=Status, help="statuses to redo")
     parser.add_argument("--journal", type=Path, default=Path("build/conformance.jsonl"))
     parser.add_argument("--table", type=Path, help="where to write the support table")
     options = parser.parse_args()
+    os.environ["EGGFUSE_DISABLE_CACHE"] = "1"  # thousands of entries would crowd out real ones
     dtype = getattr(torch, options.dtype)
     wanted = entries(dtype)
     if unknown := set(options.only) - wanted.keys():

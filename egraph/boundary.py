@@ -55,7 +55,9 @@ class Imported:
     argument_structure: pytree.TreeSpec
     results: tuple[Result | Fixed, ...]
     result_structure: pytree.TreeSpec
-    ranges: Mapping[str, tuple[int, float]] = field(default_factory=dict)  # of sizes, as asked for
+    ranges: Mapping[str, tuple[float, float]] = field(
+        default_factory=dict
+    )  # of sizes, as asked for
     assumptions: tuple[Assumption, ...] = ()
     strides: Mapping[Term, dims.Shape] = field(default_factory=dict)  # if the model can see them
 
@@ -146,9 +148,9 @@ def import_program(program: ExportedProgram) -> Imported:
     )
 
 
-def _ranges(program: ExportedProgram) -> dict[str, tuple[int, float]]:
+def _ranges(program: ExportedProgram) -> dict[str, tuple[float, float]]:
     return {
-        size.name: (int(max(bounds.lower, 0)), float(bounds.upper))
+        size.name: (float(bounds.lower), float(bounds.upper))
         for size, bounds in program.range_constraints.items()
         if size.is_Symbol
     }

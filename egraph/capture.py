@@ -16,6 +16,7 @@ from unittest import mock
 
 import torch
 from torch import fx, nn
+from torch._dynamo.exc import UserError
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
@@ -109,15 +110,27 @@ def _with_symbols(
     args, kwargs = pytree.tree_unflatten(list(map(dynamic.grown, leaves, axes)), structure)
     if module is not model:
         shapes = dynamic.for_wrapper(model, args, kwargs, shapes)
-    with assumptions.comparisons_noted() as outcomes:
-        program = torch.export.export(
-            module,
-            args,
-            dict(kwargs),
-            dynamic_shapes=shapes,
-            prefer_deferred_runtime_asserts_over_guards=True,
-        )
-    program.graph_module.meta[assumptions.COMPARISONS] = outcomes
+
+    def export(defers: bool) -> ExportedProgram:
+        with assumptions.comparisons_noted() as outcomes:
+            program = torch.export.export(
+                module,
+                args,
+                dict(kwargs),
+                dynamic_shapes=shapes,
+                prefer_deferred_runtime_asserts_over_guards=defers,
+            )
+        program.graph_module.meta[assumptions.COMPARISONS] = outcomes
+        return program
+
+    try:
+        program = export(defers=False)
+    except UserError as error:
+        # The graph may hold for only part of a range, which a call can check. That comes second
+        # because export then misses sizes that are fixed, or equal to one another.
+        if "Constraints violated" not in str(error) or "Not all values" not in str(error):
+            raise
+        program = export(defers=True)
     dynamic.restore_hinted_ranges(program, axes)
     return program
 

@@ -76,11 +76,13 @@ def for_wrapper(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any],
 def marked_axes(
     model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], named: Any
 ) -> dict[int, dict[int, Any]]:
-    """For the `id` of each example tensor, its axes that have a `Dim` or a hint."""
+    """For the `id` of each example, its axes that have a `Dim` or a hint. An int is one axis."""
     found: dict[int, dict[int, Any]] = {}
 
     def note(_: Any, x: Any, shape: Any) -> None:
-        if isinstance(x, torch.Tensor) and shape:
+        if isinstance(x, int) and _may_vary(shape):
+            found[id(x)] = {0: shape}
+        elif isinstance(x, torch.Tensor) and shape:
             axes = shape.items() if isinstance(shape, dict) else enumerate(shape)
             found[id(x)] = {axis: dim for axis, dim in axes if _may_vary(dim) and axis < x.ndim}
 
@@ -91,7 +93,7 @@ def marked_axes(
 
 def grown(x: Any, axes: Mapping[int, Any]) -> Any:
     """Export takes an example's size of 1 to be fixed, so one that must vary is doubled."""
-    for axis, dim in axes.items():
+    for axis, dim in axes.items() if isinstance(x, torch.Tensor) else ():
         if x.shape[axis] == 1 and getattr(dim, "type", None) is not _DimHintType.AUTO:
             x = x.repeat_interleave(2, axis)
     return x
@@ -103,12 +105,15 @@ def restore_hinted_ranges(program: ExportedProgram, axes: Sequence[Mapping[int, 
     marks: dict[Any, list[Any]] = defaultdict(list)
     for node, marked in zip(nodes[len(nodes) - len(axes) :], axes, strict=True):
         for axis, dim in marked.items():
-            if isinstance(size := node.meta["val"].shape[axis], torch.SymInt):
+            value = node.meta["val"]
+            size = value.shape[axis] if isinstance(value, torch.Tensor) else value
+            if isinstance(size, torch.SymInt):
                 for symbol in size.node.expr.free_symbols:
                     marks[symbol].append(dim)
     for symbol, (first, *others) in marks.items():
         if isinstance(first, _DimHint) and all(first == other for other in others):
-            program.range_constraints[symbol] = ValueRanges(first.min or 0, first.max or int_oo)
+            low = -int_oo if first.min is None else first.min
+            program.range_constraints[symbol] = ValueRanges(low, first.max or int_oo)
 
 
 def _may_vary(dim: Any) -> bool:

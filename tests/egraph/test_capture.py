@@ -1,0 +1,117 @@
+"""What a graph of values cannot say by itself: strides, hidden writes and training mode."""
+
+import copy
+import dataclasses
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, randn
+
+import eggfuse
+from support.models import Net, assert_agrees, assert_matches, checked
+
+pytestmark = pytest.mark.filterwarnings("ignore:PyTorch will run")
+
+
+def test_as_strided_reads_the_memory_under_a_view():
+    def body(x):
+        turned = x.T * 2  # keeps the transposed strides
+        return turned.as_strided((3, 4), (1, 5)), (x + 1)[2:, 1].as_strided((2, 3), (1, 2)) * 3
+
+    checked(body, randn(4, 6))
+
+
+def test_as_strided_sees_a_write_through_another_view():
+    def body(x):
+        row = (x + 1)[1].mul_(2)
+        return row.as_strided((12,), (1,), 0) + 0
+
+    checked(body, randn(4, 3))
+
+
+def test_strides_that_the_model_can_see_must_be_the_examples():
+    fast = checked(lambda x: x.as_strided((2, 2), (1, 3)) * 2, randn(4, 4))
+    with pytest.raises(eggfuse.InputError, match=r"x must have strides \(4, 1\)"):
+        fast(randn(4, 4).T)
+
+
+def test_a_fallback_does_not_write_to_the_programs_memory():
+    def body(x):
+        y = x * 2
+        return y.clone().digamma_(), y + 1
+
+    assert_agrees(eggfuse.optimize(body, randn(5)), body, randn(5))
+
+
+def test_sizes_that_depend_on_data_and_that_export_misjudges():
+    def body(x, mask):
+        _, places = torch.unique_consecutive(x.round(), return_inverse=True)
+        return x.masked_select(mask).sum() + x, places, x.nonzero() * 2
+
+    args = randn(5), torch.ones(4, 5, dtype=torch.bool)
+    assert_agrees(eggfuse.optimize(body, args), body, *args)
+
+
+def test_assigning_through_a_mask_needs_no_fallback():
+    def body(x):
+        y = x * 2
+        y[x > 0] = 7
+        y[:, x[0] < 0] = -1
+        return y
+
+    checked(body, randn(4, 6))
+
+
+def test_while_loop_runs_in_pytorch_and_is_reported():
+    def body(x):
+        return torch.while_loop(lambda x: x.sum() < 99, lambda x: (x * 2,), (x.abs() + 1,))[0] - 1
+
+    fast = eggfuse.optimize(body, randn(3))
+    assert_agrees(fast, body, randn(3))
+    assert [each.operator for each in fast.report.fallbacks] == ["while_loop"]
+
+
+@pytest.mark.parametrize("layer", [nn.Dropout(), nn.BatchNorm1d(3)])
+def test_a_layer_in_training_mode_is_refused(layer):
+    with pytest.raises(eggfuse.CaptureError, match=r"model\.eval\(\)"):
+        eggfuse.optimize(nn.Sequential(layer), randn(4, 3))
+
+
+def test_functions_that_are_told_to_train_do_as_in_eager():
+    def body(m, x):
+        return F.dropout(F.instance_norm(x, m.mean, m.variance), training=True)
+
+    model, x = Net(body, mean=randn(3), variance=torch.ones(3)), randn(2, 3, 9)
+    twin, results = copy.deepcopy(model), []
+    for each in (eggfuse.optimize(model, x), twin):
+        torch.manual_seed(1)
+        results.append((each(x), each.mean, each.variance))
+    assert_matches(*results)
+
+
+def test_state_in_a_plain_attribute_is_refused():
+    class Counter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.total = torch.zeros(3)
+
+        def forward(self, x):
+            self.total = self.total + x
+            return self.total
+
+    with pytest.raises(eggfuse.CaptureError, match=r"self\.total.*register_buffer"):
+        eggfuse.optimize(Counter(), randn(3))
+
+
+def test_dataclasses_go_in_and_out():
+    @dataclasses.dataclass
+    class Given:
+        x: torch.Tensor
+
+    @dataclasses.dataclass
+    class Made:
+        y: torch.Tensor
+
+    fast = eggfuse.optimize(lambda given: Made(given.x * 2), (Given(randn(3)),))
+    assert torch.equal(fast(Given(torch.ones(3))).y, torch.full((3,), 2.0))
