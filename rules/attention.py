@@ -83,8 +83,9 @@ def _effect(mask: Term, queries: int, keys: int) -> str | None:
 
 
 def _a_literal_mask(random: Random) -> list[Term]:
-    q, k, v = (given(name, 2, 4, 3) for name in "qkv")
-    keep = ops.full((4, 4), True).tril(random.choice([0, 4]))
+    queries, keys = random.randint(1, 6), random.randint(1, 6)
+    q, k, v = given("q", 2, queries, 3), given("k", 2, keys, 3), given("v", 2, keys, 4)
+    keep = ops.full((queries, keys), True).tril(random.choice([0, keys]))
     return [ops.scaled_dot_product_attention(q, k, v, keep)]
 
 
@@ -130,7 +131,9 @@ def _by_group(term: Term, attend: Head) -> Term | None:
 
 
 def _grouped_heads(random: Random, *mask: Term) -> list[Term]:
-    q, (k, v) = given("q", 2, 4, 3, 5), (given(name, 2, 2, 6, 5) for name in "kv")
+    batch, groups, sharing, width = (random.randint(low, 4) for low in (1, 1, 2, 1))
+    q = given("q", batch, groups * sharing, 3, width)
+    k, v = (given(name, batch, groups, 6, width) for name in "kv")
     return [ops.scaled_dot_product_attention(q, k, v, *mask, enable_gqa=True)]
 
 

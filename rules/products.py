@@ -4,11 +4,14 @@ A chain of n products has exponentially many groupings. Short chains get them al
 only the steps that save multiplications.
 """
 
+from random import Random
+
 from eggfuse.egraph.operators import contractions
 from eggfuse.egraph.term import Term
 from eggfuse.rules.folding import is_composed, is_ordinary
 from eggfuse.rules.heads import Contraction, PlusOrMinus, Scale
 from eggfuse.rules.rewrite import Sides, rule
+from eggfuse.rules.samples import given
 from eggfuse.runtime import dims
 
 regrouping = rule(family="algebra", numerics="rounding")
@@ -93,7 +96,13 @@ def _both_broadcast(a: Term, b: Term) -> bool:
     )
 
 
-@rule(family="algebra", numerics="rounding", when=_both_broadcast)
+def _all_pairs(random: Random) -> list[Term]:
+    rows, columns, depth = (random.randint(4, 7) for _ in range(3))
+    a, b = given("a", rows, 1, depth), given("b", columns, depth)
+    return [random.choice([a + b, a - b]) @ given("w", depth, random.randint(1, 5))]
+
+
+@rule(family="algebra", numerics="rounding", when=_both_broadcast, examples=_all_pairs)
 def distribute_over_pairs(a: Term, b: Term, w: Term, join: PlusOrMinus) -> Sides:
     """`(a + b) @ w` is `a @ w + b @ w`, for a sum that pairs every row with every row."""
     return join(a, b) @ w, lambda: join(a @ w, b @ w)
