@@ -14,6 +14,7 @@ from eggfuse.entries import Fallback, KernelEntry, OperatorEntry
 from eggfuse.extract.plan import Plan
 from eggfuse.launches import kernel_entries, operator_entries
 from eggfuse.lower.accelerator.activity import Activity, Launched
+from eggfuse.lower.accelerator.launch import Offload
 from eggfuse.lower.target import Lowered
 from eggfuse.options import Options
 from eggfuse.page import page
@@ -136,7 +137,7 @@ def make_report(
     calls = [
         (step.kernel.body.attrs["call"], next(iter(step.origins), None))
         for step in plan.steps
-        if step.kernel.is_fallback
+        if step.kernel.is_fallback and not isinstance(step.kernel.body.attrs["call"], Offload)
     ]
     named = {rule for step in plan.steps for rule in step.rules}
     return Report(
