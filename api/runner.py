@@ -131,24 +131,31 @@ class Runner:
     def _check_writes(self, inputs: list[torch.Tensor]) -> None:
         """The program reads everything before it writes, as eager does not if they overlap."""
         spans = [_span(x) for x in (*inputs, *self.weights.tensors)]
+        written, name_of = set(self._written), self.arguments.name_of
         for place in self._written:
-            start, end = spans[place]
-            name = self.arguments.name_of(place)
-            if any(
-                stride == 0 and extent > 1
-                for extent, stride in zip(inputs[place].shape, inputs[place].stride(), strict=True)
-            ):
+            x = inputs[place]
+            axes = () if x.is_contiguous() else zip(x.shape, x.stride(), strict=True)
+            if any(stride == 0 and extent > 1 for extent, stride in axes):
+                name = name_of(place)
                 raise InputError(f"The model writes to {name}, whose elements share memory")
-            for other, (first, last) in enumerate(spans):
-                if other != place and first < end and start < last:
-                    raise InputError(
-                        f"The model writes to {name}, which overlaps"
-                        f" {self.arguments.name_of(other)}. Pass a clone of one."
-                    )
+        furthest = furthest_written = (0, 0)  # an end, and whose it is
+        for start, end, place in sorted((*span, place) for place, span in enumerate(spans)):
+            reach, other = furthest if place in written else furthest_written
+            if start < reach:
+                ours, theirs = sorted((place, other), key=lambda at: (at not in written, at))
+                raise InputError(
+                    f"The model writes to {name_of(ours)}, which overlaps {name_of(theirs)}."
+                    " Pass a clone of one."
+                )
+            furthest = max(furthest, (end, place))
+            if place in written:
+                furthest_written = max(furthest_written, (end, place))
 
 
 def _span(x: torch.Tensor) -> tuple[int, int]:
     if x.numel() == 0:
         return 0, 0
+    if x.is_contiguous():
+        return x.data_ptr(), x.data_ptr() + x.nbytes
     reach = sum((extent - 1) * stride for extent, stride in zip(x.shape, x.stride(), strict=True))
     return x.data_ptr(), x.data_ptr() + (reach + 1) * x.element_size()
