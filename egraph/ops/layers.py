@@ -6,6 +6,7 @@ from typing import Any
 
 from eggfuse.egraph.operators import contractions as op
 from eggfuse.egraph.operators import indexing, reductions, sources
+from eggfuse.egraph.operators.declare import require
 from eggfuse.egraph.ops import shapes
 from eggfuse.egraph.ops.promotion import any_pattern, promoted, to
 from eggfuse.egraph.term import Term
@@ -19,6 +20,7 @@ Sizes = int | Sequence[int]
 def matmul(a: Term, b: Term) -> Term:
     if any_pattern(a, b) or min(a.ndim, b.ndim) > 1:
         return promoted(op.matmul, a, b)
+    require(min(a.ndim, b.ndim) > 0, "matmul needs an axis in each operand")
     if b.ndim == 1:
         return matmul(a, b.unsqueeze(-1)).squeeze(-1)
     return matmul(a.unsqueeze(0), b).squeeze(-2)
