@@ -93,7 +93,7 @@ def _tilings(parts: Parts, setting: Setting, vectors: int) -> Iterator[Tiling]:
         min(vectors * lanes, queries.size) if isinstance(queries.extent, int) else vectors * lanes
     )
     blocks, across = math.ceil(queries.size / block), math.ceil(channels.size / lanes)
-    fitting = min((machine.registers - vectors - 1) // vectors, tiles.MOST_ROWS, keys.size)
+    fitting = min(tiles.rows_that_fit(machine, vectors), tiles.MOST_ROWS, keys.size)
     fitting = fitting if machine.uses(Technique.REGISTER_BLOCKING) else 1
     scoring_cycles, scoring = min(
         (

@@ -50,8 +50,7 @@ def tiles_for(
     if not machine.uses(Technique.REGISTER_BLOCKING):
         return [(rows * vectors * Tile(1, 1).step_cycles(machine), Tile(1, 1))]
     for width in range(1, min(vectors, _MOST_VECTORS) + 1):
-        # The vectors and one broadcast scalar need registers too; a single row keeps no vectors.
-        fitting = (machine.registers - width - 1) // width if rows > 1 else 1
+        fitting = rows_that_fit(machine, width) if rows > 1 else 1  # a lone row keeps no vectors
         tallest = min(rows, most_rows, fitting if width > 1 else min(fitting, _MOST_ROWS_OF_ONE))
         for height in range(max(tallest - 2, 1), tallest + 1):
             cycles = sum(
@@ -61,6 +60,11 @@ def tiles_for(
             )
             found.append((cycles, Tile(height, width)))
     return sorted(found)
+
+
+def rows_that_fit(machine: Machine, vectors: int) -> int:
+    """The vectors need registers too, and so do the scalars, which Arm loads several ahead."""
+    return (machine.registers - vectors - (1 if machine.is_x86 else 4)) // vectors
 
 
 def _cover(extent: int, size: int) -> list[tuple[int, int]]:

@@ -79,7 +79,7 @@ def test_code_is_right_without_each_technique(first):
     checked(layer, torch.randn(1, 11, 18), target=target)
 
 
-@pytest.mark.parametrize("side", [3, 7])
+@pytest.mark.parametrize("side", [2, 3])
 def test_a_small_image_of_many_channels_is_stored_transposed(side):
     model, (x, skip) = residual_block(200), torch.randn(2, 1, 200, side, side)
     *_, last = checked(model, x, skip, disable=["winograd"]).report.kernels
