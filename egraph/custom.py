@@ -50,8 +50,8 @@ def call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     return fallback.foreign_call(str(target), target, args, kwargs, value, reason, False)
 
 
-def arguments_of(term: Term) -> list[Any]:
-    """The arguments of a custom operator's call, in its schema's order."""
-    operands = iter(term.operands)
+def arguments_of(term: Term, given: Sequence[Any] = ()) -> list[Any]:
+    """The arguments of a custom operator's call, in its schema's order. `given` replaces operands."""
+    operands = iter(given or term.operands)
     _, fixed = term.attrs["call"].use
     return list(pytree.tree_map(lambda each: next(operands) if each is ... else each, fixed))

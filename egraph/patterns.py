@@ -23,6 +23,13 @@ def is_variable(value: object) -> bool:
     return isinstance(value, Term) and value.op is VARIABLE
 
 
+def spell_pattern(pattern: Term) -> str:
+    if not pattern.operands:
+        return str(pattern.attrs.get("name", pattern.attrs.get("value", "a number")))
+    name = pattern.attrs["head"].name if pattern.op is ANY_OF else pattern.op.name
+    return f"{name}({', '.join(map(spell_pattern, pattern.operands))})"
+
+
 @dataclass(frozen=True)
 class Head:
     """An operator with its attributes, waiting for operands."""

@@ -57,9 +57,14 @@ class Proposer:
         if way < 3:
             return shape
         if way == 3:
-            return (*self.shape(self.draw.below(2)), *(n if n != 1 else self.extent() for n in shape))
+            return (
+                *self.shape(self.draw.below(2)),
+                *(n if n != 1 else self.extent() for n in shape),
+            )
         kept = self.draw.below(len(shape) + 1)
-        thin = [n if a == kept or (way == 4 and self.draw.below(2)) else 1 for a, n in enumerate(shape)]
+        thin = [
+            n if a == kept or (way == 4 and self.draw.below(2)) else 1 for a, n in enumerate(shape)
+        ]
         return tuple(thin[self.draw.of((kept, 0, max(kept - 1, 0))) :])
 
     def operands(self, op: Operator, known: Sequence[TensorType | None]) -> list[TensorType]:
@@ -176,7 +181,10 @@ def _conv(p: Proposer, shapes: list[Sizes | None]) -> list[Sizes]:
     channels = _first(p, x, 3)[1]
     groups = p.draw.of((1, 1, 1, channels or 1, 2 - channels % 2))
     taps = p.each(len(x) - 2, 1, 3, 3, 2)
-    return [x, (p.extent() if groups == 1 else groups * p.draw.of((1, 2)), channels // groups, *taps)]
+    return [
+        x,
+        (p.extent() if groups == 1 else groups * p.draw.of((1, 2)), channels // groups, *taps),
+    ]
 
 
 def _attention(p: Proposer, shapes: list[Sizes | None]) -> list[Sizes]:

@@ -5,15 +5,17 @@ builds depends on its operands, as a product with a vector does.
 """
 
 import itertools
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from random import Random
 from types import CodeType
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from eggfuse.egraph.draws import Draw
+from eggfuse.egraph.interpreter import evaluate
 from eggfuse.egraph.matching import matches_in
-from eggfuse.egraph.operators import sources
+from eggfuse.egraph.operators import contractions, elementwise, indexing, sources
 from eggfuse.egraph.patterns import Head, HeadVariable
 from eggfuse.egraph.proposals import Proposer
 from eggfuse.egraph.syntax import UnknownOperator
@@ -23,7 +25,7 @@ from eggfuse.rules.variables import Sort, Variables
 from eggfuse.runtime.errors import RuleError
 from eggfuse.runtime.types import DType
 
-_MOST_SPELLINGS = 8
+_MOST_SPELLINGS = 12
 _ATTRIBUTE_NAMES = ("dim", "ax", "stride", "pad", "dilat", "group", "shape", "size", "keep", "eps")
 
 
@@ -75,6 +77,8 @@ def numbers_in(*functions: Any) -> list[float]:
 def attribute_value(p: Proposer, name: str, sort: Sort) -> Any:
     """A value for an attribute variable, as one of torch's functions might take it."""
     draw = p.draw
+    if sort is not Sort.TUPLE and name.startswith(("stride", "dilat", "group")) and draw.below(3):
+        return draw.of((1, 1, 2))
     if sort is Sort.ATTRIBUTE:
         sort = draw.of((Sort.INT, Sort.INT, Sort.INT, Sort.INT, Sort.TUPLE, Sort.FLOAT))
         sort = Sort.BOOL if name.startswith(("keep", "is_")) else sort
@@ -88,17 +92,25 @@ def attribute_value(p: Proposer, name: str, sort: Sort) -> Any:
     return draw.of((order, p.shape(), p.each(2, 1, 2, 0), order[:2], (-1,), p.shape(1)))
 
 
-def _bindings(variables: Variables, p: Proposer, cubes: bool) -> dict[str, Any]:
-    """Tensors whose extents are all equal suit nearly every operator."""
+def _bindings(variables: Variables, p: Proposer, trial: int, cubes: bool) -> dict[str, Any]:
+    """Tensors whose extents are all equal suit nearly every operator.
+
+    The first trials are matrices in two dtypes, then each mixture of matrices and vectors.
+    """
     draw = p.draw
     rank, dtype = draw.of((2, 4, 3, 1)), draw.of((*[DType.float32] * 5, DType.float16))
     p.rank, alike = rank, draw.one_in(2)
+    tensors = [name for name, each in variables.items() if each.sort is Sort.TENSOR]
+    planned = trial <= 2 ** min(len(tensors), 4)
+    if planned:
+        p.rank, alike, dtype = 2, True, DType.float16 if trial == 1 else DType.float32
     found: dict[str, Any] = {}
     for name, (sort, symbol, _) in variables.items():
         if isinstance(symbol, HeadVariable):
             found[name] = LazyHead(symbol, p)
         elif sort is Sort.TENSOR:
             own = rank if alike else draw.of((rank, 1, 2, rank, 1, 2, 3, 4))
+            own = 2 - (max(trial - 1, 0) >> tensors.index(name) & 1) if planned else own
             odd = draw.of((DType.bool, DType.int64)) if not alike and draw.one_in(5) else dtype
             shape = (4,) * own if cubes else p.shape(own)
             found[name] = sources.input_(name=name, dtype=odd, shape=shape)
@@ -116,7 +128,9 @@ def probes(
         if found and trial >= trials and (len(found) > 5 or trial >= 4 * trials):
             break
         cubes = trial < 3 * trials
-        bindings = _bindings(variables, Proposer(Draw(random), notable, large=not cubes), cubes)
+        bindings = _bindings(
+            variables, Proposer(Draw(random), notable, large=not cubes), trial, cubes
+        )
         try:
             left, right = sides(**bindings)
             found.append(Probe(bindings, several(left), right))
@@ -170,9 +184,8 @@ def unread(sides: Callable[..., Sides], variables: Variables, found: Sequence[Pr
 def spellings(
     variables: Variables, found: Sequence[Probe], known: Sequence[Patterns]
 ) -> tuple[Patterns, ...]:
-    """`known`, then the commonest forms of left side that they do not match."""
+    """`known`, then the forms of left side that they do not match."""
     forms: dict[str, tuple[Patterns, Probe]] = {}
-    counts: Counter[str] = Counter()
     tensors = [name for name, each in variables.items() if each.sort is Sort.TENSOR]
     for probe in found:
         if {probe.bindings[name] for name in tensors} <= set(subterms(probe.left)):
@@ -180,15 +193,53 @@ def spellings(
             places = {node: place for place, node in enumerate(subterms(roots))}
             key = repr([(x.op, x.attrs, [places[y] for y in x.operands]) for x in places])
             forms.setdefault(key, (roots, probe))
-            counts[key] += 1
     chosen = list(known)
-    for key in sorted(counts, key=lambda key: (len(subterms(forms[key][0])) / counts[key] ** 0.5)):
-        roots, probe = forms[key]
+    for roots, probe in forms.values():
         if not any(root.operands for root in roots) or len(chosen) == _MOST_SPELLINGS:
             continue
-        if not any(_covers(each, probe, variables) for each in chosen):
+        if (chosen and _promotes(probe)) or any(_covers(x, probe, variables) for x in chosen):
+            continue
+        if not chosen or not _multiplies_vectors(probe) or _holds(probe):
             chosen.append(roots)
     return tuple(chosen)
+
+
+def _multiplies_vectors(probe: Probe) -> bool:
+    products = [x for x in subterms(probe.left) if x.op is contractions.matmul]
+    operands = [_uncast(x) for product in products for x in product.operands]
+    return any(x.op is indexing.reshape and x.operands[0].ndim == 1 for x in operands)
+
+
+def _uncast(term: Term) -> Term:
+    return term.operands[0] if term.op is elementwise.cast else term
+
+
+def _promotes(probe: Probe) -> bool:
+    """Whether operands of different dtypes are converted to one. A variable can match the cast."""
+    leaves = [each for each in probe.bindings.values() if isinstance(each, Term)]
+    casts = [x for x in subterms(probe.left) if x.op is elementwise.cast]
+    return bool(casts) and len({x.dtype for x in leaves}) > 1
+
+
+def _holds(probe: Probe) -> bool:
+    """Whether the sides agree on one set of values.
+
+    `@` treats a vector as a row or a column by its place, so a law of matrices holds for only some
+    choices of vectors: `x @ a + x @ b` is not `x @ (a + b)` if `a` is one and `b` is not.
+    """
+    random = np.random.default_rng(0)
+    leaves = [each for each in probe.bindings.values() if isinstance(each, Term)]
+    given = {x: random.uniform(0.5, 3, x.shape).astype(x.dtype.numpy) for x in leaves}  # type: ignore[arg-type]
+    try:
+        rights = several(probe.right() if callable(probe.right) else probe.right)
+        if any(x.op is sources.opaque for x in subterms([*probe.left, *rights])):
+            return False
+        return all(
+            a.type == b.type and np.allclose(*evaluate([a, b], given), rtol=1e-3)  # type: ignore[call-arg]
+            for a, b in zip(probe.left, rights, strict=True)
+        )
+    except Exception:
+        return False
 
 
 def _covers(roots: Patterns, probe: Probe, variables: Variables) -> bool:
@@ -199,7 +250,7 @@ def _covers(roots: Patterns, probe: Probe, variables: Variables) -> bool:
             for name, each in variables.items()
             if each.sort is Sort.TENSOR and isinstance(each.symbol, Term)
         ]
-        own = all(x is given or (x.op.name, x.operands) == ("cast", (given,)) for x, given in bound)
+        own = all(given in (x, _uncast(x)) for x, given in bound)
         if own and confirms(roots, probe.left, match):
             return True
     return False

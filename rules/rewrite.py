@@ -142,7 +142,7 @@ def rewrite_of(
     # A rule in the tensor language's own types means the operators that it names, and no others.
     native = any(each.native for each in variables.values())
     if not (written and native and _mentioned(written) == set(variables)):
-        variables, found = _probed(sides, variables, bool(written))
+        variables, found = _probed(sides, variables, written or ())
     first, *others = probes.spellings(variables, found, known) or [()]
     if not first:
         raise RuleError("its left side must apply an operator")
@@ -182,7 +182,7 @@ def _written(sides: Callable[..., Sides], variables: Variables) -> Patterns | No
 
 
 def _probed(
-    sides: Callable[..., Sides], variables: Variables, has_pattern: bool
+    sides: Callable[..., Sides], variables: Variables, written: Patterns
 ) -> tuple[Variables, list[probes.Probe]]:
     errors: list[Exception] = []
     unread: list[set[str]] = []
@@ -190,13 +190,13 @@ def _probed(
         if found := probes.probes(sides, sorting, errors):
             if complaint := malformed(found[0].left, found[0].right):
                 raise RuleError(complaint)
-            unread.append(probes.unread(sides, sorting, found))
+            unread.append(probes.unread(sides, sorting, found) - _mentioned(written))
             if not unread[-1]:
                 return sorting, found
     if unread:
         raise _unbound(min(unread, key=len))
     # Its shapes may be too particular to guess; but then a type rule is what refuses them.
-    if has_pattern and any(isinstance(error, UNSUITED) for error in errors):
+    if written and any(isinstance(error, UNSUITED) for error in errors):
         return variables, []
     error = next((each for each in errors if not isinstance(each, UNSUITED)), errors[0])
     complaint = f"its sides could not be built on any tensors that were tried: {error}"
@@ -242,7 +242,9 @@ def _costs(cost: Any, left: set[Any], right: set[Any]) -> dict[Any, Any]:
     else:
         costs = {} if cost is None else dict.fromkeys(right or left, cost)
     for operator, each in costs.items():
-        if operator is None or not (callable(each) or (isinstance(each, int | float) and each >= 0)):
+        if operator is None or not (
+            callable(each) or (isinstance(each, int | float) and each >= 0)
+        ):
             raise RuleError(f"a custom operator's cost is seconds or a function, not {cost!r}")
     if unpriced := right - set(costs):
         raise RuleError(f"{_listed(unpriced)} needs a price: give cost=, in seconds")

@@ -104,7 +104,9 @@ def guesses(match: Match, variables: Variables) -> Iterator[dict[str, Any]]:
     pool = [*range(rank), *held, *flat(held), *range(-rank, 0), False, True]
     options = []
     for name in names:
-        forms = (form for x in ([direct[name]] if name in direct else []) + pool for form in _forms(x))
+        forms = (
+            form for x in ([direct[name]] if name in direct else []) + pool for form in _forms(x)
+        )
         fitting = (form for x in forms for form in _as_sort(x, variables[name].sort))
         options.append(list({repr(each): each for each in fitting}.values()))
     # In order of how far they stray, so that one wrong variable does not use up the allowance.

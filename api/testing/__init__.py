@@ -1,0 +1,37 @@
+"""Property-based tests of rules and models. `graphs` needs Hypothesis: install eggfuse[testing]."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from eggfuse.testing.equivalence import check_equivalent
+    from eggfuse.testing.programs import Program
+    from eggfuse.testing.rules import check_rule, rule_tests
+    from eggfuse.testing.strategies import graphs
+    from eggfuse.testing.targets import check_target
+
+_DEFINED_IN = {
+    "Program": "programs",
+    "check_equivalent": "equivalence",
+    "check_rule": "rules",
+    "check_target": "targets",
+    "check_target": "targets",
+    "graphs": "strategies",
+    "rule_tests": "rules",
+}
+
+__all__ = ["Program", "check_equivalent", "check_rule", "check_target", "graphs", "rule_tests"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _DEFINED_IN:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        return getattr(importlib.import_module(f"{__name__}.{_DEFINED_IN[name]}"), name)
+    except ModuleNotFoundError as error:
+        error.add_note("eggfuse.testing is an extra: pip install 'eggfuse[testing]'")
+        raise
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,154 @@
+"""Breaks the built-in rules mechanically, and counts how many of the wrong ones `check_rule` catches.
+
+A mutant is one edit to the source of a rule, its guard, or a function of its file that they call.
+One that `check_rule` passes is tried again, far longer and from other seeds, to tell whether it is
+really wrong; `--show` prints those that pass that too, for reading.
+"""
+
+import argparse
+import ast
+import copy
+import functools
+import inspect
+import sys
+import time
+import types
+from collections import Counter
+from collections.abc import Callable, Iterator
+from random import Random
+from typing import Any, NamedTuple
+
+from eggfuse.rules import BUILTIN, rewrite
+from eggfuse.rules.equation import Equation, Rewrite
+from eggfuse.testing import check_rule
+
+_OTHER_OPERATOR: dict[type, type] = {ast.Add: ast.Sub, ast.Sub: ast.Add, ast.Mult: ast.Add}
+_OTHER_OPERATOR |= {ast.Div: ast.Mult, ast.FloorDiv: ast.Mult, ast.MatMult: ast.Mult}
+_ORDERED = (ast.Sub, ast.Div, ast.FloorDiv, ast.MatMult)
+_ARRANGING = ("mT", "T")
+
+
+class Mutant(NamedTuple):
+    rule: str
+    kind: str
+    line: int
+    change: str
+    build: Callable[[], Equation]
+
+
+def edits(node: ast.AST) -> Iterator[tuple[str, ast.AST]]:
+    """What one node can become, with the kind of each change."""
+    changed: Any = copy.copy(node)
+    if isinstance(node, ast.BinOp):
+        if isinstance(node.op, _ORDERED):
+            yield "swap operands", ast.BinOp(node.right, node.op, node.left)
+        if type(node.op) in _OTHER_OPERATOR:
+            other = _OTHER_OPERATOR[type(node.op)]()
+            yield "change an operator", ast.BinOp(node.left, other, node.right)
+    elif isinstance(node, ast.Call) and len(node.args) == 2:
+        changed.args = node.args[::-1]
+        yield "swap operands", changed
+    elif isinstance(node, ast.Attribute) and node.attr in _ARRANGING:
+        yield "change an operator", node.value
+    elif isinstance(node, ast.Constant) and type(node.value) is int:
+        yield "shift an axis", ast.Constant(node.value + 1)
+    elif isinstance(node, ast.keyword) and node.arg == "when":
+        yield "drop a guard", ast.keyword("when", ast.Constant(None))
+    elif isinstance(node, ast.BoolOp):
+        for place in range(len(node.values)):
+            rest = node.values[:place] + node.values[place + 1 :]
+            yield "drop a guard", ast.BoolOp(node.op, rest) if len(rest) > 1 else rest[0]
+    elif isinstance(node, ast.If) and ast.unparse(node.body[-1]) == "return None":
+        yield "drop a guard", ast.If(ast.Constant(False), node.body, node.orelse)
+    elif isinstance(node, ast.IfExp) and ast.unparse(node.orelse) == "None":
+        yield "drop a guard", node.body
+
+
+def sites(tree: ast.Module, name: str) -> list[ast.AST]:
+    """The nodes of a definition and of those that it uses, but not of its test examples."""
+    definitions = {x.name: x for x in tree.body if isinstance(x, ast.FunctionDef | ast.ClassDef)}
+    pending: list[ast.AST] = [definitions.pop(name)] if name in definitions else []
+    found = []
+    while pending:
+        found.append(node := pending.pop())
+        if isinstance(node, ast.Name) and node.id in definitions:
+            pending.append(definitions.pop(node.id))
+        for field, value in ast.iter_fields(node):
+            if field not in ("annotation", "returns") and getattr(node, "arg", "") != "examples":
+                children = value if isinstance(value, list) else [value]
+                pending += [each for each in children if isinstance(each, ast.AST)]
+    return found
+
+
+def rebuilt(rule: Equation, module: Any, tree: ast.Module, old: ast.AST, new: ast.AST) -> Equation:
+    """The rule, from its file run again with one node replaced."""
+    changed = ast.fix_missing_locations(copy.deepcopy(tree, {id(old): copy.deepcopy(new)}))
+    twin = types.ModuleType(module.__name__)
+    refuse, rewrite._refuse_duplicate = rewrite._refuse_duplicate, lambda *_: None
+    try:
+        exec(compile(changed, module.__file__, "exec"), vars(twin))
+    finally:
+        rewrite._refuse_duplicate = refuse
+    found: Equation = next(each for each in twin.RULES if each.name == rule.name)
+    return found
+
+
+def mutants(rule: Equation) -> Iterator[Mutant]:
+    definition: Any = rule.sides if isinstance(rule, Rewrite) else type(rule)
+    module = sys.modules[definition.__module__]
+    tree = ast.parse(inspect.getsource(module))
+    for node in sites(tree, definition.__qualname__.partition(".")[0]):
+        for kind, new in edits(node):
+            before, after = (ast.unparse(x).partition("\n")[0][:70] for x in (node, new))
+            build = functools.partial(rebuilt, rule, module, tree, node, new)
+            yield Mutant(rule.name, kind, getattr(node, "lineno", 0), f"{before} -> {after}", build)
+
+
+def verdict(mutant: Mutant, **options: Any) -> str:
+    try:
+        check_rule(mutant.build(), **options)
+    except AssertionError as error:
+        if "too few valid cases" in str(error):
+            return "never fires"
+        return "refuted" if "is wrong" in str(error) or "equal to" in str(error) else "raises"
+    except Exception:
+        return "raises"
+    return "passes"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--per-rule", type=int, default=4, help="how many of its mutants to draw")
+    parser.add_argument("--longer", type=int, default=8, help="times the usual effort, for a pass")
+    parser.add_argument("--show", action="store_true", help="print the mutants that seem right")
+    parser.add_argument("rules", nargs="*", help="by default, every built-in equation")
+    options = parser.parse_args()
+    counts: dict[str, Counter[str]] = {}
+    seconds = []
+    for rule in BUILTIN:
+        if not isinstance(rule, Equation) or rule.name not in (options.rules or [rule.name]):
+            continue
+        possible = list(mutants(rule))
+        for mutant in Random(rule.name).sample(possible, min(options.per_rule, len(possible))):
+            start = time.process_time()
+            outcome = verdict(mutant)
+            seconds.append(time.process_time() - start)
+            if outcome == "passes":
+                longer = verdict(mutant, cases=100 * options.longer, seed=1)
+                outcome = "seems right" if longer == "passes" else "missed"
+            counts.setdefault(mutant.kind, Counter())[outcome] += 1
+            if outcome == "missed" or (options.show and outcome == "seems right"):
+                print(f"{outcome}: {rule.name}, line {mutant.line}: {mutant.change}", flush=True)
+    total = counts["all"] = sum(counts.values(), Counter())
+    columns = ("refuted", "missed", "seems right", "never fires", "raises")
+    print(f"| Mutation | {' | '.join(columns)} |\n|{'---|' * 6}")
+    for kind, found in counts.items():
+        print(f"| {kind} | {' | '.join(str(found[each]) for each in columns)} |")
+    caught = total["refuted"] / max(total["refuted"] + total["missed"], 1)
+    middle = sorted(seconds)[len(seconds) // 2]
+    print(f"Refuted {caught:.1%} of the wrong mutants; median {middle:.2f} s of CPU a mutant.")
+    return 0 if caught >= 0.95 else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
