@@ -43,7 +43,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     name = parser.parse_args().model
-    os.environ["EGGFUSE_DISABLE_CACHE"] = "1"
+    os.environ.setdefault("EGGFUSE_DISABLE_CACHE", "1")
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
     text = "The river rose all night, and by morning the people of the village had decided to"
     prompt = transformers.AutoTokenizer.from_pretrained(name)(text * 2)["input_ids"]
@@ -68,9 +68,7 @@ def main() -> int:
         f"{len(prompt)} tokens of prompt: {our_prompt * 1e3:.0f} ms, eager {their_prompt * 1e3:.0f}"
     )
     print(f"a token: {our_token * 1e3:.1f} ms, eager {their_token * 1e3:.1f}")
-    print(
-        f"reading the weights once takes {limit * 1e3:.1f} ms: {limit / our_token:.0%} of that speed"
-    )
+    print(f"reading the weights takes {limit * 1e3:.1f} ms: {limit / our_token:.0%} of that speed")
     return int(got != want)
 
 

@@ -101,7 +101,7 @@ def _ordered_pairs(term: Term) -> Iterator[tuple[Dim, Dim]]:
         before, after = term.operands[0].type.elements, term.type.elements
         yield from ((before, after), (after, before))
     elif term.op is indexing.slice_ and term.attrs["length"] != 0:
-        axis, start, length, step = map(term.attrs.get, ("axis", "start", "length", "step"))
+        axis, start, length, step = (term.attrs[n] for n in ("axis", "start", "length", "step"))
         for end in (start, start + (length - 1) * step):
             yield from ((0, end), (end + 1, term.operands[0].shape[axis]))
     elif term.op is indexing.pad:

@@ -101,7 +101,7 @@ def import_program(program: ExportedProgram) -> Imported:
     importer = Importer()
     values = importer.read(program.graph_module, list(given.values()))
     inputs = (*(each for each in arguments if isinstance(each, Term)), *state)
-    returned = list(zip(program.graph.output_node().args[0], signature.output_specs, strict=True))  # type: ignore[arg-type]
+    returned = list(zip(program.graph.output_node().args[0], signature.output_specs, strict=True))
     writes = {named[spec.target]: node for node, spec in returned if spec.kind in _WRITES}
     updates = [
         Update(given[target], ops.to(values[node], given[target].dtype).expand(given[target].shape))

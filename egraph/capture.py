@@ -218,6 +218,7 @@ def without_visible_writes(program: ExportedProgram) -> ExportedProgram:
     try:
         with torch.no_grad(), quietly():
             usual = torch.export.default_decompositions() if hiding else {}
-            return program.run_decompositions({op: usual[op] for op in hiding if op in usual})
+            program = program.run_decompositions({op: usual[op] for op in hiding if op in usual})
     except Exception as error:
         raise CaptureError(f"Cannot follow the model's writes: {_summary(error)}") from error
+    return program

@@ -45,7 +45,7 @@ class Decomposer:
         return self._traced[key]
 
 
-def _description(node: fx.Node) -> object:
+def _description(node: fx.Node) -> Any:
     value = node.meta.get("val")
     return (value.dtype, value.shape) if isinstance(value, torch.Tensor) else value
 

@@ -26,7 +26,8 @@ def by_name(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], shapes
         named = by_name(model, args, kwargs, shapes.shapes)
         return pytree.tree_map(lambda dim: Dim.AUTO if _may_vary(dim) else dim, named)
     if isinstance(shapes, ShapesCollection | AdditionalInputs):
-        return shapes.dynamic_shapes(model, args, dict(kwargs))
+        collected: Any = shapes
+        return collected.dynamic_shapes(model, args, dict(kwargs))
     bound = _bound(model, args, kwargs)
     if isinstance(shapes, dict):
         return {**dict.fromkeys(bound.arguments), **shapes}

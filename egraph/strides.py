@@ -48,7 +48,7 @@ def memory_of(node: fx.Node, values: Mapping[fx.Node, Any]) -> Memory:
     owner = node
     while viewed := [each for each in owner.all_input_nodes if storages(each) & storages(owner)]:
         owner = viewed[0]
-    whole, value = owner.meta.get("val"), node.meta["val"]
+    whole, value = owner.meta["val"], node.meta["val"]
     if isinstance(values[owner], Term) and values[owner].dtype is not DType.object:
         steps = [dims.example(dim_of(stride)) for stride in whole.stride()]
         dense = values[owner].permute(sorted(range(len(steps)), key=lambda axis: -steps[axis]))

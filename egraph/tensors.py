@@ -8,7 +8,9 @@ import torch
 from eggfuse.egraph.sizes import dim_of
 from eggfuse.runtime.types import Array, DType, TensorType
 
-TORCH_DTYPES = {dtype: getattr(torch, dtype.name) for dtype in DType if dtype is not DType.object}
+TORCH_DTYPES: dict[DType, torch.dtype] = {
+    dtype: getattr(torch, dtype.name) for dtype in DType if dtype is not DType.object
+}
 DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 
 OBJECT = TensorType(DType.object, ())
@@ -24,7 +26,7 @@ def to_array(tensor: torch.Tensor) -> Array:
 
 def to_tensor(array: Array, borrow: bool = False) -> torch.Tensor:
     """Contiguous. It is a copy, unless it may `borrow` the array's memory."""
-    array = np.require(array, requirements="CAW") if borrow else np.array(array, order="C")
+    array = np.require(array, None, ["C", "A", "W"]) if borrow else np.array(array, order="C")
     if array.dtype == DType.bfloat16.numpy:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

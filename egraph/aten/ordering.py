@@ -103,7 +103,7 @@ def _searchsorted(
         probe = indexing.gather(rows, *leading, middle)
         below = (probe > x if right or side == "right" else probe >= x) | (low >= high)
         low, high = low.where(below, middle + 1), middle.where(below, high)
-    return low.to(DType.int32) if out_int32 else low
+    return ops.to(low, DType.int32 if out_int32 else DType.int64)
 
 
 @translates("bucketize")
@@ -123,4 +123,4 @@ def _isin(call: Call, x: Any, among: Any, *, invert: bool = False, **_: Any) -> 
         rows, _places = _sorted(among)
         ceiling = rows.masked_fill(rows.isnan(), math.inf) if dtype.is_float else rows
         found = indexing.gather(rows, _searchsorted(call, ceiling, x)).eq(x)
-    return ~found if invert else found
+    return ops.logical_not(found) if invert else found

@@ -38,7 +38,7 @@ def _direction(
     biases = weights[2:4] if has_biases else (None, None)
     fed = ops.linear(x, weights[0], biases[0])
     times, outputs = iota(length=x.shape[0]), {}
-    for time in range(x.shape[0])[:: -1 if backwards else 1]:  # type: ignore[arg-type]
+    for time in range(x.shape[0])[:: -1 if backwards else 1]:
         # The time is data, not a slice's attribute, so that all steps can share their kernels.
         state = cell(times[time].embedding(fed), ops.linear(state[0], weights[1], biases[1]), state)
         if len(weights) % 2:
@@ -62,7 +62,7 @@ def _recurrent(
     if train and dropout > 0 and layers > 1:
         raise InTraining("The dropout between recurrent layers")
     x, ways = x.transpose(0, 1) if batch_first else x, 1 + bidirectional
-    if x.shape[0] * layers * ways > MOST_STEPS:  # type: ignore[operator]
+    if x.shape[0] * layers * ways > MOST_STEPS:
         raise NotImplementedError(f"it takes more than {MOST_STEPS} steps")
     each = len(weights) // (layers * ways)
     initial = [initial] if isinstance(initial, Term) else initial

@@ -84,7 +84,7 @@ def _cubic(x: Term, along: _Axis) -> Term:
 
 def _antialiased(reach: int, weight: Callable[[Term], Term], x: Term, along: _Axis) -> Term:
     """When shrinking, the filter is widened to cover all the elements that one replaces."""
-    old, new, scale = float(along.old), float(along.new), along.scale()  # type: ignore[arg-type]
+    old, new, scale = float(along.old), float(along.new), along.scale()
     if old == new:
         return x
     widest = max(old / new, (old - 1) / max(new - 1, 1), 1 / (along.factor or 1), 1)
@@ -104,7 +104,8 @@ def _antialiased(reach: int, weight: Callable[[Term], Term], x: Term, along: _Ax
 def _resize(
     resample: Callable[[Term, _Axis], Term], blends: bool, call: Call, x: Term, _: Any, *rest: Any
 ) -> Term:
-    corners, scales = (rest[0], rest[1:]) if blends else (False, rest)
+    corners = blends and rest[0]
+    scales: Any = rest[1:] if blends else rest
     if len(scales) == 1 and not isinstance(scales[0], float):  # as a list, or none at all
         scales = scales[0] or [None] * (x.ndim - 2)
     if blends and not x.dtype.is_float:

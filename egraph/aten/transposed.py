@@ -20,7 +20,7 @@ from eggfuse.runtime.dims import Dim, Shape
 class _Phases(NamedTuple):
     """Neighbouring phases along one axis. The first meets tap `first`, the next `first + 1`."""
 
-    count: int
+    number: int
     first: int
     taps: int
     lag: int  # how far before `q` the input that meets that tap lies
@@ -41,8 +41,8 @@ def _axis(size: int, stride: int, dilation: int, padding: int, extent: Dim) -> _
         first = taps[0] if taps else 0
         own = _Phases(1, first, len(taps), first * dilation // stride)
         last = runs[-1] if runs else None
-        if last and last[2:] == own[2:] and (not taps or first == last.first + last.count):
-            runs[-1] = last._replace(count=last.count + 1)
+        if last and last[2:] == own[2:] and (not taps or first == last.first + last.number):
+            runs[-1] = last._replace(number=last.number + 1)
         else:
             runs.append(own)
     common, first = math.gcd(stride, dilation), padding // stride
@@ -79,9 +79,9 @@ def conv_transpose(
 def _dense(x: Term, w: Term, axes: list[_Axis], runs: tuple[_Phases, ...], groups: int) -> Term:
     """`[batch, output, q, phase, q, phase, ...]`, for one run of phases on each axis."""
     rank, inputs, outputs = len(axes), w.shape[0] // groups, w.shape[1]
-    phases, taps = [run.count for run in runs], [run.taps for run in runs]
+    phases, taps = [run.number for run in runs], [run.taps for run in runs]
     pairs = list(zip(axes, runs, strict=True))
-    image = [n for axis, run in pairs for n in (axis.length, run.count)]
+    image = [n for axis, run in pairs for n in (axis.length, run.number)]
     shape = (x.shape[0], groups * outputs, *image)
     if 0 in taps:
         return ops.full(shape, 0, dtype=x.dtype)

@@ -74,8 +74,9 @@ def slice_(x: TensorType, *, axis: int, start: Dim, length: Dim, step: int = 1) 
 
 def _window(x: Array, size: Sequence[int], stride: Sequence[int], dilation: Sequence[int]) -> Array:
     spans = [(extent - 1) * gap + 1 for extent, gap in zip(size, dilation, strict=True)]
-    every = sliding_window_view(x, spans, tuple(range(-len(size), 0)))  # type: ignore[call-overload]
-    return np.asarray(every[(..., *[slice(None, None, step) for step in (*stride, *dilation)])])
+    every = sliding_window_view(x, spans, tuple(range(-len(size), 0)))
+    picks: Any = (..., *[slice(None, None, step) for step in (*stride, *dilation)])
+    return np.asarray(every[picks])
 
 
 @operator(Role.VIEW, 1, meaning=_window)
@@ -124,7 +125,8 @@ def _gather(x: Array, *indices: Array) -> Array:
     if x.size == 0:
         shape = np.broadcast_shapes(*[index.shape for index in indices]) + x.shape[len(indices) :]
         return np.zeros(shape, x.dtype)
-    return x[tuple(np.clip(index, 0, n - 1) for index, n in zip(indices, x.shape, strict=False))]
+    clamped = (np.clip(index, 0, n - 1) for index, n in zip(indices, x.shape, strict=False))
+    return np.asarray(x[tuple(clamped)])
 
 
 @operator(Role.MOVE, None, meaning=_gather)
@@ -140,7 +142,8 @@ def _affine(
     x: Array, shape: Sequence[int], start: Sequence[int], steps: Sequence[Sequence[int]]
 ) -> Array:
     strides = [int(np.dot(step, x.strides)) for step in steps]
-    corner = x[(*[slice(first, None) for first in start], ...)]
+    picks: Any = (*[slice(first, None) for first in start], ...)
+    corner = x[picks]
     return as_strided(corner.view(f"u{x.itemsize}"), shape, strides, writeable=False).view(x.dtype)
 
 

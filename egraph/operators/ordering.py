@@ -1,5 +1,7 @@
 """Operators whose elements are made in turn, not each by a formula: scans, sorting and scatter."""
 
+from typing import Any
+
 import numpy as np
 
 from eggfuse.egraph.operators.declare import (
@@ -50,7 +52,7 @@ def _argsort(x: Array, descending: bool, count: int) -> Array:
         order = x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1]
     else:
         order = np.argsort(x, kind="stable")
-    return order[..., :count].astype(np.int64)
+    return np.asarray(order[..., :count], np.int64)
 
 
 @operator(Role.WHOLE, 1, meaning=_argsort)
@@ -64,7 +66,7 @@ def argsort(x: TensorType, *, descending: bool, count: Dim) -> Typed:
 
 
 def _scatter(x: Array, index: Array, updates: Array, kind: str, axis: int) -> Array:
-    places = list(np.indices(updates.shape))
+    places: list[Any] = list(np.indices(updates.shape))
     places[axis] = index[places[axis]] if index.ndim == 1 else index
     inside = (places[axis] >= 0) & (places[axis] < x.shape[axis])
     result, chosen = np.array(x), tuple(each[inside] for each in places)

@@ -164,9 +164,9 @@ def _adaptive_avg_pool(rank: int) -> Any:
             return x.mean(tuple(range(-rank, 0)), True)
         extents = x.shape[-rank:]
         if all(count != 0 and n % count == 0 for n, count in zip(extents, counts, strict=True)):
-            return _avg_pool(rank)(
-                x, [n // count for n, count in zip(extents, counts, strict=True)]
-            )
+            sizes = [n // count for n, count in zip(extents, counts, strict=True)]
+            means: Term = _avg_pool(rank)(x, sizes)
+            return means
 
         def compute(x: Term) -> Term:
             windows, sizes = adaptive_windows(x, counts, 0)
