@@ -47,6 +47,8 @@ class Equation(Rule):
     # What the same calls become on other operands: vectors, say, or half types.
     other_spellings: tuple[Patterns, ...] = ()
     reverse: "Equation | None" = None
+    # Its pattern is one operator, which it moves a step at a time: it need not wait for a search.
+    runs_on: bool = False
 
     def equalities(self, fresh: Sequence[Match], earlier: Sequence[Match]) -> Iterator[Equality]:
         """Pairs of a matched term and a term that equals it."""

@@ -9,7 +9,7 @@ from eggfuse.egraph.alternatives import ROW_MAJOR, Alternatives, EClass, ENode
 from eggfuse.egraph.engine import EGraph
 from eggfuse.egraph.graph import Graph, Origin
 from eggfuse.egraph.operators import sources
-from eggfuse.egraph.patterns import Match
+from eggfuse.egraph.patterns import ANY_OF, Head, Match
 from eggfuse.egraph.term import Role, Term
 from eggfuse.rules import BUILTIN, placement
 from eggfuse.rules.equation import Equation
@@ -101,6 +101,16 @@ def is_ahead(rule: Equation, match: Match) -> bool:
     return all(match.terms[root].is_constant for root in rule.spelling_of(match))
 
 
+def _spotted(rule: Equation, terms: Iterable[Term]) -> Iterator[Match]:
+    """The matches of a pattern of one operator."""
+    (root,) = rule.patterns
+    operators = root.attrs["head"].operators if root.op is ANY_OF else (root.op,)
+    for term in terms:
+        if term.op in operators and len(term.operands) == len(root.operands):
+            bound = dict(zip((*root.operands, root), (*term.operands, term), strict=True))
+            yield Match(bound, {root: Head(term.op, term.attrs)})
+
+
 def _forebear(term: Term, left: Term) -> Term:
     """A new contraction stands for the one that the rule matched, not for what followed that."""
     near = [left] if term.op.role is Role.CONTRACTION else []
@@ -128,8 +138,13 @@ def saturate(graph: Graph, rules: Sequence[Rule], budget: Budget | None = None) 
             for rule, numbers in list(queries.items()):
                 matches = (match for number in numbers for match in found.get(number, ()))
                 paid = search.charged(rule, matches, 1 / budget.matches_per_term)
+                before = len(egraph.terms)
                 if search.apply(rule, filter(scopes.get(rule), paid)):
                     busy.append(rule)
+                while rule.runs_on and (added := egraph.terms[before:]):
+                    before = len(egraph.terms)
+                    paid = search.charged(rule, _spotted(rule, added), 1 / budget.matches_per_term)
+                    search.apply(rule, filter(scopes.get(rule), paid))
                 for number in queries.pop(rule) if search.is_spent(rule) else ():
                     egraph.unwatch(number)
             iterations += 1

@@ -39,7 +39,7 @@ def _unless_needed_whole(rewrite: Rewrite) -> Rewrite:
 
         return worthwhile
 
-    return dataclasses.replace(rewrite, scope=scope)
+    return dataclasses.replace(rewrite, scope=scope, runs_on=True)
 
 
 def _some_result(random: Random) -> Term:
