@@ -42,7 +42,7 @@ def usual_recipe(m: int, k: int, n: int, overlapped: bool) -> Iterator[str]:
     """Gemmini's textbook int8 layer, as a listing; it owes nothing to the compiler.
 
     Each loop takes half of each memory: biases in, A and B in, products, results out. The stock
-    library keeps two loops in flight, so if `overlapped`, the next A and B come in among the products.
+    library keeps two loops in flight, so if `overlapped`, the next A and B come in early.
     """
     a, b, bias, c = itertools.accumulate([64, m * k, k * n, 4 * n])
     tall, wide = min(m // _DIM, 8), min(n // _DIM, 4)
@@ -73,7 +73,8 @@ def usual_recipe(m: int, k: int, n: int, overlapped: bool) -> Iterator[str]:
                 products.append(
                     f"preload bd={GARBAGE if i else b_row} bd_rows={_DIM} bd_cols={_DIM}"
                     f" c={rows[i, j] | ADDS} c_rows={_DIM} c_cols={_DIM}\n"
-                    f"compute accumulated={min(i, 1)} a={a_row} a_rows={_DIM} a_cols={_DIM} bd={GARBAGE}"
+                    f"compute accumulated={min(i, 1)} a={a_row}"
+                    f" a_rows={_DIM} a_cols={_DIM} bd={GARBAGE}"
                 )
             loops.append(
                 (biases * (first == 0), loads, products, stores * (first + deep >= k // _DIM))

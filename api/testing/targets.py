@@ -1,4 +1,4 @@
-"""Checks an accelerator's description: its encodings, and each tile operation against its meaning."""
+"""Checks an accelerator's description: its encodings, and its tile operations' meanings."""
 
 from typing import Any
 
@@ -17,7 +17,6 @@ from eggfuse.lower.accelerator.isa import Instruction, InstructionSet
 from eggfuse.lower.accelerator.target import Accelerator
 from eggfuse.lower.accelerator.tiles import Finish
 from eggfuse.lower.target import Target
-from eggfuse.rules.rewrite import Rewrite
 from eggfuse.runtime.errors import IllTyped, OptionError
 from eggfuse.runtime.types import Array, DType
 
@@ -40,6 +39,7 @@ def check_target(target: str | Target, *, examples: int = 25) -> None:
         derandomize=True,
         database=None,
         report_multiple_bugs=False,
+        phases=(hypothesis.Phase.generate, hypothesis.Phase.shrink),
         suppress_health_check=list(hypothesis.HealthCheck),
     )
 
@@ -89,7 +89,7 @@ class _Example:
         self.bindings: dict[str, Any] = {}
         pools = selection.pools(finish)
         kinds = ["conv"] if pools else ["matmul", "conv"]
-        kinds += ["sum"] * bool(machine.operations.add and not finish.parameters and not pools)
+        kinds += ["sum"] * bool(machine.operations.can_add and not finish.parameters and not pools)
         kind = draw(st.sampled_from(kinds), label="kind")
         width = self._size("columns", 3 * self._tile.width)
         if kind == "sum":
@@ -116,7 +116,7 @@ class _Example:
                 reductions.pool,
                 {**attributes, "dilation": (1, 1), "padding": ((padding,) * 2,) * 2},
             )
-        self.rule: Rewrite = selection.product_rule(finish, biased, "", self._tile, machine.launch)
+        self.rule = selection.product_rule(finish, biased, "", self._tile, machine.launch)
 
     def _size(self, name: str, most: int, least: int = 1) -> int:
         return int(self._draw(st.integers(least, most), label=name))
@@ -187,5 +187,6 @@ def _check_finish(machine: Accelerator, finish: Finish, launched: list[Term], dr
         place = tuple(wrong[0].tolist())
         raise AssertionError(
             f"{finish.name} does not do what its meaning says, on {given}. At {place} the simulator"
-            f" gives {found[place]} and the meaning {wanted[place]}; {len(wrong)} of {wanted.size} differ"
+            f" gives {found[place]} and the meaning {wanted[place]};"
+            f" {len(wrong)} of {wanted.size} differ"
         )

@@ -201,7 +201,7 @@ class _Rewriter:
         return self._run(new, *operands)
 
     def _run(self, term: Term, *known: _Held, scale: Array | None = None) -> _Held:
-        arrays = []
+        arrays: list[Array] = []
         for number in range(len(self._batches)):
             given = {**self._weights, **{each.term: each.arrays[number] for each in known}}
             arrays += interpreter.evaluate([term], given)

@@ -20,7 +20,7 @@ from eggfuse.runtime.program import Callback
 if TYPE_CHECKING:
     from eggfuse.lower.accelerator.target import Accelerator
 
-# The host's kernels run as native code, which breaks ties between those that cost the host the same.
+# The host's kernels run as native code, whose speed breaks ties between equal prices.
 _NATIVE_WEIGHT = 1e-4
 
 

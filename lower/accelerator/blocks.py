@@ -104,7 +104,8 @@ class Walk:
 
     def _blocks(self) -> Iterator[_Block]:
         layer, tiling = self._layer, self._tiling
-        places = list(itertools.product(range(layer.images), *map(_pieces, layer.results, tiling)))
+        down, across = map(_pieces, layer.results, (tiling.lines, tiling.rows))
+        places = list(itertools.product(range(layer.images), down, across))
         columns = _pieces(self._columns, tiling.columns)
         pairs = [(place, each) for place in places for each in columns]
         if tiling.weights_stay:
@@ -213,10 +214,46 @@ class Walk:
 
     def _add(self, block: _Block, slot: Slot) -> Step:
         add, size = self._operations.add, self._product.operand_dtype.size
-        assert add
+        if add is None:
+            return self._add_on_array(block, slot)
         operands = ((self._image.left, False), (self._image.right, True))
         regions = [(self._results(block, base, size, slot), adds) for base, adds in operands]
         return Step(work=[Task(add.emit(*each), (slot,)) for each in regions])
+
+    def _add_on_array(self, block: _Block, result: Slot) -> Step:
+        product, image, step = self._product, self._image, Step()
+        rows, blocks = len(block.sums[1]), len(block.columns)
+        left, _ = self._left.take(block)
+        near, sums = (each.steps(1, rows, blocks) for each in (left[0], product.result))
+        for place, base in enumerate((image.left, image.right)):
+            region = self._results(block, base, product.operand_dtype.size, left)
+            region = dataclasses.replace(region, row=left[1] + place * rows * blocks, **near)
+            step.loads.append(Task(product.left.emit(region), (left,)))
+        right, present = self._right.take("identity")
+        if not present:
+            address = image.table(np.eye(product.depth, dtype=product.operand_dtype.numpy))
+            region = self._weights(0, range(1), range(1), right)
+            region = dataclasses.replace(region, address=address, pitch=right[0].memory.row_bytes)
+            step.loads.append(Task(product.right.emit(region), (right,)))
+        operand, n = np.indices((2, blocks)).reshape(2, -1)
+        products = Products(
+            result=result[1] + n * sums["block_step"],
+            left=left[1] + operand * rows * blocks + n * near["block_step"],
+            right=np.full_like(n, right[1]),
+            depth=np.minimum(
+                self._layer.width - (block.columns.start + n) * product.depth, product.depth
+            ),
+            first=operand == 0,
+            lines=1,
+            rows=rows,
+            result_line=sums["line_step"],
+            result_step=sums["row_step"],
+            left_line=near["line_step"],
+            left_step=near["row_step"],
+            table=image.table,
+        )
+        step.work.append(Task(product.emit(products), (left, right, result)))
+        return step
 
     def _drain(self, block: _Block, slot: Slot, step: Step) -> None:
         layer, product, image = self._layer, self._product, self._image

@@ -1,4 +1,4 @@
-"""The memory that a launch sees: its operands, its result, and the tables that its commands read."""
+"""The memory that a launch sees: its operands, its result, and its commands' tables."""
 
 from collections.abc import Sequence
 

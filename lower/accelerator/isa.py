@@ -41,7 +41,7 @@ class Memory:
 
     @property
     def row_bytes(self) -> int:
-        return self.lanes * self.dtype.size
+        return self.lanes * int(self.dtype.size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +80,7 @@ class Channel(NamedTuple):
 
 
 class Field(NamedTuple):
-    """Bits `high` down to `low` of a command. One with a `fixed` value identifies the instruction."""
+    """Bits `high` down to `low` of a command. A `fixed` value identifies the instruction."""
 
     high: int
     low: int

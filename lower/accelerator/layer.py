@@ -12,10 +12,10 @@ from eggfuse.runtime.types import DType
 
 
 class Axis(NamedTuple):
-    """Windows that slide along one axis: `count` of them, over `size` elements."""
+    """So many `windows` that slide along an axis of `size` elements."""
 
     size: int
-    count: int
+    windows: int
     taps: int = 1
     stride: int = 1
     dilation: int = 1
@@ -62,7 +62,7 @@ class Layer:
     @property
     def results(self) -> Pair:
         lines, rows = self.pool or self.axes
-        return lines.count, rows.count
+        return lines.windows, rows.windows
 
     @property
     def taps(self) -> int:
@@ -71,12 +71,12 @@ class Layer:
     def __str__(self) -> str:
         lines, rows = self.axes
         if self.is_sum:
-            work = f"sum of {rows.count} x {self.width}"
+            work = f"sum of {rows.windows} x {self.width}"
         elif lines == Axis(1, 1) and rows.is_trivial:
-            work = f"matmul {rows.count} x {self.depth} x {self.width}"
+            work = f"matmul {rows.windows} x {self.depth} x {self.width}"
         else:
             work = f"conv {lines.taps}x{rows.taps} of {self.depth} to {self.width} channels"
-            work += f" at {lines.count}x{rows.count}"
+            work += f" at {lines.windows}x{rows.windows}"
         repeats = self.images * self.groups
         return (
             f"{repeats} x " * (repeats > 1)

@@ -39,7 +39,7 @@ class Epilogue:
 
 
 class _Form(NamedTuple):
-    """`left` has its channels last, or else is an image. `right` is `[owners, taps, depth, width]`."""
+    """`left` is an image or a matrix. `right` is `[owners, taps, depth, width]`."""
 
     left: Term
     right: Term
@@ -103,8 +103,8 @@ def _image_form(product: Term, x: Term, w: Term, unfolded: int, tile: Product) -
         patches = indexing.window(padded, size=taps[-unfolded:], **geometry).movedim(1, -1)
         left = patches.reshape((*patches.shape[: x.ndim - 1], -1))
         right = w.movedim(1, -1).movedim(0, -1).reshape((1, -1, left.shape[-1], outputs))
-        down = Axis(down.count, down.count) if unfolded == 2 else down
-        return _Form(left, right, (down, Axis(across.count, across.count)), outer, images)
+        down = Axis(down.windows, down.windows) if unfolded == 2 else down
+        return _Form(left, right, (down, Axis(across.windows, across.windows)), outer, images)
     # Groups are merged, with zeros between them, until each fills whole blocks.
     width = outputs // groups
     merged = math.lcm(

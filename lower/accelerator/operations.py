@@ -27,8 +27,14 @@ class Operations:
         for each in self.finishes:
             demand(
                 result.half > self.spare_rows(each),
-                f"A tile is larger than its memory: {each.name} does not fit in {result.memory.name}",
+                f"A tile is larger than its memory: {each.name} overflows {result.memory.name}",
             )
+
+    @property
+    def can_add(self) -> bool:
+        """Without an Add, a square integer array adds by multiplying by the identity."""
+        tile = self.product
+        return bool(self.add) or (tile.depth == tile.width and not tile.sum_dtype.is_float)
 
     def spare_rows(self, finish: Finish) -> int:
         """Bias and finish run one after the other, so they share theirs."""

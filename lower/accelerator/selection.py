@@ -54,7 +54,7 @@ def rules(operations: Operations, launch: Launcher) -> Iterator[Rule]:
             (False, True)[: 1 + bool(operations.bias)], _UNFOLDED
         ):
             yield product_rule(finish, biased, suffix, tile, launch)
-        if operations.add and not declared:
+        if operations.can_add and not declared:
             yield from (sum_rule(finish, each, tile, launch) for each in (False, True))
     if tile.operand_dtype is DType.int8:
         yield from (widen_after_view, widen_product, clamp_to_relu)

@@ -176,7 +176,7 @@ class State:
     ) -> tuple[Cells, Cells, Number]:
         demand(name in registers.names, f"{registers.name} has no register {name}")
         if not isinstance(which, int) or which:
-            inside = (which >= 0) & (which < registers.sets)  # type: ignore[operator]
+            inside = (which >= 0) & (which < registers.sets)
             self.require(inside, f"{registers.name} has no set {{}}", which)
         size = registers.sets * len(registers.names)
         values, defined = (self._trace.cells((registers, k), size) for k in ("data", "defined"))
@@ -280,7 +280,7 @@ class State:
         return self._trace.cells((self._unit, "drained")).get(0)
 
     def takes(self, cycles: Number, latency: Number = 0) -> None:
-        """It keeps its unit for `cycles`, and finishes `latency` later. The default is one cycle."""
+        """It keeps its unit for `cycles` (one, if never said), and finishes `latency` later."""
         self._trace.cells("cycles").set(0, cycles)
         self._trace.cells("latency").set(0, latency)
 

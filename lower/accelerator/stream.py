@@ -4,6 +4,7 @@ While one step computes, the next one loads and the one before it drains. Their 
 different halves, so within that period their commands may go in any order.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -22,16 +23,15 @@ _LOADS_END = 0.85
 def build(isa: InstructionSet, operations: Operations, steps: Iterable[Step]) -> Array:
     product = operations.product
     buffers = product.left.buffer, product.right.buffer, product.result
-    padded = [Step(), Step(), *_without_repeats(steps), Step(), Step()]
-    periods = zip(padded, padded[1:], padded[2:], strict=False)
     if all(each.memory.interlocked for each in buffers):
+        periods = _periods(_without_repeats(steps))
         opening, closing = (
             [x.words for x in each] for each in (operations.opening, operations.closing)
         )
         return np.concatenate([*opening, *(_mixed(isa, *period) for period in periods), *closing])
     stream = _Synchronised(isa)
     stream.add(Task(operations.opening, ()))
-    for before, now, after in periods:
+    for before, now, after in _periods(steps):
         drains = (
             task for pair in zip(before.biases, before.finishes, strict=True) for task in pair
         )
@@ -41,13 +41,18 @@ def build(isa: InstructionSet, operations: Operations, steps: Iterable[Step]) ->
     return np.concatenate(stream.words)
 
 
+def _periods(steps: Iterable[Step]) -> Iterator[tuple[Step, Step, Step]]:
+    padded = [Step(), Step(), *steps, Step(), Step()]
+    return zip(padded, padded[1:], padded[2:], strict=False)
+
+
 def _without_repeats(steps: Iterable[Step]) -> Iterator[Step]:
     """Drops settings that change nothing. Each kind of task must keep to settings of its own."""
     latest: dict[tuple[str, Instruction], bytes] = {}
 
     def is_needed(kind: str, commands: Commands) -> bool:
         if not commands.instruction.setting:
-            return len(commands.words) > 0
+            return True
         key, raw = (kind, commands.instruction), commands.words.tobytes()
         changes, latest[key] = latest.get(key) != raw, raw
         return changes
@@ -62,7 +67,7 @@ def _without_repeats(steps: Iterable[Step]) -> Iterator[Step]:
 
 
 def _mixed(isa: InstructionSet, before: Step, now: Step, after: Step) -> Array:
-    """Spreads each kind of task over the period. Queues are short, and a full one stalls them all."""
+    """Spreads each kind of task over the period, since one full queue stalls them all."""
     share = 1 / (len(before.finishes) + any(each.commands for each in before.biases) or 1)
     lead = 1 - share * len(before.finishes)
     spans: list[tuple[Sequence[Task], float, float]] = [
@@ -89,7 +94,8 @@ class _Synchronised:
         self.users: dict[Slot, dict[Unit, int]] = defaultdict(
             dict
         )  # the latest, by place in `words`
-        self._awaited: dict[tuple[Unit, Unit], int] = defaultdict(lambda: -1)
+        self._awaited = dict.fromkeys(itertools.permutations(isa.units, 2), -1)
+        self._settings: dict[Instruction, bytes] = {}
         self._channels = {
             (each.source, each.target): (
                 isa.token_bit(each.source, each.push),
@@ -100,6 +106,10 @@ class _Synchronised:
 
     def add(self, task: Task) -> None:
         for words, instruction in task.commands:
+            if not len(words) or self._settings.get(instruction) == words.tobytes():
+                continue
+            if instruction.setting:
+                self._settings[instruction] = words.tobytes()
             unit, words = instruction.unit, words.copy()
             if unit:
                 slots = [slot for slot in task.slots if not slot[0].memory.interlocked]
@@ -126,4 +136,4 @@ class _Synchronised:
                 " channel or barrier between them"
             )
         self.words.append(barrier().words)
-        self._awaited = defaultdict(lambda place=len(self.words) - 1: place)  # type: ignore[misc]
+        self._awaited = dict.fromkeys(self._awaited, len(self.words) - 1)

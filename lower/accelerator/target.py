@@ -76,7 +76,9 @@ class Accelerator(Target):
             chosen = tiling.choose(layer, self.operations)
             self._offloads[key] = chosen and Offload.of(Launch(self, layer, chosen, shape), key[2])
         call = self._offloads[key]
-        return call and sources.opaque(*operands, call=call, dtype=layer.dtype, shape=shape)
+        if call is None:
+            return None
+        return sources.opaque(*operands, call=call, dtype=layer.dtype, shape=shape)
 
     def simulate(self, program: Iterable[Any], memory: bytes) -> Run:
         """Runs a trace's `program` on a copy of `memory`. Raises if the hardware would go wrong."""

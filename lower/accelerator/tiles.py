@@ -172,7 +172,7 @@ class Sums:
 class Buffer:
     """The rows of a memory that one operand uses, half at a time.
 
-    If it is `interleaved`, the blocks of one matrix row are adjacent; otherwise each block's rows are.
+    If it is `interleaved`, a matrix row's blocks are adjacent; otherwise a block's rows are.
     """
 
     memory: Memory
@@ -266,7 +266,7 @@ class Product:
 
 @dataclass(frozen=True, eq=False)
 class Add:
-    """`emit(region, adds)` widens a region into the result buffer; if `adds`, onto what is there."""
+    """`emit(region, adds)` widens a region into the result buffer, adding if `adds`."""
 
     emit: Callable[[Region, bool], Sequence[Commands]]
     cycles: Cycles = _one_a_cycle

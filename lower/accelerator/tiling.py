@@ -1,4 +1,4 @@
-"""Chooses the blocks in which a layer passes through the on-chip memories, and predicts its time."""
+"""Chooses the blocks in which a layer passes through the chip, and predicts its time."""
 
 from typing import Any, NamedTuple
 
@@ -68,6 +68,8 @@ def choose(layer: Layer, operations: Operations) -> Tiling | None:
     if not layer.is_sum:
         fits &= held[0] * held[1] * sizes[3] <= left.half
         fits &= layer.taps * sizes[2] * sizes[3] * product.tile_rows <= right.half
+    elif not operations.add:
+        fits &= 2 * sizes[1] * sizes[2] <= left.half
     if not fits.any():
         return None
     sizes = sizes[:, fits]
@@ -99,8 +101,14 @@ def _cycles(
         bias = operations.bias.cycles(1, sums[0] * sums[1], columns)
         overlapped = np.maximum(drain, bias) * (1 + 1 / columns)
         drain = overlapped if finish.concurrent else drain + bias
-    if layer.is_sum:
-        assert operations.add
+    if layer.is_sum and not operations.add:
+        work, loading = (
+            product.cycles(1, rows, 2 * columns),
+            2 * product.left.cycles(1, rows, columns),
+        )
+        each = np.maximum(work, drain) if finish.concurrent else work + drain
+        return np.asarray(steps * (np.maximum(each, loading) + _STEP_CYCLES) + loading)
+    if layer.is_sum and operations.add:
         work = 2 * operations.add.cycles(1, rows, columns)
         return np.asarray(
             steps * (np.maximum(work, drain) + _STEP_CYCLES) + np.minimum(work, drain)
@@ -113,7 +121,7 @@ def _cycles(
     left = product.left.cycles(*shaped(held[0], held[1], is_dense), depth)
     right = product.right.cycles(1, layer.taps * depth * product.tile_rows, columns)
 
-    def loads(own: Array, is_outer: Array) -> Array:
+    def loads(own: Array, is_outer: Array) -> Any:
         """An operand stays on the chip while it needs no more than the buffer's two halves."""
         return np.where((own * deep <= 2) | (is_outer & (deep <= 2)), own * deep, steps)
 

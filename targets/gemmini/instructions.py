@@ -7,6 +7,7 @@ of those two registers.
 from dataclasses import dataclass
 from typing import Any
 
+from eggfuse.lower.accelerator.errors import demand_positive
 from eggfuse.targets.hardware import (
     DescriptionError,
     DType,
@@ -40,6 +41,7 @@ class Parameters:
     issue_cycles: int = 4
 
     def __post_init__(self) -> None:
+        demand_positive("gemmini", **vars(self))
         if self.dim not in (2, 4, 8, 16, 32, 64):
             raise DescriptionError(f"dim must be a power of two from 2 to 64, not {self.dim}")
 

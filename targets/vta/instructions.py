@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from eggfuse.lower.accelerator.errors import demand_positive
 from eggfuse.targets.hardware import (
     Channel,
     DescriptionError,
@@ -34,6 +35,7 @@ class Parameters:
     hardware_limits: bool = False  # also reject what the official model allows but no chip does
 
     def __post_init__(self) -> None:
+        demand_positive("vta", **{k: v for k, v in vars(self).items() if k != "hardware_limits"})
         if self.block not in (2, 4, 8, 16, 32):
             raise DescriptionError(f"block must be a power of two from 2 to 32, not {self.block}")
 
@@ -139,7 +141,12 @@ class Vta:
             effect(m, f)
 
         return Instruction(
-            name, unit, {"opcode": Field(2, 0, opcode), **_TOKENS, **fields}, checked, words=2
+            name,
+            unit,
+            {"opcode": Field(2, 0, opcode), **_TOKENS, **fields},
+            checked,
+            words=2,
+            setting=name == "load_uop",
         )
 
     def _limit(self, m: Any, condition: Any, complaint: str) -> None:

@@ -182,7 +182,13 @@ def operations(v: Vta) -> Operations:
                 planes=True,
                 concurrent=False,
             ),
+            Finish(
+                "low_byte",
+                lambda sums: ops.to(sums, DType.int8),
+                lambda sums: _move(v.store, sums.region, memory_type=_OUT),
+            ),
             finish("saturate", lambda sums: saturate(sums), -128, alu(4, 1)),
+            finish("saturate_relu", lambda sums: ops.relu(saturate(sums)), 0, alu(4, 1)),
             finish("shift", lambda sums, bits: shift(sums, bits), -128, alu(6, 2), **shifted),
             finish(
                 "shift_relu",
