@@ -113,6 +113,7 @@ def _places(nodes: Sequence[fx.Node], examples: Sequence[Any]) -> _Places:
     for place, (node, given) in enumerate(zip(nodes, examples, strict=True)):
         value, type = _example(node), tensors.type_of(_example(node))
         is_owned = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+        is_owned = is_owned and not given.is_inference()  # then no counter would show a write
         unwrapped = all(user.target == "item" for user in node.users)
         if isinstance(value, torch.SymInt) and value.node.expr in axes:
             places.sizes[place] = axes[value.node.expr]

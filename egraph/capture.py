@@ -49,8 +49,11 @@ def capture(
             raise OptionError("An ExportedProgram has its shapes: give dynamic_shapes to export")
         return model
     module = model if isinstance(model, nn.Module) else _Function(model)
-    hook = module.register_forward_hook(lambda _, __, result: _register_dataclasses(result))
+    hooks = contextlib.ExitStack()
     try:
+        hooks.enter_context(
+            module.register_forward_hook(lambda *call: _register_dataclasses(call[2]))
+        )
         _register_dataclasses((args, dict(kwargs)))
         shapes = None
         if dynamic_shapes is not None:
@@ -72,7 +75,7 @@ def capture(
             f"Cannot capture the model{_failing_line(error)}: {_summary(error)}"
         ) from error
     finally:
-        hook.remove()
+        hooks.close()
     _refuse_hidden_state(program, said)
     return program
 

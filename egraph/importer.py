@@ -26,6 +26,7 @@ Values = dict[fx.Node, Any]
 _PLACEMENT = ("device", "layout", "memory_format", "pin_memory")
 _DEEPEST_DECOMPOSITION = 12
 _PLUMBING = (torch.ops.aten.sym_size.int, torch.ops.aten._assert_scalar.default)
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 _HIGHER = torch.ops.higher_order
 
 
@@ -123,15 +124,17 @@ class Importer:
         value = node.meta.get("val")
         if node.target is operator.getitem and isinstance(args[0], list | tuple):
             return args[0][args[1]]
-        if isinstance(value, torch.SymInt):
-            return sizes.dim_of(value)
-        if isinstance(value, torch.SymFloat | torch.SymBool):
-            return sizes.scalar_of(value)
-        if isinstance(value, int | float):
-            return value
-        if node.target is torch.ops.aten._assert_scalar.default:
-            return self._assume(node)
         operands = [x.type for x in flat([*args, *kwargs.values()]) if isinstance(x, Term)]
+        # Capture may have replaced a number from data by what a later assertion says that it is.
+        from_data = tensors.OBJECT in operands or any(map(_is_tensor, node.all_input_nodes))
+        if node.target is torch.ops.aten._assert_scalar.default:
+            return self._assume(node.args[0], from_data)
+        if isinstance(value, _NUMBERS):
+            if from_data and not str(node.target).startswith("aten.sym_"):
+                raise NotImplementedError("its value depends on data")
+            if isinstance(value, torch.SymInt):
+                return sizes.dim_of(value)
+            return value if isinstance(value, int | float) else sizes.scalar_of(value)
         expected = [tensors.part_type_of(x) for x in pytree.tree_leaves(value) if x is not None]
         if tensors.OBJECT in (*operands, *expected):
             raise NotImplementedError("a size depends on data, or a type is not supported")
@@ -141,7 +144,8 @@ class Importer:
             return self._verified(self._choose(*args, scope=scope), value)
         if not isinstance(node.target, torch._ops.OpOverload):
             raise NotImplementedError("it has no translation")
-        if expected and all(0 in each.shape for each in expected):
+        is_empty = expected and all(0 in each.shape for each in expected)
+        if is_empty and node.target.namespace == "aten":
             return pytree.tree_map_only(torch.Tensor, _empty, value)
         target = _out_of_place(node.target) if written_by(node) else node.target
         try:
@@ -164,16 +168,11 @@ class Importer:
     def _inline(self, module: fx.GraphModule, arguments: Sequence[Any], scope: _Scope) -> Any:
         return self.read(module, arguments, scope)[module.graph.output_node()]
 
-    def _assume(self, node: fx.Node) -> None:
-        asserted = node.args[0]
+    def _assume(self, asserted: Any, from_data: bool) -> None:
         truth = asserted.meta.get("val") if isinstance(asserted, fx.Node) else asserted
-        if isinstance(truth, torch.SymBool):
-            if _is_mistaken_bound(asserted):
-                return
-            if torch.fx.experimental.symbolic_shapes.free_unbacked_symbols(truth):
-                raise NotImplementedError("a size depends on data")
+        if isinstance(truth, torch.SymBool) and not from_data:
             self.assumptions.append(assumptions.of_condition(truth.node.expr))
-        elif truth is not True:
+        elif not (_is_mistaken_bound(asserted) if from_data else truth):
             raise NotImplementedError("its condition depends on data")
 
     def _choose(self, condition: Any, *rest: Any, scope: _Scope) -> list[Term]:
@@ -262,6 +261,10 @@ def _is_mistaken_bound(asserted: Any) -> bool:
         ):
             return asserted.target is operator.le and most == made.args[0].meta["val"].numel()  # type: ignore[union-attr]
     return False
+
+
+def _is_tensor(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.Tensor)
 
 
 def _leaves(result: Any) -> list[Any]:

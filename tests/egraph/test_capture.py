@@ -53,6 +53,18 @@ def test_sizes_that_depend_on_data_and_that_export_misjudges():
     assert_agrees(eggfuse.optimize(body, args), body, *args)
 
 
+def test_a_number_from_data_is_not_taken_on_trust():
+    def body(x, n):
+        count = n.item()
+        torch._check(count == 3)
+        return x * count
+
+    fast = eggfuse.optimize(body, (randn(4), torch.tensor(3)))
+    assert_agrees(fast, body, randn(4), torch.tensor(3))
+    with pytest.raises(RuntimeError):
+        fast(randn(4), torch.tensor(2))
+
+
 def test_assigning_through_a_mask_needs_no_fallback():
     def body(x):
         y = x * 2
