@@ -69,10 +69,10 @@ class _Describer:
         self, step: Step, name: str, method: str, makers: Mapping[Stored, int]
     ) -> KernelEntry:
         kernel = step.kernel
-        result = next(reversed(step.members), None)
+        result = next(reversed(list(step.members)), None)
         own = [place for number in step.members for place in self._in[number]]
         # A rewrite's new tensors are not the model's, but they remember where they came from.
-        own = own or [place for origin in step.origins for place in self._from[origin][-1:]]
+        own += [place for origin in step.origins for place in self._from[origin][:1]]
         return KernelEntry(
             name=name,
             operators=kernel.operators,
@@ -95,7 +95,7 @@ class _Describer:
                 if number == result or len(self._classes[number].nodes) > 1
             ),
             reads=tuple(dict.fromkeys(makers[x] for x in step.operands if x in makers)),
-            computes=tuple(own),
+            computes=tuple(dict.fromkeys(own)),
         )
 
     def _outline(self, kernel: Kernel) -> str:

@@ -76,7 +76,8 @@ class Report:
             lines += _explained(number, kernel)
         rewrites = Counter(rule for kernel in self.kernels for rule in kernel.rewrites)
         changes = [
-            f"{name}, in {n} kernels: {self.reasons.get(name, '')}" for name, n in rewrites.items()
+            f"{name}, in {n} of the kernels: {self.reasons.get(name, '')}"
+            for name, n in rewrites.items()
         ]
         used = Counter(rule for kernel in self.kernels for rule in kernel.rules)
         applied = [

@@ -1,9 +1,10 @@
 """Measure what the search is worth: all rules, each family left out, and a greedy fixed order."""
 
 import argparse
+import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ import eggfuse
 from benchmarks import experts, greedy, method, suite
 
 FAMILIES = ("algebra", "fusion", "layout", "merge", "im2col", "winograd")
-ALL = "All rules"
+ALL, GREEDY = "all", "greedy"
+VARIANTS = (*FAMILIES, GREEDY)
 
 
 def _load(name: str) -> tuple[Any, tuple[torch.Tensor, ...]]:
@@ -24,12 +26,10 @@ def _load(name: str) -> tuple[Any, tuple[torch.Tensor, ...]]:
     return pair.written, tuple(map(torch.randn, pair.shapes))
 
 
-def _variants(compile: Callable[..., Any]) -> Iterator[tuple[str, Any]]:
-    yield ALL, compile()
-    for family in FAMILIES:
-        yield f"No {family}", compile(disable=[family])
-    with greedy.instead_of_search():
-        yield "Greedy", compile()
+def _compile(variant: str, model: Any, inputs: Any, threads: int | None) -> Any:
+    with greedy.instead_of_search() if variant == GREEDY else contextlib.nullcontext():
+        disable = [variant] if variant in FAMILIES else []
+        return eggfuse.optimize(model, inputs, threads=threads, disable=disable)
 
 
 def _plan(fast: Any) -> object:
@@ -38,38 +38,39 @@ def _plan(fast: Any) -> object:
     ]
 
 
-def measure(name: str, threads: int | None, rounds: int) -> dict[str, str]:
-    """Each variant's time over that of all rules, or "=" where the two run the same kernels."""
+def measure(name: str, variants: Sequence[str], threads: int | None, rounds: int) -> list[str]:
+    """The time with all rules; then each variant's over that, or "=" for the same kernels."""
     model, inputs = _load(name)
-    want = model(*inputs)
-    variants = _variants(functools.partial(eggfuse.optimize, model, inputs, threads=threads))
-    _, best = next(variants)
-    row, times = {}, []
-    for title, fast in variants:
+    want, best = model(*inputs), _compile(ALL, model, inputs, threads)
+    calls = {ALL: functools.partial(best, *inputs)}
+    for variant in variants:
+        fast = _compile(variant, model, inputs, threads)
         if method.error(fast(*inputs), want) > method.ERROR_LIMIT:
-            raise SystemExit(f"{name}, {title}: the result is wrong")
-        row[title] = "="
+            raise SystemExit(f"{name}, {variant}: the result is wrong")
         if _plan(fast) != _plan(best):
-            calls = {ALL: functools.partial(best, *inputs), title: functools.partial(fast, *inputs)}
-            seconds = method.median_seconds(calls, rounds, block_seconds=0.1)
-            row[title] = f"{seconds[title] / seconds[ALL]:.2f}"
-            times.append(seconds[ALL])
-    return {f"{ALL}, ms": f"{min(times) * 1e3:.3f}" if times else "", **row}
+            calls[variant] = functools.partial(fast, *inputs)
+    seconds = method.median_seconds(calls, rounds, block_seconds=0.1)
+    ratios = [f"{seconds[each] / seconds[ALL]:.2f}" if each in calls else "=" for each in variants]
+    return [f"{seconds[ALL] * 1e3:.3f}", *ratios]
 
 
 def main() -> None:
     names = [*suite.SUITE, *experts.PAIRS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="*", default=names, choices=names)
+    parser.add_argument("--variants", nargs="*", default=VARIANTS, choices=VARIANTS)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int)
     arguments = parser.parse_args()
     os.environ["EGGFUSE_CACHE"] = "off"  # it cannot tell the greedy order from the search
     torch.set_grad_enabled(False)
-    rows = {name: measure(name, arguments.threads, arguments.rounds) for name in arguments.models}
-    header = ["Model", *next(iter(rows.values()))]
+    variants = arguments.variants
+    titles = [f"No {each}" if each in FAMILIES else "Greedy" for each in variants]
     print(method.processor())
-    print(method.markdown(header, [[name, *row.values()] for name, row in rows.items()]))
+    print(method.markdown(["Model", "All rules, ms", *titles], []))
+    for name in arguments.models:
+        row = [name, *measure(name, variants, arguments.threads, arguments.rounds)]
+        print(f"| {' | '.join(row)} |", flush=True)
 
 
 if __name__ == "__main__":

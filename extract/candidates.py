@@ -31,7 +31,7 @@ _MOST_VIEWS_KEPT = 3
 _MOST_FORMS_KEPT = 3
 _HOPELESS = 1e6  # seconds; a score counts a tensor once for each path to it, and must stay finite
 _AN_OPERATOR = 1e-10  # seconds; of two kernels at one price, the simpler wins
-_MOST_READERS = 8  # of a tensor that a reader may compute for itself
+
 _LONG_SCORES = 1 << 20  # for one head
 _REPEATING = (indexing.broadcast, indexing.window)
 
@@ -112,7 +112,8 @@ class Candidates:
 
     def _list(self, number: int, layout: Layout) -> list[Candidate]:
         trials = [trial for trial in self._listed[number] if trial.layout == layout]
-        groups = [*self._views[number], *dict.fromkeys(trial.group for trial in trials)]
+        best = list(dict.fromkeys(trial.group for trial in trials))[:_MOST_FORMS_KEPT]
+        groups = [*self._views[number], *best]
         for group in (*self._views[number], *self._parts.variants(number, groups)):
             trials += self._trials(group, layout)
         found = list(map(self._candidate, trials))
@@ -190,7 +191,7 @@ class Candidates:
         converted = min(own.values()) + 2 * copying
         for layout, score in own.items():
             self._own[number, layout] = min(score, converted, *stored, _HOPELESS)
-        self._listed[number] = [each.trial for each in scored]
+        self._listed[number] = [each.trial for each in sorted(scored, key=lambda x: x.score)]
         self._keep(number, scored, views, converted)
         self._views[number] = [group for group in self._kept[number] if group in views]
 
@@ -217,6 +218,7 @@ class Candidates:
     ) -> None:
         slots: dict[object, tuple[float, Group]] = {}
         forms: Counter[Layout | None] = Counter()
+        ranked: list[tuple[float, Group, Layout | None]]
         ranked = [(score, trial.group, trial.layout) for score, trial, _ in scored]
         ranked += [(score, group, None) for group, score in views.items()]
         ranked.sort(key=lambda each: each[0])
@@ -278,18 +280,25 @@ class Candidates:
             choices = {**group.members, **choices}
         return self._grouper.group(number, choices)
 
+    def _may_extend(self, group: Group, reader: ENode) -> bool:
+        number, op = group.result, reader.term.op
+        if (group.kind, op.role) not in self._classes[number].inlines:
+            return False
+        if group.kind is Fused.VIEW:
+            return True
+        if self._sharing.is_popular(number):
+            return False
+        if group.kind is Fused.CONTRACTION:
+            return op not in _REPEATING and not self._sharing.is_stored(number)
+        # What is best done as an epilogue is not offered as a prologue.
+        is_free = op.role is Role.ELEMENTWISE and not self._sharing.is_stored(number)
+        return is_free or group not in self._epilogues
+
     def _ways_to_read(self, node: ENode) -> Iterator[list[Group]]:
         """A few telling choices of which operands to compute in the kernel, and how."""
         role = node.term.op.role
         options = {
-            child: [
-                group
-                for group in self._kept[child]
-                if (group.kind, role) in self._classes[child].inlines
-                and not (group.kind is Fused.CONTRACTION and node.term.op in _REPEATING)
-                and not (group in self._epilogues and role is not Role.ELEMENTWISE)
-                and (group.kind is Fused.VIEW or len(self._sharing.readers[child]) <= _MOST_READERS)
-            ]
+            child: [group for group in self._kept[child] if self._may_extend(group, node)]
             for child in node.children
         }
 

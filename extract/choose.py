@@ -37,7 +37,7 @@ def extract(alternatives: Alternatives, costs: CostModel, solver: Solver = solve
     try:
         choice = solver(Problem(list(map(nodes, places)), [numbers[root] for root in roots]))
     except Unsolvable as error:
-        stuck = next((place for place in places if not nodes(place)), places[error.root])
+        stuck = next((place for place in places if not nodes(place)), places[int(error.root)])
         eclass = alternatives.classes[stuck[0]]
         raise UnsupportedError(
             f"The target has no kernel for {eclass.origin or eclass.term}"

@@ -13,7 +13,7 @@ class Group:
     """`members` gives a node for each class that the kernel computes; it loads the `leaves`."""
 
     kind: Fused
-    members: Mapping[int, ENode]  # operands first
+    members: dict[int, ENode]  # operands first
     leaves: tuple[int, ...]
     body: Term
     parameters: tuple[Term, ...]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from eggfuse.extract.candidates import Candidate, Candidates, Place
 
 _MOST_RIVALS = 3
+_MOST_TRIED = 8
 _MOST_KERNELS = 48  # that one change may bring in
 
 
@@ -39,6 +40,7 @@ class Rivals:
         found = changes[:_MOST_RIVALS]
         if not found or _is_rewritten(self._chosen[place]):
             offered = [*self._candidates.at(place), *self._candidates.unfused(place)]
+            offered = [each for each in offered if not _is_rewritten(each)]
             written = [x for x in self._changes(place, offered, written=True) if x.is_as_written]
             found += written[:1] * all(not each.is_as_written for each in found)
         return found
@@ -46,6 +48,7 @@ class Rivals:
     def _changes(self, place: Place, offered: Iterable[Candidate], written: bool) -> list[Change]:
         chosen = self._chosen[place]
         others = [x for x in offered if (x.kernel, x.operands) != (chosen.kernel, chosen.operands)]
+        others = sorted(others, key=self._candidates.score)[:_MOST_TRIED]
         changes = filter(None, (self._change(place, each, written) for each in others))
         return sorted(changes, key=lambda change: change.seconds)
 

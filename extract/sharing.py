@@ -16,6 +16,7 @@ from eggfuse.extract.solver import solve_greedily
 from eggfuse.runtime import dims
 
 CALLER = -1
+_MOST_READERS = 8
 _MULTIPLY_ADDS_AN_ELEMENT = 16  # that take as long as moving one element
 
 
@@ -71,3 +72,15 @@ class Sharing:
         """Whether it will be stored anyway, unless one kernel holds all of its readers."""
         several = len(self.readers[number]) > 1 and not self.is_view(number)
         return several and number in self.expected
+
+    def is_stored(self, number: int) -> bool:
+        """Whether it is shared among readers that no epilogue can hold together."""
+        readers = self.readers[number]
+        return self.is_shared(number) and (
+            CALLER in readers
+            or any(self._likely[each].term.op.role >= Role.CONTRACTION for each in readers)
+        )
+
+    def is_popular(self, number: int) -> bool:
+        """Whether so many read it that none should compute it for itself."""
+        return len(self.readers[number]) > _MOST_READERS

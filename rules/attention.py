@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from random import Random
 
 import numpy as np
@@ -24,7 +25,7 @@ def _weights(random: Random) -> Term:
     """A softmax over the last axis of `[2, 3, 4, 5]` scores, in one of its many spellings."""
     q, k = given("q", 2, 3, 4, 6), given("k", 2, random.choice([1, 3]), 5, 6)
     scores = random.choice([q @ k.mT, q * 0.5 @ k.mT, (k / 2 @ q.mT).mT])
-    steps = [
+    steps: list[Callable[[Term], Term]] = [
         lambda s: s / 3,
         lambda s: given("bias", 3, 1, 5) + s,
         lambda s: s.masked_fill(given("drop", 2, 1, 4, 5, dtype=DType.bool), -1e4),
@@ -130,11 +131,11 @@ def _by_group(term: Term, attend: Head) -> Term | None:
     return grouped.reshape(term.shape)
 
 
-def _grouped_heads(random: Random, *mask: Term) -> list[Term]:
+def _grouped_heads(random: Random, mask: Term | None = None) -> list[Term]:
     batch, groups, sharing, width = (random.randint(low, 4) for low in (1, 1, 2, 1))
     q = given("q", batch, groups * sharing, 3, width)
     k, v = (given(name, batch, groups, 6, width) for name in "kv")
-    return [ops.scaled_dot_product_attention(q, k, v, *mask, enable_gqa=True)]
+    return [ops.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)]
 
 
 @rule(family="algebra", examples=_grouped_heads)

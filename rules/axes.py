@@ -103,9 +103,9 @@ def _unpooled(term: Term, axis: int) -> Axes | None:
 @_describes(contractions.matmul)
 def _uncontracted(term: Term, axis: int) -> Axes:
     a, b = term.operands
-    return {-2: (a.ndim - 2, None), -1: (None, b.ndim - 1)}.get(
-        axis - term.ndim, _aligned(term, axis)
-    )
+    if axis < term.ndim - 2:
+        return tuple(_from_end(operand, axis - term.ndim) for operand in term.operands)
+    return (None, b.ndim - 1) if axis == term.ndim - 1 else (a.ndim - 2, None)
 
 
 @_describes(contractions.conv)

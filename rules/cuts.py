@@ -39,7 +39,7 @@ def without_causality(term: Term) -> Term:
 
 def sunk(x: Term) -> Term | None:
     """Slices of an operator's result, as the operator on slices of its operands."""
-    cuts = []
+    cuts: list[Cut] = []
     while x.op is indexing.slice_ and len(cuts) < _MOST_SLICES_TOGETHER:
         cuts.append(Cut(**x.attrs))
         (x,) = x.operands

@@ -78,7 +78,7 @@ def _later(term: Term, *places: int) -> Term | None:
     moved: dict[int, _Run] = {}
     for axis in range(term.ndim):
         held = along(term, axis)
-        own = held and held[places[0]]
+        own = held[places[0]] if held else None
         if own in staying and held == tuple(
             own if at in places else None for at in range(len(term.operands))
         ):
@@ -120,7 +120,7 @@ def _padded_later(term: Term, place: int) -> Term | None:
 
 def _piece_by_piece(term: Term, place: int, axis: int, pieces: Sequence[Term]) -> Term | None:
     held = along(term, axis)
-    own = held and held[place]
+    own = held[place] if held else None
     if held is None or own is None:
         return None
     pairs = list(zip(term.operands, held, strict=True))

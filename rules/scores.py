@@ -207,7 +207,8 @@ def _literal(term: Term) -> float | None:
 
 def _unscaled(x: Term) -> tuple[Term, float]:
     """A query or key without the literal scale that it was given, and that scale."""
-    views, term = [], x
+    views: list[Term] = []
+    term = x
     while term.op in _REARRANGING and len(views) < _MOST_VIEWS:
         views.append(term)
         (term,) = term.operands

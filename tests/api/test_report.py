@@ -36,7 +36,7 @@ def test_explain_names_the_rule_and_prices_the_written_form():
     assert alternative.predicted_seconds == pytest.approx(written)
     assert f"{written * 1e3:.4f} ms" in fast.explain()
     assert re.search(
-        r"What changed:\n  associate_right, in 2 kernels: `\(a @ b\) @ c`", fast.explain()
+        r"What changed:\n  associate_right, in 2 of the kernels: `\(a @ b\) @ c`", fast.explain()
     )
 
 
