@@ -1,11 +1,13 @@
 """Which layouts each tensor is offered. The cost model decides which it gets."""
 
 from collections.abc import Iterator
+from random import Random
 
 from eggfuse.egraph.alternatives import PACKED, Layout
 from eggfuse.egraph.operators import contractions, indexing, reductions, winograd
 from eggfuse.egraph.term import Role, Term
 from eggfuse.rules.placement import Offer, Spread
+from eggfuse.rules.samples import given, weight
 
 Offers = Iterator[tuple[Term, Layout]]
 
@@ -42,6 +44,18 @@ def _packed(term: Term) -> Offers:
         yield term, PACKED
 
 
+def _masked_attention(random: Random) -> list[Term]:
+    queries, keys = random.randint(2, 20), random.randint(2, 20)
+    q, k, mask = given("q", 2, queries, 8), given("k", 2, keys, 8), given("mask", queries, keys)
+    return [q.scaled_dot_product_attention(k, k, mask.tanh()).transpose(0, 1).relu()]
+
+
+def _small_convolution(random: Random) -> list[Term]:
+    channels = random.randint(2, 9)
+    image = given("x", 1, channels, random.randint(5, 9), 8)
+    return [image.conv2d(weight("w", random.randint(2, 9), channels, 3, 3), padding=1)]
+
+
 RULES = (
     Offer(
         name="channels_last",
@@ -60,12 +74,14 @@ RULES = (
         family="layout",
         doc="Attention's mask and its result may be stored in the order in which they are read.",
         offers=_as_read,
+        examples=_masked_attention,
     ),
     Offer(
         name="store_by_tile",
         family="layout",
         doc="All the points of one Winograd tile may lie together.",
         offers=_by_tile,
+        examples=_small_convolution,
     ),
     Offer(
         name="pack_weights",
