@@ -92,7 +92,9 @@ def multiply(
 
 def unrolled(b: Builder, count: Dim, machine: Machine) -> Iterator[tuple[Dim, int]]:
     """Loops over `count` steps, a few at a time. Yields each, and how many it leads (or 0)."""
-    if isinstance(count, int) and count <= _FULLY_UNROLLED_STEPS:
+    if not machine.is_x86:
+        group = 1  # LLVM would hoist the later steps' loads until the accumulators spill
+    elif isinstance(count, int) and count <= _FULLY_UNROLLED_STEPS:
         group = count
     else:
         group = _UNROLLED_STEPS if count % _UNROLLED_STEPS == 0 or count % 3 != 0 else 3
