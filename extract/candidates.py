@@ -187,7 +187,11 @@ class Candidates:
         own = dict.fromkeys(self._layouts[number], math.inf)
         for score, trial, _ in scored:
             own[trial.layout] = min(own[trial.layout], score)
-        stored = [score + copying * (group.kind is Fused.VIEW) for group, score in views.items()]
+        # A window or broadcast can make a cheap group's result far larger than what was scored.
+        stored = [
+            score + copying if group.kind is Fused.VIEW else max(score, copying)
+            for group, score in views.items()
+        ]
         converted = min(own.values()) + 2 * copying
         for layout, score in own.items():
             self._own[number, layout] = min(score, converted, *stored, _HOPELESS)
