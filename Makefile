@@ -6,7 +6,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: architectures conformance fuzz mutants catalogue setup lint format test demo bench clean
+.PHONY: accelerators architectures conformance fuzz mutants catalogue setup lint format test demo bench clean
 
 setup: $(VENV)/.dev
 
@@ -28,6 +28,9 @@ demo: setup
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.run $(ARGS)
+
+accelerators: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.accelerators $(ARGS)
 
 fuzz: setup
 	$(BIN)/python -m benchmarks.fuzz $(ARGS)
