@@ -1,6 +1,7 @@
 """What a server pays: the overhead of a call, memory while running, and the time to start again."""
 
 import argparse
+import ctypes
 import multiprocessing
 import os
 import tempfile
@@ -20,6 +21,7 @@ CALLS = 5
 
 
 def _running_bytes(call: Callable[[], object]) -> int:
+    ctypes.CDLL(None).malloc_trim(0)  # or the calls would grow into what loading had freed
     with method.usage() as used:
         for _ in range(CALLS):
             call()
