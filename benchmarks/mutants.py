@@ -1,4 +1,4 @@
-"""Breaks the built-in rules mechanically, and counts how many of the wrong ones `check_rule` catches.
+"""Breaks the built-in rules mechanically, and counts the wrong ones that `check_rule` catches.
 
 A mutant is one edit to the source of a rule, its guard, or a function of its file that they call.
 One that `check_rule` passes is tried again, far longer and from other seeds, to tell whether it is

@@ -51,7 +51,7 @@ def call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
 
 
 def arguments_of(term: Term, given: Sequence[Any] = ()) -> list[Any]:
-    """The arguments of a custom operator's call, in its schema's order. `given` replaces operands."""
+    """A custom operator's arguments, in its schema's order. `given` replaces the operands."""
     operands = iter(given or term.operands)
     _, fixed = term.attrs["call"].use
     return list(pytree.tree_map(lambda each: next(operands) if each is ... else each, fixed))

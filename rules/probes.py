@@ -4,6 +4,7 @@ Variables alone cannot stand in for tensors where a side reads a shape, or where
 builds depends on its operands, as a product with a vector does.
 """
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from random import Random
@@ -66,7 +67,9 @@ def numbers_in(*functions: Any) -> list[float]:
     codes = [each.__code__ for each in functions if hasattr(each, "__code__")]
     found: list[Any] = []
     for function in functions:
-        found += [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
+        for cell in getattr(function, "__closure__", None) or ():
+            with contextlib.suppress(ValueError):  # the name is not yet assigned
+                found.append(cell.cell_contents)
     for code in in_order(codes, lambda c: [x for x in c.co_consts if isinstance(x, CodeType)]):
         found += flat(code.co_consts)
         for function in functions:
@@ -182,7 +185,10 @@ def unread(sides: Callable[..., Sides], variables: Variables, found: Sequence[Pr
 
 
 def spellings(
-    variables: Variables, found: Sequence[Probe], known: Sequence[Patterns]
+    sides: Callable[..., Sides],
+    variables: Variables,
+    found: Sequence[Probe],
+    known: Sequence[Patterns],
 ) -> tuple[Patterns, ...]:
     """`known`, then the forms of left side that they do not match."""
     forms: dict[str, tuple[Patterns, Probe]] = {}
@@ -199,7 +205,7 @@ def spellings(
             continue
         if (chosen and _promotes(probe)) or any(_covers(x, probe, variables) for x in chosen):
             continue
-        if not chosen or not _multiplies_vectors(probe) or _holds(probe):
+        if not chosen or not _multiplies_vectors(probe) or _holds(sides, probe):
             chosen.append(roots)
     return tuple(chosen)
 
@@ -221,25 +227,39 @@ def _promotes(probe: Probe) -> bool:
     return bool(casts) and len({x.dtype for x in leaves}) > 1
 
 
-def _holds(probe: Probe) -> bool:
-    """Whether the sides agree on one set of values.
+def _holds(sides: Callable[..., Sides], probe: Probe) -> bool:
+    """Whether the sides agree on one set of values, and again with each matrix as a batch.
 
     `@` treats a vector as a row or a column by its place, so a law of matrices holds for only some
     choices of vectors: `x @ a + x @ b` is not `x @ (a + b)` if `a` is one and `b` is not.
     """
+    batched = [
+        {**probe.bindings, name: sources.input_(name=name, dtype=x.dtype, shape=(4, *x.shape))}
+        for name, x in probe.bindings.items()
+        if isinstance(x, Term) and x.ndim > 1
+    ]
+    return _agree(sides, probe.bindings) is True and False not in [
+        _agree(sides, x) for x in batched
+    ]
+
+
+def _agree(sides: Callable[..., Sides], bindings: dict[str, Any]) -> bool | None:
+    """None if the sides cannot be compared."""
     random = np.random.default_rng(0)
-    leaves = [each for each in probe.bindings.values() if isinstance(each, Term)]
-    given = {x: random.uniform(0.5, 3, x.shape).astype(x.dtype.numpy) for x in leaves}  # type: ignore[arg-type]
+    leaves: list[Any] = [each for each in bindings.values() if isinstance(each, Term)]
+    given = {x: random.uniform(0.5, 3, x.shape).astype(x.dtype.numpy) for x in leaves}
     try:
-        rights = several(probe.right() if callable(probe.right) else probe.right)
-        if any(x.op is sources.opaque for x in subterms([*probe.left, *rights])):
-            return False
-        return all(
-            a.type == b.type and np.allclose(*evaluate([a, b], given), rtol=1e-3)  # type: ignore[call-arg]
-            for a, b in zip(probe.left, rights, strict=True)
+        left, right = sides(**bindings)
+        pairs = list(
+            zip(several(left), several(right() if callable(right) else right), strict=True)
         )
+        foreign = any(x.op is sources.opaque for x in subterms(flat(pairs)))
+        if foreign or any(a.type != b.type for a, b in pairs):
+            return None
+        values = [list(evaluate(pair, given)) for pair in pairs]
     except Exception:
-        return False
+        return None
+    return all(np.allclose(a, b, rtol=1e-3) for a, b in values)
 
 
 def _covers(roots: Patterns, probe: Probe, variables: Variables) -> bool:

@@ -1,4 +1,4 @@
-"""`@rule`: makes a rule of a function that returns two equal terms, or says what is wrong with it."""
+"""`@rule`: makes a rule of a function that returns two equal terms, or says what is wrong."""
 
 import dataclasses
 import functools
@@ -143,7 +143,7 @@ def rewrite_of(
     native = any(each.native for each in variables.values())
     if not (written and native and _mentioned(written) == set(variables)):
         variables, found = _probed(sides, variables, written or ())
-    first, *others = probes.spellings(variables, found, known) or [()]
+    first, *others = probes.spellings(sides, variables, found, known) or [()]
     if not first:
         raise RuleError("its left side must apply an operator")
     made = Rewrite(
@@ -277,7 +277,7 @@ def _mentioned(patterns: Sequence[Term]) -> set[str]:
 
 
 def _unbound(names: set[str]) -> RuleError:
-    return RuleError(f"its left side does not use {_listed(names)}, so no match can bind it")
+    return RuleError(f"its left side does not use {_listed(names)}, so the right cannot have it")
 
 
 def _listed(things: Iterable[Any]) -> str:

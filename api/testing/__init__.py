@@ -15,7 +15,6 @@ _DEFINED_IN = {
     "check_equivalent": "equivalence",
     "check_rule": "rules",
     "check_target": "targets",
-    "check_target": "targets",
     "graphs": "strategies",
     "rule_tests": "rules",
 }

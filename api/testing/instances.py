@@ -105,7 +105,7 @@ class Instances:
 
 
 class _Builder:
-    """Builds a pattern from the bottom up. Each operator types the variables that it meets first."""
+    """Builds a pattern bottom up. Each operator types the variables that it meets first."""
 
     def __init__(self, rule: Equation, proposer: Proposer) -> None:
         self._rule, self._p, self._draw = rule, proposer, proposer.draw

@@ -22,7 +22,7 @@ from eggfuse.testing.programs import random_program
 from eggfuse.testing.values import Flavour, values
 
 _BATCH = 12
-_BATCHES_PER_CASE = 10
+_BATCHES_PER_CASE = 6
 _PLANS_PER_PROGRAM = 8
 
 

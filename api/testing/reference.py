@@ -1,4 +1,4 @@
-"""Runs a PyTorch callable with each operator computed in float64, to learn how much it may round."""
+"""Runs a PyTorch callable with each operator in float64, to learn how much it may round."""
 
 from collections.abc import Callable
 from typing import Any
@@ -64,7 +64,15 @@ class Reference(TorchDispatchMode):
         pointwise = moves or torch.Tag.pointwise in func.tags
         if operands and (not pointwise or any(tie in name for tie in _TIES)):
             self.keeps_signs = False
-        if not pointwise and name not in (*_SUMS, "amax", "amin", "sort", "argmax", "argmin"):
+        if not pointwise and name not in (
+            *_SUMS,
+            "amax",
+            "amin",
+            "sort",
+            "argmax",
+            "argmin",
+            "floor_divide",
+        ):
             self.indexes |= any(
                 not x.is_floating_point() and x.dtype != torch.bool for x in operands
             )

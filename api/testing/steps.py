@@ -178,6 +178,10 @@ def _reduce(w: Writer, x: Value) -> str:
     return f"{x}.{kind}({axes[0] if kind == 'argmax' else axes}, keepdim={w.draw.one_in(2)})"
 
 
+def _running(w: Writer, x: Value) -> str:
+    return f"{x}.cumsum({w.axis(x)})"
+
+
 def _normalise(w: Writer, x: Value) -> str:
     axis = w.axis(x)
     need(x.dtype.is_float and 0 not in x.shape)
@@ -272,7 +276,7 @@ STEPS: dict[str, tuple[Callable[[Writer, Value], str], ...]] = {
     "pointwise": (_unary, _binary, _with_scalar, _unary, _binary, _binary, _choice, _cast),
     "view": (_permute, _reshape, _slice, _permute, _reshape, _stretch),
     "move": (_cat, _pad, _cat, _lookup),
-    "reduction": (_reduce, _normalise),
+    "reduction": (_reduce, _normalise, _reduce, _normalise, _running),
     "contraction": (_matmul, _linear, _attention),
     "convolution": (_conv, _conv, _conv, _pool),
 }

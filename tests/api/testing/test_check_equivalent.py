@@ -9,7 +9,7 @@ import eggfuse
 from eggfuse.egraph.term import replace, subterms
 from eggfuse.lower.native import NativeBackend
 from eggfuse.testing import check_equivalent
-from support.models import residual_block
+from support.models import batch_norm
 
 SAME = {
     "doubling": (lambda x: x * 2, lambda x: x + x),
@@ -77,7 +77,10 @@ def test_nothing_to_compare_is_a_failure():
 @pytest.mark.parametrize(
     ("make", "shape"),
     [
-        (lambda: residual_block(16), (1, 16, 9, 9)),
+        (
+            lambda: nn.Sequential(nn.Conv2d(16, 8, 3, padding=1), batch_norm(8), nn.ReLU()).eval(),
+            (1, 16, 9, 9),
+        ),
         (lambda: nn.TransformerEncoderLayer(32, 2, 48, batch_first=True).eval(), (2, 7, 32)),
     ],
 )

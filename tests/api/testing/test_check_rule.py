@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from eggfuse import ops, rule
-from eggfuse.egraph.operators import contractions
+from eggfuse.egraph.operators import contractions, sources
 from eggfuse.egraph.patterns import variable
 from eggfuse.rules.equation import Equation
 from eggfuse.rules.placement import Ahead, Fusion
+from eggfuse.runtime.types import DType
 from eggfuse.testing import check_rule
 
 cat, conv, softmax = ops.cat, ops.conv2d, ops.softmax
@@ -29,17 +30,31 @@ RIGHT = {
     "halving": ("exact", lambda x: (x / 2, x * 0.5)),
     "subtraction": ("exact", lambda x, y: (x + -y, x - y)),
     "integer zero": ("exact", lambda x: (x + 0, x), lambda x: not floats(x)),
-    "relu of cat": ("exact", lambda a, b, dim: (cat([a.relu(), b.relu()], dim), cat([a, b], dim).relu())),
+    "relu of cat": (
+        "exact",
+        lambda a, b, dim: (cat([a.relu(), b.relu()], dim), cat([a, b], dim).relu()),
+    ),
     "transposes": ("exact", lambda x, a, b: (x.transpose(a, b).transpose(b, a), x)),
     "product transposed": ("exact", lambda a, b: ((a @ b).mT, b.mT @ a.mT)),
-    "stacked rows": ("exact", lambda a, b, w: (cat([a @ w, b @ w], -2), cat([a, b], -2) @ w), lambda a, b, w: min(a.ndim, b.ndim, w.ndim) > 1),
+    "stacked rows": (
+        "exact",
+        lambda a, b, w: (cat([a @ w, b @ w], -2), cat([a, b], -2) @ w),
+        lambda a, b, w: min(a.ndim, b.ndim, w.ndim) > 1,
+    ),
     "softmax turned": ("exact", lambda x: (softmax(x.mT, -1), softmax(x, -2).mT)),
     "one shape": ("exact", lambda x: (x.view(2, 3, 4).flatten(), x.flatten())),
     "wide": ("exact", lambda x: (x * 2, x + x), lambda x: x.shape[-1] == 768),
     "factor": ("rounding", lambda x, a, b: (x @ a + x @ b, x @ (a + b))),
     "chain": ("rounding", lambda a, b, c: (a @ b @ c, a @ (b @ c))),
     "scale inside": ("rounding", lambda x, w, c: (x @ w * c, x @ (w * c)), lambda c: not c.shape),
-    "filters": ("rounding", lambda x, a, b, stride: (conv(x, a, None, stride) + conv(x, b, None, stride), conv(x, a + b, None, stride)), lambda a, b: a.shape == b.shape),
+    "filters": (
+        "rounding",
+        lambda x, a, b, stride: (
+            conv(x, a, None, stride) + conv(x, b, None, stride),
+            conv(x, a + b, None, stride),
+        ),
+        lambda a, b: a.shape == b.shape,
+    ),
     "sums": ("rounding", lambda x: (x.sum(0).sum(0), x.sum((0, 1)))),
     "thirds": ("rounding", lambda x: (x / 3, x * (1 / 3))),
     "log of exp": ("fast", lambda x: (ops.log(ops.exp(x)), x)),
@@ -51,7 +66,7 @@ RIGHT = {
     "gelu": ("fast", lambda x: (ops.gelu(x), ops.gelu(x, approximate="tanh"))),
     "tanh": ("fast", lambda x: (ops.tanh(x), 2 * ops.sigmoid(2 * x) - 1)),
     "plain softmax": ("fast", lambda x: (softmax(x, -1), x.exp() / x.exp().sum(-1, True))),
-}  # fmt: skip
+}
 
 WRONG = {
     "signed zero": ("exact", lambda x: (x + 0, x)),
@@ -66,7 +81,11 @@ WRONG = {
     "log of softmax": ("rounding", lambda x: (x.log_softmax(-1), softmax(x, -1).log())),
     "round trip": ("rounding", lambda x: (x.bfloat16().float(), x)),
     "one bit": ("exact", lambda x: (x / 3, x * (1 / 3))),
-    "regrouped": ("exact", lambda x, a, b: (x @ (a + b), x @ a + x @ b), lambda a, b: a.shape == b.shape),
+    "regrouped": (
+        "exact",
+        lambda x, a, b: (x @ (a + b), x @ a + x @ b),
+        lambda a, b: a.shape == b.shape,
+    ),
     "square only": ("fast", lambda a, b: (a @ b, b @ a)),
     "transposes": ("fast", lambda a, b: ((a @ b).mT, a.mT @ b.mT)),
     "matrices only": ("fast", lambda x: (softmax(x, 1), softmax(x, -1))),
@@ -81,11 +100,23 @@ WRONG = {
     "ties": ("fast", lambda a, b: (~(a < b), a > b)),
     "slightly off": ("fast", lambda x: (x * 2, x * 2.0001)),
     "empty": ("exact", lambda x: (x.mean(0) * 0, x.sum(0) * 0), floats),
-    "padding": ("rounding", lambda x, w: (conv(x + 1, w, padding=1), conv(x, w, padding=1) + w.sum((1, 2, 3))[:, None, None])),
+    "padding": (
+        "rounding",
+        lambda x, w: (
+            conv(x + 1, w, padding=1),
+            conv(x, w, padding=1) + w.sum((1, 2, 3))[:, None, None],
+        ),
+    ),
     "flipped filter": ("fast", lambda x, w: (conv(x, w).mT, conv(x.mT, w))),
     "large only": ("fast", lambda x: (x * 2, x * 3 if x.shape[-1] > 100 else x + x)),
-    "other axis": ("exact", lambda a, b, dim: (softmax(cat([a, b], dim), -1), cat([softmax(a, -1), softmax(b, -1)], dim))),
-}  # fmt: skip
+    "other axis": (
+        "exact",
+        lambda a, b, dim: (
+            softmax(cat([a, b], dim), -1),
+            cat([softmax(a, -1), softmax(b, -1)], dim),
+        ),
+    ),
+}
 
 
 @pytest.mark.parametrize("case", RIGHT.values(), ids=RIGHT)
@@ -158,8 +189,14 @@ def test_a_lower_level_rule_is_given_siblings():
 
 
 def test_a_placement_rule_must_be_right_and_take_part_in_a_plan():
+    def square(random):
+        x = sources.input_(name="x", dtype=DType.float32, shape=(3, 3))
+        return [(x @ x).relu()]
+
     eager = Ahead(name="eager", family="test", applies=lambda term: bool(term.operands))
     with pytest.raises(AssertionError, match="fails on"):
         check_rule(eager, cases=1)
     with pytest.raises(AssertionError, match="too few valid cases"):
-        check_rule(Fusion(name="idle", family="test", producers=(), readers=()), cases=1)
+        check_rule(
+            Fusion(name="idle", family="test", producers=(), readers=(), examples=square), cases=1
+        )
