@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
 from eggfuse.arguments import Arguments, signature_of
 from eggfuse.egraph import tensors
@@ -19,6 +20,7 @@ from eggfuse.lower.accelerator.host import Host
 from eggfuse.options import Options
 from eggfuse.rules import folding
 from eggfuse.rules.saturate import saturate
+from eggfuse.runtime import dims
 from eggfuse.runtime.errors import InputError, OptionError
 from eggfuse.runtime.types import Array
 
@@ -38,7 +40,11 @@ def lower_precision(
     if not all(term.type.is_static for term in graph.inputs):
         raise OptionError('precision="int8" needs static shapes: leave out dynamic_shapes')
     arguments = Arguments(imported, signature_of(model))
-    batches = [_batch(imported, arguments, *each) for each in enumerate(options.calibration)]
+    batches = [
+        _values(imported, arguments, number, piece)
+        for number, batch in enumerate(options.calibration)
+        for piece in _pieces(batch, graph)
+    ]
     # With no fusion, every operator that folds into a weight saves a whole kernel.
     rules = [rule for rule in options.selection.rules if rule in folding.RULES]
     folded = _graph_of(extract(saturate(graph, rules).alternatives, Host()))
@@ -51,7 +57,24 @@ def lower_precision(
     return imported, quantised.layers
 
 
-def _batch(imported: Imported, arguments: Arguments, number: int, batch: Any) -> dict[Term, Array]:
+def _pieces(batch: Any, graph: Graph) -> list[Any]:
+    """A batch that holds a multiple of the example's rows is cut into batches like the example."""
+    leaves, structure = pytree.tree_flatten(batch)
+    given = [each for each in leaves if isinstance(each, torch.Tensor)]
+    ratios = {
+        len(x) / dims.example(term.shape[0]) if x.ndim and term.ndim and term.shape[0] else 1
+        for x, term in zip(given, graph.inputs, strict=False)
+    }
+    count = ratios.pop() if len(ratios) == 1 else 1
+    if count <= 1 or count % 1:
+        return [batch]
+    columns = [
+        x.chunk(int(count)) if isinstance(x, torch.Tensor) else [x] * int(count) for x in leaves
+    ]
+    return [pytree.tree_unflatten(row, structure) for row in zip(*columns, strict=True)]
+
+
+def _values(imported: Imported, arguments: Arguments, number: int, batch: Any) -> dict[Term, Array]:
     if isinstance(batch, Mapping):
         args, kwargs = (), dict(batch)
     else:

@@ -78,7 +78,9 @@ def family_scales(structure: Structure, seen: Mapping[Term, Seen]) -> dict[Term,
         if structure.is_narrow(term) and (term in structure.layers or term.op is elementwise.add):
             below = 0 if structure.is_rectified(term) else -each.low
             spread = (each.high - each.low) * _LEAST_SHARE_OF_SPREAD
-            needed = np.maximum(np.maximum(each.high, below), spread)
+            needed = np.maximum(np.maximum(each.high, below), spread).clip(
+                max=structure.largest(term)
+            )
             family = structure.family(term)
             ranges[family] = np.maximum(ranges.get(family, 0), needed)
     return {family: equalised(each, seen[family].rows) for family, each in ranges.items()}

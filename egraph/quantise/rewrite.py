@@ -17,7 +17,15 @@ from eggfuse.egraph.graph import Check, Graph, Origin
 from eggfuse.egraph.operators import contractions, elementwise, reductions, sources
 from eggfuse.egraph.quantise import forms, ranges
 from eggfuse.egraph.quantise.forms import LARGEST, Scheme
-from eggfuse.egraph.quantise.structure import VIEWS, Layer, Structure, is_float_contraction
+from eggfuse.egraph.quantise.structure import (
+    VIEWS,
+    Layer,
+    Structure,
+    ceiling,
+    is_float_contraction,
+    is_relu,
+    varying,
+)
 from eggfuse.egraph.quantise.weights import round_bias, round_weight
 from eggfuse.egraph.term import Term, in_order, subterms
 from eggfuse.runtime.errors import InputError
@@ -193,7 +201,7 @@ class _Rewriter:
         if term in self._structure.layers:
             return self._layer(term, self._structure.layers[term])
         if self._structure.is_narrow(term):
-            return self._keep_narrow(term, [self._held[operand] for operand in term.operands])
+            return self._keep_narrow(term, [self._held[operand] for operand in varying(term)])
         operands = [self._float(operand) for operand in term.operands]
         if self._is_plain_product(term):
             return self._plain_product(term, *operands)
@@ -234,6 +242,13 @@ class _Rewriter:
         assert scale is not None
         if term.op is elementwise.add:
             new = forms.saturate(forms.widen(first.term) + forms.widen(operands[1].term))
+        elif is_relu(term):
+            new = ops.relu(first.term)
+        elif bound := ceiling(term):
+            units = np.rint(bound / scale).clip(max=LARGEST)
+            if (units == LARGEST).all():  # saturation has done it
+                return first
+            new = ops.minimum(first.term, self._constant(units, DType.int8))
         else:
             new = term.with_operands([first.term])
         if term.op in VIEWS:
@@ -334,7 +349,9 @@ class _Rewriter:
         ours = np.concatenate([ranges.sample(array * scale) for array in held.arrays])
         theirs = np.concatenate(self._seen[output].samples)
         if held.scale is not None and self._structure.is_rectified(output):
-            ours, theirs = ours.clip(0), theirs.clip(0)
+            ours, theirs = (
+                each.clip(0, self._structure.largest(output)) for each in (ours, theirs)
+            )
         error = np.linalg.norm(ours - theirs) / (np.linalg.norm(theirs) or 1)
         origin = self._graph.origins.get(product)
         module = origin.module if origin else ""

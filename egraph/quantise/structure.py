@@ -1,12 +1,13 @@
 """Finds a float graph's layers, and which of its tensors can stay int8 between them."""
 
+import math
 from collections import defaultdict
 from typing import NamedTuple
 
 from eggfuse.egraph.graph import Graph
-from eggfuse.egraph.operators import contractions, elementwise, indexing, reductions
+from eggfuse.egraph.operators import contractions, elementwise, indexing, reductions, sources
 from eggfuse.egraph.quantise.forms import Scheme
-from eggfuse.egraph.term import Term, subterms
+from eggfuse.egraph.term import Operator, Term, subterms
 from eggfuse.runtime.types import DType
 
 VIEWS = (indexing.reshape, indexing.permute, indexing.slice_)
@@ -44,6 +45,29 @@ def varies_only_along(term: Term, axis: int, rank: int) -> bool:
     return term.ndim <= rank and all(extent == 1 or place == axis for place, extent in places)
 
 
+def _literal(term: Term, op: Operator) -> float | None:
+    """The number in `op(x, number)`."""
+    if term.op is op and term.operands[1].op is sources.full and not term.operands[1].shape:
+        return float(term.operands[1].attrs["value"])
+    return None
+
+
+def is_relu(term: Term | None) -> bool:
+    if term is None:
+        return False
+    return term.op is elementwise.relu or _literal(term, elementwise.maximum) == 0
+
+
+def ceiling(term: Term | None) -> float | None:
+    """The bound of a ReLU that has one, as ReLU6 does."""
+    bound = None if term is None else _literal(term, elementwise.minimum)
+    return bound if term and bound and bound > 0 and is_relu(term.operands[0]) else None
+
+
+def varying(term: Term) -> list[Term]:
+    return [operand for operand in term.operands if not operand.is_constant]
+
+
 class Structure:
     """`layers` is keyed by each layer's output. Tensors that are added are of one `family`.
 
@@ -78,9 +102,9 @@ class Structure:
             if term in self.layers:
                 if term in wanted:
                     self._parents[term] = term
-            elif all(operand in self._parents for operand in term.operands):
+            elif all(operand in self._parents for operand in varying(term)):
                 self._parents[term] = term
-                for operand in term.operands:
+                for operand in varying(term):
                     self._parents[self.family(term)] = self.family(operand)
 
     def is_narrow(self, term: Term) -> bool:
@@ -93,15 +117,17 @@ class Structure:
 
     def is_rectified(self, term: Term) -> bool:
         """Whether saturating it from below changes nothing, because a ReLU follows."""
-
-        def rectifies(reader: Term | None) -> bool:
-            return reader is not None and reader.op is elementwise.relu
-
         return all(
-            rectifies(reader)
-            or (reader in self._parents and all(map(rectifies, self.readers[reader])))
+            is_relu(reader) or (reader in self._parents and all(map(is_relu, self.readers[reader])))
             for reader in self.readers[term]
         )
+
+    def largest(self, term: Term) -> float:
+        """No reader tells apart the values above this."""
+        (reader, *others), bound = self.readers[term], None
+        if reader and not others and is_relu(reader) and len(self.readers[reader]) == 1:
+            bound = ceiling(self.readers[reader][0])
+        return bound or math.inf
 
     def _layer(self, product: Term) -> tuple[Term, Layer]:
         output, biases, axis = product, [], channel_axis(product)
@@ -119,12 +145,14 @@ class Structure:
     def _follow(self, term: Term) -> None:
         if term in self.layers:
             self.axes[term] = self.layers[term].axis
-        elif term.operands and all(operand in self.axes for operand in term.operands):
-            axis, *others = {self.axes[operand] for operand in term.operands}
+        elif varying(term) and all(operand in self.axes for operand in varying(term)):
+            axis, *others = {self.axes[operand] for operand in varying(term)}
             if term.op in VIEWS:
                 self.axes[term] = None
-            elif term.op is elementwise.relu or (
-                axis is not None and not others and _keeps_scales(term, axis)
+            elif (
+                is_relu(term)
+                or ceiling(term)
+                or (axis is not None and not others and _keeps_scales(term, axis))
             ):
                 self.axes[term] = axis
 
@@ -139,4 +167,4 @@ def _has_weight(term: Term) -> bool:
 def _keeps_scales(term: Term, axis: int) -> bool:
     if term.op is reductions.pool:
         return term.attrs["kind"] == "max" and axis < term.ndim - len(term.attrs["size"])
-    return term.op is elementwise.add and all(each.type == term.type for each in term.operands)
+    return term.op is elementwise.add and [each.type for each in varying(term)] == [term.type] * 2

@@ -32,6 +32,7 @@ FAMILY = "offload"
 
 _Pool = Annotated[Head, reductions.pool]
 _View = Annotated[Head, indexing.permute, indexing.reshape, indexing.slice_, indexing.broadcast]
+_Patches = Annotated[Head, indexing.pad, indexing.window]
 _UNFOLDED = {"": 0, "_by_rows": 1, "_by_patches": 2}
 
 
@@ -57,7 +58,8 @@ def rules(operations: Operations, launch: Launcher) -> Iterator[Rule]:
         if operations.can_add and not declared:
             yield from (sum_rule(finish, each, tile, launch) for each in (False, True))
     if tile.operand_dtype is DType.int8:
-        yield from (widen_after_view, widen_product, clamp_to_relu)
+        yield from (widen_after_view, widen_after_patches, widen_product)
+        yield from (clamp_to_relu, relu_before_pool)
 
 
 def _widened(x: Term, tile: Product) -> Term:
@@ -145,6 +147,22 @@ store_for_device = Offer(
 def widen_after_view(x: Term, view: _View) -> Sides:
     """A product's operand is seen to be int8 only if widening is the last thing done to it."""
     return view(forms.widen(x)), forms.widen(view(x))
+
+
+@rule(family=FAMILY, when=lambda x: x.dtype is DType.int8 and x.ndim > 4)
+def widen_after_patches(x: Term, patches: _Patches) -> Sides:
+    """The same, so that im2col makes an int8 matrix product of a 3-D convolution."""
+
+    def moved() -> Term | None:
+        return None if patches.attrs.get("value") else forms.widen(patches(x))
+
+    return patches(forms.widen(x)), moved
+
+
+@rule(family=FAMILY, when=lambda x, pool: x.dtype is DType.int8 and pool.kind == "max")
+def relu_before_pool(x: Term, pool: _Pool) -> Sides:
+    """After a ReLU, a pooling unit may pad with zeros."""
+    return ops.relu(pool(x)), pool(ops.relu(x))
 
 
 @rule(family=FAMILY, when=lambda x: x.dtype is DType.int8)

@@ -64,6 +64,15 @@ def test_changed_weights_are_quantised_again():
     assert similarity(fast(x), model(x)) > 0.999
 
 
+def test_a_larger_calibration_batch_is_cut_up():
+    model, x, data = two_layers(), torch.randn(16, 32), torch.randn(64, 32)
+    whole, pieces = (
+        eggfuse.optimize(model, (x,), target=machine("vta"), precision="int8", calibration=batches)
+        for batches in ([(data,)], [(each,) for each in data.chunk(4)])
+    )
+    assert torch.equal(whole(x), pieces(x))
+
+
 GOOD = (torch.ones(4, 32),)
 
 

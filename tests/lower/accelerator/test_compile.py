@@ -40,7 +40,7 @@ def test_a_network_is_its_quantised_graph_bit_for_bit(name, small):
     assert similarity(fast(x), model(x)) > 0.995
     report, work = fast.report, [layer.work for layer in fast.report.layers]
     assert (report.offloaded, report.fallbacks) == (1, ())
-    assert "relu_pool" in work[0]
+    assert small or "relu_pool" in work[0]  # tiny blocks would recompute too much of each window
     assert any("sum of" in each for each in work)
     traces = fast.traces(x)
     assert len(traces) == len(work) and all(replays(target, each) for each in traces)
@@ -76,6 +76,11 @@ INTEGER_GRAPHS = {
         lambda x, w: torch.conv2d(x.int(), w.int(), padding=1, groups=3),
         (1, 24, 9, 7),
         (12, 8, 3, 3),
+    ),
+    "conv3d": (
+        lambda x, w: torch.conv3d(x.int(), w.int(), padding=1),
+        (1, 4, 5, 5, 5),
+        (16, 4, 3, 3, 3),
     ),
     "many taps": (lambda x, w: torch.conv2d(x.int(), w.int()), (1, 4, 16, 16), (16, 4, 9, 9)),
 }
@@ -124,6 +129,21 @@ def test_a_large_product_nears_the_peak():
     assert "bias, rescale" in layer.work
     assert 0.9 < fast.report.device.utilisation < 1
     assert layer.predicted_cycles == pytest.approx(layer.cycles, rel=0.1)
+
+
+@both
+def test_relu6_and_a_relu_after_pooling_stay_on_the_device(name):
+    model = nn.Sequential(
+        *(nn.Conv2d(16, 16, 3), nn.ReLU6(), nn.Conv2d(16, 16, 3), nn.MaxPool2d(2), nn.ReLU())
+    ).eval()
+    with torch.no_grad():
+        model[0].weight *= 10  # so that the bound matters
+    x = torch.randn(1, 16, 14, 14)
+    fast = quantised(model, x, machine(name), batches=8)
+    assert similarity(fast(x), model(x)) > 0.998
+    first, second = (layer.work for layer in fast.report.layers)
+    assert first.endswith("relu") and second.endswith("relu_pool")
+    assert sum("minimum" in each.operators for each in fast.report.kernels) == 1  # the input's
 
 
 def test_attention_runs_on_the_device():
