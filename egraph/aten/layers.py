@@ -7,10 +7,16 @@ from eggfuse.egraph.aten.table import Call, InTraining, as_in_ops, same_as, tran
 from eggfuse.egraph.aten.transposed import conv_transpose
 from eggfuse.egraph.ops.promotion import promoted
 from eggfuse.egraph.term import Term
+from eggfuse.runtime.types import DType
 
 as_in_ops("addmm.default conv1d conv2d conv3d linear matmul")
 same_as(ops.matmul, "mm.default", "bmm.default", "mv", "dot")
 same_as(ops.addmm, "baddbmm.default", "addmv")
+
+
+@translates("_int_mm.default")
+def _int_mm(call: Call, a: Term, b: Term) -> Term:
+    return ops.matmul(ops.to(a, DType.int32), ops.to(b, DType.int32))
 
 
 @translates("addbmm")
