@@ -24,10 +24,13 @@ test: setup
 	$(BIN)/python -m pytest $(ARGS)
 
 demo: setup
-	$(BIN)/python examples/demo.py $(ARGS)
+	$(BIN)/python examples/demo.py
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.run $(ARGS)
+
+bench-%: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 accelerators: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.accelerators $(ARGS)
