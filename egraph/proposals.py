@@ -43,13 +43,14 @@ class Proposer:
         return self.draw.of(self._extents)
 
     def number(self) -> Any:
-        return self.draw.of((*_NUMBERS, *self._notable * 2))  # type: ignore[operator]
+        return self.draw.of((*_NUMBERS, *self._notable, *self._notable))
 
     def shape(self, rank: int | None = None) -> Sizes:
         return tuple(self.extent() for _ in range(self.rank if rank is None else rank))
 
     def axis(self, rank: int) -> int:
-        return self.draw.of([*range(rank), *range(-rank, 0)] or [0])
+        axes: list[int] = [*range(rank), *range(-rank, 0)]
+        return self.draw.of(axes or [0])
 
     def beside(self, shape: Sizes) -> Sizes:
         """A shape that broadcasts against this one."""

@@ -94,7 +94,7 @@ class Term(TorchSyntax):
     ) -> None:
         self.op, self.operands, self.attrs, self.label = op, operands, attrs, label
         self.is_pattern = type is None
-        self.stage = max([op.stage, *[operand.stage for operand in operands]])
+        self.stage: Stage = max([op.stage, *[operand.stage for operand in operands]])
         if type is not None:
             self.type = type
             if not type.is_static or any(isinstance(value, Expr) for value in flat(attrs.values())):

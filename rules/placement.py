@@ -74,8 +74,8 @@ def derive(egraph: EGraph, rules: Sequence[Rule]) -> Placements:
         canonical = layouts[layout] if packed else Layout.of(order, egraph.terms[eclass].shape)
         if canonical != ROW_MAJOR:
             found.layouts[eclass].setdefault(canonical, rules[number].name)
-    for facts in (*found.inlines.values(), *found.layouts.values()):
-        found.applied.update(name for name in facts.values() if name)
+    found.applied.update(by for each in found.inlines.values() for by in each.values() if by)
+    found.applied.update(by for each in found.layouts.values() for by in each.values() if by)
     return found
 
 

@@ -126,7 +126,8 @@ def probes(
     sides: Callable[..., Sides], variables: Variables, errors: list[Exception], trials: int = 60
 ) -> list[Probe]:
     """The calls that succeeded. It tries harder while there are none."""
-    random, notable, found = Random(0), numbers_in(sides), []
+    random, notable = Random(0), numbers_in(sides)
+    found: list[Probe] = []
     for trial in range(10 * trials):
         if found and trial >= trials and (len(found) > 5 or trial >= 4 * trials):
             break

@@ -129,7 +129,7 @@ def rewrite_of(
     sides: Callable[..., Sides], when: Callable[..., Any] | None
 ) -> tuple[Rewrite, tuple[set[Any], set[Any]]]:
     """The rule, with default options, and the custom operators on each of its sides."""
-    variables = variables_of(sides)
+    variables: Variables = variables_of(sides)
     guarded = tuple(inspect.signature(when).parameters) if when else ()
     if strangers := set(guarded) - set(variables):
         raise RuleError(f"its guard reads {_listed(strangers)}, which is not one of its variables")
@@ -205,7 +205,7 @@ def _probed(
 
 def _rights(found: Sequence[probes.Probe]) -> list[Term]:
     """Runs lazy right sides too, so that their mistakes show now."""
-    terms = []
+    terms: list[Any] = []
     for probe in found:
         try:
             terms += several(probe.right() if callable(probe.right) else probe.right)

@@ -22,7 +22,8 @@ _SELECTING = {"neg", "abs", "maximum", "minimum", "floor", "ceil", "trunc", "rou
 _SELECTING |= {"where", "cast", "copysign"}
 _CORRECTLY_ROUNDED = {"add", "sub", "mul", "div", "sqrt", "cast"}
 _FUNCTION_ULPS = 8
-_LIMITS = {dtype: ml_dtypes.finfo(dtype.numpy) for dtype in DType if dtype.is_float}
+_FLOAT_INFO: Any = ml_dtypes.finfo
+_LIMITS = {dtype: _FLOAT_INFO(dtype.numpy) for dtype in DType if dtype.is_float}
 
 
 class Bounds(NamedTuple):
@@ -197,8 +198,8 @@ def _elementwise(term: Term, operands: Sequence[Bounds], leeway: Leeway) -> Boun
         inexact = (a.low < a.high) | (b.low < b.high)
         found = found.freed(inexact & (a.low <= b.high) & (b.low <= a.high))
     if name == "cast" and term.operands[0].dtype.is_float and term.dtype.kind is Kind.INTEGER:
-        limits, (x,) = np.iinfo(term.dtype.numpy), operands
-        found = found.freed(~((x.low > limits.min - 1.0) & (x.high < limits.max + 1.0)))
+        whole, (x,) = np.iinfo(term.dtype.numpy), operands
+        found = found.freed(~((x.low > whole.min - 1.0) & (x.high < whole.max + 1.0)))
     if wide and name in ("sin", "cos"):
         found = found.widened(wide[0].high - wide[0].low)
     narrows = name == "cast" and term.dtype.size < term.operands[0].dtype.size

@@ -85,7 +85,7 @@ class Loaded:
 
     def __call__(self, arrays: Arrays) -> list[Array]:
         inputs = [np.array(arrays[each], order="C") for each in self._graph.inputs]
-        outputs = [np.empty(each.shape, each.dtype.numpy) for each in self._graph.outputs]  # type: ignore[type-var]
+        outputs = [np.empty(each.shape, each.dtype.numpy) for each in self._graph.outputs]
         for each in outputs:  # so that an element left unwritten shows
             each.reshape(-1).view(np.uint8)[:] = 0x5B
         self._executable.run([memory.address(each) for each in inputs + outputs])

@@ -23,7 +23,7 @@ class Reference(TorchDispatchMode):
     """With a `noise` generator, every inexact result is moved by what its rounding could be."""
 
     def __init__(self, noise: torch.Generator | None = None) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._noise = noise
         self.indexes = False  # some integer was used as a position or a size
         self.keeps_signs = True  # the signs of its zeros are determined
