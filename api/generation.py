@@ -22,8 +22,11 @@ class _Step(nn.Module):
     def __init__(self, model: Any, length: int) -> None:
         super().__init__()
         self.model = model
+        self.parameter_names = tuple(inspect.signature(model.forward).parameters)
+        self.cache_name = "cache" if "cache" in self.parameter_names else "past_key_values"
         with torch.no_grad():
-            cache = model(torch.zeros(1, 1, dtype=torch.int64), use_cache=True).past_key_values
+            outputs = model(torch.zeros(1, 1, dtype=torch.int64), use_cache=True)
+        cache = getattr(outputs, self.cache_name, None)
         for number, layer in enumerate(getattr(cache, "layers", [None])):
             if type(layer).__name__ not in ("DynamicLayer", "DynamicSlidingWindowLayer"):
                 raise UnsupportedError("The model keeps state that is not a key-value cache")
@@ -53,7 +56,9 @@ class _Step(nn.Module):
         cache.update = update
         hidden = window > places[:, None]
         mask = torch.zeros((), dtype=model.dtype).where(~hidden, torch.finfo(model.dtype).min)
-        can_skip = "logits_to_keep" in inspect.signature(model.forward).parameters
+        extras = {self.cache_name: cache}
+        if "logits_to_keep" in self.parameter_names:
+            extras["logits_to_keep"] = 1
         # The other implementations take a different path for a single token.
         usual, model.config._attn_implementation = model.config._attn_implementation, "eager"
         try:
@@ -61,9 +66,8 @@ class _Step(nn.Module):
                 ids[None],
                 position_ids=places[None],
                 attention_mask=mask[None, None],
-                past_key_values=cache,
                 use_cache=True,
-                **({"logits_to_keep": 1} if can_skip else {}),
+                **extras,
             )
         finally:
             model.config._attn_implementation = usual

@@ -51,6 +51,7 @@ def main() -> int:
     generator = eggfuse.TextGenerator(model, 512, strict=True)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     print(f"compile: {time.perf_counter() - start:.0f} s, peak memory {peak:.2f} GiB")
+    print({stage: round(seconds, 1) for stage, seconds in generator.report.compile_seconds.items()})
 
     cache = transformers.DynamicCache()
 
