@@ -6,7 +6,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: accelerators architectures conformance fuzz mutants catalogue setup lint format test demo bench clean
+.PHONY: experts ablation scaling accelerators architectures conformance fuzz mutants catalogue setup lint format test demo bench clean
 
 setup: $(VENV)/.dev
 
@@ -49,6 +49,9 @@ conformance: setup
 
 architectures: setup
 	$(BIN)/python -m benchmarks.architectures $(ARGS)
+
+experts ablation scaling: setup
+	$(BIN)/python -m benchmarks.$@ $(ARGS)
 
 clean:
 	rm -rf build dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
