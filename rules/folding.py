@@ -6,7 +6,7 @@ of their own.
 
 import dataclasses
 
-from eggfuse.egraph.operators import contractions, sources
+from eggfuse.egraph.operators import contractions, indexing, sources
 from eggfuse.egraph.patterns import Head, Match
 from eggfuse.egraph.term import Role, Term, in_order
 from eggfuse.rules.heads import Contraction, PlusOrMinus, Scale
@@ -14,6 +14,8 @@ from eggfuse.rules.placement import Ahead
 from eggfuse.rules.rewrite import Rewrite, Sides, rule
 
 _WIDEST_SCALE = 2.0**40
+_PICKING = (indexing.slice_, indexing.gather, indexing.reshape, indexing.permute)
+_MOST_PICKS = 6
 
 fold_constants = Ahead(
     name="fold_constants",
@@ -44,9 +46,11 @@ def _once(rewrite: Rewrite) -> Rewrite:
     operand, w = rewrite.patterns[0].operands
 
     def is_first(match: Match) -> bool:
-        return match.terms[operand].op is match.heads[operand].op and not is_composed(
-            match.terms[w]
-        )
+        written = match.terms[operand]
+        for _ in range(_MOST_PICKS):  # a slice or gather that has moved past it changes nothing
+            if written.op in _PICKING:
+                written = written.operands[0]
+        return written.op is match.heads[operand].op and not is_composed(match.terms[w])
 
     return dataclasses.replace(rewrite, scope=lambda graph: is_first)
 
