@@ -38,7 +38,7 @@ def test_every_kernel_check_and_fallback_is_timed(fast, profile):
 def test_the_roofline_counts_only_the_rows_that_a_lookup_reads(profile):
     (product,) = [step for step in profile.steps if step.flops]
     assert product.flops == 2 * 32 * 64 * 48
-    assert 4 * (32 * 64 + 64 * 48 + 32 * 48) <= product.bytes
+    assert product.bytes >= 4 * (32 * 64 + 64 * 48 + 32 * 48)
     assert sum(step.bytes for step in profile.steps) < 5000 * 64
     least = max(product.flops / profile.limits.flops, product.bytes / profile.limits.bytes)
     assert product.roofline == pytest.approx(least / product.seconds)

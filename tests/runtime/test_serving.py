@@ -158,11 +158,14 @@ def test_no_more_threads_run_than_there_are_cores_to_use(model, allowed):
 def test_memory_is_flat_over_many_calls():
     x = randn(1, 16)
     fast = checked(mlp(), x)
-    before, blocks = resident_bytes(), sys.getallocatedblocks()
-    for _ in range(100_000):
-        fast(x)
-    assert resident_bytes() - before < 512 << 10
-    assert sys.getallocatedblocks() - blocks < 1000
+    marks = [(resident_bytes(), sys.getallocatedblocks())]
+    for _ in range(4):
+        for _ in range(25_000):
+            fast(x)
+        marks.append((resident_bytes(), sys.getallocatedblocks()))
+    # A leak shows in every quarter, unlike the system's paging of what earlier tests left behind.
+    resident, blocks = np.diff(marks, axis=0).min(axis=0)
+    assert resident < 128 << 10 and blocks < 250
 
 
 def test_a_dropped_model_returns_its_memory_at_once():
