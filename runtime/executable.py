@@ -114,7 +114,7 @@ class Executable:
             seconds.append(time.perf_counter() - start)
 
     def _timed(self, job: Job) -> list[float]:
-        clock = np.zeros((job.count + 1, 2), np.int64)
+        clock = np.zeros((job.launches + 1, 2), np.int64)
         job.record[abi.Job.CLOCK] = memory.address(clock)
         try:
             failed = self._run(job.address, self._pool.address)

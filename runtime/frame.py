@@ -17,7 +17,7 @@ class Job(NamedTuple):
 
     address: int
     first: int
-    count: int
+    launches: int
     record: Array
     tables: tuple[Array, ...]
 

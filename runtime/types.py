@@ -43,7 +43,7 @@ class DType(enum.Enum):
     def __init__(self, scalar: Any, kind: Kind) -> None:
         self.numpy: np.dtype[Any] = np.dtype(scalar)
         self.kind = kind
-        self.size = self.numpy.itemsize
+        self.size: int = self.numpy.itemsize
         self.is_float = kind is Kind.FLOAT
         self.is_floating_point = self.is_float  # as a rule's author knows it from torch
         self.is_half = self.is_float and self.size == 2
