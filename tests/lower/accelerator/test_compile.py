@@ -53,6 +53,7 @@ def requantised(sums, least=-128):
 
 INTEGER_GRAPHS = {
     "matmul": (lambda x, w: x.int() @ w.int(), (37, 50), (50, 21)),
+    "_int_mm": (torch._int_mm, (20, 32), (32, 24)),
     "one row": (lambda x, w: x.int() @ w.int(), (1, 300), (300, 70)),
     "wrapping": (torch.matmul, (20, 33), (33, 18)),
     "linear": (
