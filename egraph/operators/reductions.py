@@ -95,7 +95,7 @@ def _normalize(x: Term, axes: tuple[int, ...], eps: float) -> Term:
 
 @operator(Role.REDUCTION, 1, definition=_normalize)
 def normalize(x: TensorType, *, axes: Sequence[int], eps: float) -> Typed:
-    """Zero mean and unit variance over `axes`: layer, group and instance norm less their weights."""
+    """Zero mean and unit variance over `axes`: layer, group or instance norm, less its weights."""
     floating(x)
     return x, {"axes": tuple(sorted(axes_of(axes, len(x.shape)))), "eps": float(eps)}
 

@@ -66,7 +66,6 @@ class _Writer:
         keys, features = parts.keys.extent, parts.features.extent
         self.packed = signature.scratch(self.dtype, features * self.pitch)
         self.scores = signature.scratch(self.dtype, keys * self.pitch)
-        self.scales = signature.scratch(self.dtype, self.pitch)
         if tiling.staged:
             self.keys = signature.scratch(self.dtype, keys * features)
             panels = dims.ceildiv(parts.channels.extent, self.width)
@@ -176,13 +175,14 @@ class _Writer:
                 power = exp(b, b.op("sub", b.load(self.scores, key * self.pitch + at), top))
                 b.store(self.scores, key * self.pitch + at, power)
                 total.set(b.op("add", total.get(), power))
-        for at, total in zip(self.offsets, totals, strict=True):
-            scale = b.op("div", 1, total.get())
-            b.store(
-                self.scales,
-                at,
-                b.select(b.op("eq", total.get(), 0), 0, scale) if zero_empty else scale,
-            )
+        scales = [b.op("div", 1, total.get()) for total in totals]
+        if zero_empty:
+            scales = [b.select(b.op("eq", each, math.inf), 0, each) for each in scales]
+        # Scaling the result instead would be cheaper, but large values could overflow on the way.
+        for key in b.range(self.seen):
+            for at, scale in zip(self.offsets, scales, strict=True):
+                place = key * self.pitch + at
+                b.store(self.scores, place, b.op("mul", b.load(self.scores, place), scale))
 
     def _mix(self) -> None:
         b, height = self.b, self.tiling.mixing.rows
@@ -202,7 +202,6 @@ class _Writer:
                     b, self.dtype, len(rows), lanes, factors(rows, panel, columns)
                 )
                 for row, line in zip(rows, sums, strict=True):
-                    scale = b.load(self.scales, row)
                     for at, total in zip(columns, line, strict=True):
                         point = self._at(queries=self.query(row), channels=panel * self.width + at)
-                        self.evaluator.store(b.op("mul", total, scale), point)
+                        self.evaluator.store(total, point)

@@ -18,7 +18,7 @@ from eggfuse.lower.machine import Technique
 from eggfuse.runtime import dims
 
 _MOST_QUERY_VECTORS = 4
-_SOFTMAX_CYCLES = 9  # for each vector of scores
+_SOFTMAX_CYCLES = 12  # for each vector of scores
 _TILE_CYCLES = 20
 _REFETCH_CYCLES = 2
 

@@ -84,3 +84,12 @@ def test_a_small_image_of_many_channels_is_stored_transposed(side):
     model, (x, skip) = residual_block(200), torch.randn(2, 1, 200, side, side)
     *_, last = checked(model, x, skip, disable=["winograd"]).report.kernels
     assert "stored transposed" in last.method and "relu" in last.operators
+
+
+def test_attention_over_huge_values_does_not_overflow():
+    def attend(q, k, v):
+        return (q @ k.mT).softmax(-1) @ v
+
+    q, k = torch.randn(2, 2, 64, 16) / 8
+    fast = checked(attend, q, k, torch.full((2, 64, 16), -2e38))
+    assert "attention" in fast.report.kernels[-1].operators
