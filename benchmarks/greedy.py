@@ -5,12 +5,11 @@ would decide. Fusion and layout are still chosen by extraction, which favours th
 """
 
 import contextlib
-import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from unittest import mock
 
-from eggfuse.egraph.graph import Check, Graph
+from eggfuse.egraph.graph import Graph
 from eggfuse.egraph.term import Term, in_order, subterms
 from eggfuse.extract.sharing import work
 from eggfuse.rules.equation import Equation
@@ -83,12 +82,4 @@ def _replaced(graph: Graph, taken: Rewrite) -> Graph:
             made[term] = made[taken[term]]
         else:
             made[term] = term.with_operands(map(made.__getitem__, term.operands))
-    return dataclasses.replace(
-        graph,
-        outputs=tuple(made[each] for each in graph.outputs),
-        effects=tuple(
-            each._replace(failed=made[each.failed]) if isinstance(each, Check) else made[each]
-            for each in graph.effects
-        ),
-        updates=tuple(each._replace(value=made[each.value]) for each in graph.updates),
-    )
+    return graph.with_roots(made)

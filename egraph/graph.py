@@ -1,7 +1,7 @@
 """A whole model in the tensor language."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from eggfuse.egraph.term import Term, spell_call, subterms
@@ -46,6 +46,18 @@ class Graph:
         """Everything that a call must compute, in the order that it must."""
         effects = [each.failed if isinstance(each, Check) else each for each in self.effects]
         return [*effects, *self.outputs, *(update.value for update in self.updates)]
+
+    def with_roots(self, made: Mapping[Term, Term]) -> "Graph":
+        """The same graph, with what `made` gives in place of each root."""
+        return replace(
+            self,
+            outputs=tuple(made[each] for each in self.outputs),
+            effects=tuple(
+                each._replace(failed=made[each.failed]) if isinstance(each, Check) else made[each]
+                for each in self.effects
+            ),
+            updates=tuple(each._replace(value=made[each.value]) for each in self.updates),
+        )
 
     def __str__(self) -> str:
         names: dict[Term, str] = {}

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from eggfuse.egraph import interpreter, ops
-from eggfuse.egraph.graph import Check, Graph, Origin
+from eggfuse.egraph.graph import Graph, Origin
 from eggfuse.egraph.operators import contractions, elementwise, reductions, sources
 from eggfuse.egraph.quantise import forms, ranges
 from eggfuse.egraph.quantise.forms import LARGEST, Scheme
@@ -93,16 +93,7 @@ def with_terms(graph: Graph, made: Mapping[Term, Term], origins: Mapping[Term, O
         if old in origins:
             for term in in_order([new], lambda each: () if each in inherited else each.operands):
                 inherited.setdefault(term, origins[old])
-    return dataclasses.replace(
-        graph,
-        outputs=tuple(made[each] for each in graph.outputs),
-        effects=tuple(
-            each._replace(failed=made[each.failed]) if isinstance(each, Check) else made[each]
-            for each in graph.effects
-        ),
-        updates=tuple(each._replace(value=made[each.value]) for each in graph.updates),
-        origins=inherited,
-    )
+    return dataclasses.replace(graph.with_roots(made), origins=inherited)
 
 
 def _without_attention(term: Term, operands: list[Term]) -> Term:
