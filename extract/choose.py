@@ -7,6 +7,7 @@ from eggfuse.egraph.operators import sources
 from eggfuse.egraph.term import Term, in_order
 from eggfuse.extract.candidates import Candidate, Candidates, Place
 from eggfuse.extract.groups import fusions
+from eggfuse.extract.overlap import HOST, balance
 from eggfuse.extract.plan import CostModel, Plan, Rival, Step, Stored
 from eggfuse.extract.problem import Node, Problem, Unsolvable
 from eggfuse.extract.rivals import Rivals
@@ -16,7 +17,10 @@ from eggfuse.runtime.errors import UnsupportedError
 Solver = Callable[[Problem], Mapping[int, int]]
 
 
-def extract(alternatives: Alternatives, costs: CostModel, solver: Solver = solve) -> Plan:
+def extract(
+    alternatives: Alternatives, costs: CostModel, solver: Solver = solve, explained: bool = True
+) -> Plan:
+    """Unless it is `explained`, the plan's steps list no rivals."""
     graph, class_of = alternatives.graph, alternatives.class_of
     candidates = Candidates(alternatives, costs)
     offered: dict[Place, list[Candidate]] = {}
@@ -35,18 +39,22 @@ def extract(alternatives: Alternatives, costs: CostModel, solver: Solver = solve
         return [Node(c.cost, tuple(numbers[x] for x in c.operands)) for c in offered[place]]
 
     try:
-        choice = solver(Problem(list(map(nodes, places)), [numbers[root] for root in roots]))
+        problem = Problem(list(map(nodes, places)), [numbers[root] for root in roots])
+        choice = solver(problem)
     except Unsolvable as error:
         stuck = next((place for place in places if not nodes(place)), places[int(error.root)])
         eclass = alternatives.classes[stuck[0]]
         raise UnsupportedError(
             f"The target has no kernel for {eclass.origin or eclass.term}"
         ) from None
+    if unit := getattr(costs, "unit", None):
+        units = [[unit(each.kernel) for each in offered[place]] or [HOST] for place in places]
+        choice = balance(problem, choice, lambda number, node: units[number][node])
     chosen = {
         places[n]: offered[places[n]][node] for n, node in choice.items() if offered[places[n]]
     }
     order = in_order(roots, lambda place: chosen[place].operands if place in chosen else ())
-    maker = _Steps(alternatives, Rivals(candidates, chosen, roots))
+    maker = _Steps(alternatives, Rivals(candidates, chosen, roots) if explained else None)
     steps = [maker.step(place, chosen[place]) for place in order if place in chosen]
     stored = {
         t: _stored(alternatives, (class_of[t], ROW_MAJOR)) for t in (*graph.inputs, *graph.roots)
@@ -65,7 +73,7 @@ def _stored(alternatives: Alternatives, place: Place) -> Stored:
 class _Steps:
     """Makes a plan's steps, each with the reasons for it."""
 
-    def __init__(self, alternatives: Alternatives, rivals: Rivals) -> None:
+    def __init__(self, alternatives: Alternatives, rivals: Rivals | None) -> None:
         self._alternatives, self._classes, self._rivals = alternatives, alternatives.classes, rivals
         self._recipes: dict[Term, tuple[str, ...]] = {}
 
@@ -88,7 +96,7 @@ class _Steps:
             rewrites,
             tuple(
                 Rival(seconds, tuple(each.kernel for each in added), self._rewrites(added))
-                for seconds, added in self._rivals.of(place)
+                for seconds, added in (self._rivals.of(place) if self._rivals else ())
             ),
         )
 

@@ -44,6 +44,8 @@ def copy_kernel(type: TensorType, source: Layout = ROW_MAJOR, result: Layout = R
 
 
 class CostModel(Protocol):
+    """One whose kernels can overlap also has `unit(kernel)`, which names where that runs."""
+
     def price(self, kernel: Kernel) -> float:
         """The kernel's predicted seconds, or infinity if the target cannot run it."""
 
