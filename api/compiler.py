@@ -25,6 +25,7 @@ def optimize(
     numerics: str = "rounding",
     precision: str | None = None,
     calibration: Any = None,
+    max_error: float | None = None,
     dynamic_shapes: Any = None,
     threads: int | None = None,
     strict: bool = False,
@@ -42,8 +43,11 @@ def optimize(
         rules: Rules to add to the built-in ones.
         disable: Names of rules, or of families of them, to leave out.
         numerics: How far rules may move a result: "exact", "rounding" or "fast".
-        precision: None keeps the model's own element types.
-        calibration: Example inputs for a precision that needs them.
+        precision: The narrowest type that a layer may take: "bf16", "fp16", "int8-weights" or
+            "int8". None keeps the model's own types.
+        calibration: A list of typical argument tuples. With "int8" it fixes the scales.
+        max_error: Keeps the most sensitive layers wide, until the outputs are within this share
+            of their size on the calibration data.
         dynamic_shapes: Which sizes may vary from call to call, as in `torch.export`.
         threads: How many threads a call uses; by default `torch.get_num_threads()`.
         strict: Raise `UnsupportedError` rather than let PyTorch run an operator.
@@ -59,11 +63,16 @@ def optimize(
         numerics=numerics,
         precision=precision,
         calibration=calibration,
+        max_error=max_error,
         dynamic_shapes=dynamic_shapes,
         threads=threads,
         strict=strict,
         tune=tune,
     )
+    return Optimized(model, *check_example(model, args, kwargs), options)
+
+
+def check_example(model: Any, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if isinstance(model, type) or not (callable(model) or isinstance(model, ExportedProgram)):
         raise InputError(
             "model must be a module, function, GraphModule or ExportedProgram,"
@@ -78,4 +87,4 @@ def optimize(
         )
     if not isinstance(kwargs, Mapping | None):
         raise InputError(f"kwargs must be a dict of example arguments, not {type(kwargs).__name__}")
-    return Optimized(model, tuple(args or ()), dict(kwargs or {}), options)
+    return tuple(args or ()), dict(kwargs or {})

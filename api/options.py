@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from eggfuse import targets
-from eggfuse.calibration import check_calibration
+from eggfuse.calibration import check_calibration, check_max_error
 from eggfuse.lower.target import Target
 from eggfuse.rules import BUILTIN
 from eggfuse.rules.rule import Numerics, Rule, Selection, select
@@ -26,7 +26,9 @@ class Options:
     strict: bool
     dynamic_shapes: Any
     tuning_seconds: float
-    calibration: tuple[Any, ...] | None = None  # given only with precision="int8"
+    calibration: tuple[Any, ...] | None = None
+    precision: str | None = None
+    max_error: float | None = None
 
 
 def check_options(
@@ -37,6 +39,7 @@ def check_options(
     numerics: str = "rounding",
     precision: str | None = None,
     calibration: Any = None,
+    max_error: float | None = None,
     dynamic_shapes: Any = None,
     threads: int | None = None,
     strict: bool = False,
@@ -46,11 +49,19 @@ def check_options(
     batches = check_calibration(machine, precision, calibration)
     if not isinstance(tune, int | float) or not 0 <= tune < math.inf:
         raise OptionError(f"tune must be True, False or a number of seconds, not {tune!r}")
-    added, names = _listed(rules), list(map(str, _listed(disable)))
+    added, names = listed(rules), list(map(str, listed(disable)))
     selection = select([*BUILTIN, *machine.rules, *added], names, Numerics.named(numerics))
     seconds = _TUNING_SECONDS if tune is True else tune
     return Options(
-        machine, selection, check_threads(threads), bool(strict), dynamic_shapes, seconds, batches
+        machine,
+        selection,
+        check_threads(threads),
+        bool(strict),
+        dynamic_shapes,
+        seconds,
+        batches,
+        precision,
+        check_max_error(machine, max_error, batches is not None),
     )
 
 
@@ -64,7 +75,7 @@ def check_threads(threads: int | None) -> int:
     return threads
 
 
-def _listed(given: Any) -> list[Any]:
+def listed(given: Any) -> list[Any]:
     """One item, or None, may stand where several are expected."""
     if isinstance(given, Iterable) and not isinstance(given, str):
         return list(given)

@@ -3,30 +3,27 @@
 import contextlib
 import gc
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from eggfuse.arguments import Arguments
 from eggfuse.cache import cached
 from eggfuse.custom_costs import with_custom_costs
 from eggfuse.egraph.boundary import Imported, import_program
 from eggfuse.egraph.capture import capture
 from eggfuse.egraph.quantise import LayerError
-from eggfuse.egraph.tensors import to_array
-from eggfuse.egraph.term import Term
 from eggfuse.extract.choose import extract
 from eggfuse.extract.plan import Plan
 from eggfuse.lower.target import Lowered
+from eggfuse.narrowing import narrow
 from eggfuse.options import Options
-from eggfuse.precision import lower_precision
+from eggfuse.precision import example_values, fix_zero_points, lower_precision
 from eggfuse.progress import Progress
-from eggfuse.report import Fallback, Report, fallbacks_in, make_report
+from eggfuse.report import Report, fallbacks_in, make_report
 from eggfuse.rules.saturate import saturate
 from eggfuse.runtime.errors import UnsupportedError
-from eggfuse.runtime.types import Array
 
 
 @dataclass(frozen=True)
@@ -35,6 +32,7 @@ class Compiled:
     plan: Plan
     lowered: Lowered
     report: Report
+    is_baked: bool = False  # the program depends on the weights' values
 
 
 def compile_model(
@@ -44,27 +42,36 @@ def compile_model(
     options: Options,
     progress: Progress,
 ) -> Compiled:
-    with _rare_collections():
+    with rare_collections():
         with progress.stage("capture"):
             program = capture(model, args, kwargs, options.dynamic_shapes)
         with progress.stage("import"):
             imported = import_program(program)
-        quantised: tuple[LayerError, ...] = ()
-        if options.target.int8:
-            with progress.stage("quantise"):
-                imported, quantised = lower_precision(model, imported, options)
         example = (args, kwargs) if args or kwargs else program.example_inputs
+        imported, is_baked = fix_zero_points(imported)
+        imported, quantised = in_precision(model, imported, example, options, progress)
+        # What is left to do is the same at any precision.
+        rest = replace(options, precision=None)
         plan, lowered, report = cached(
-            imported.graph, options, progress, lambda: _search(imported, example, options, progress)
+            imported.graph, rest, progress, lambda: _search(imported, example, rest, progress)
         )
-    # A rule may have removed one of the model's; one that a rule brought in was asked for.
-    kept = {s.kernel.body.attrs["call"].operator for s in plan.steps if s.kernel.is_fallback}
-    written = fallbacks_in(imported.graph)
-    _announce(tuple(each for each in written if each.operator in kept), options.strict)
+    announce_fallbacks(plan, options.strict)
     report = replace(
         report, compile_seconds=progress.seconds, device=lowered.device, quantised=quantised
     )
-    return Compiled(imported, plan, lowered, report)
+    is_baked |= bool(quantised) and options.calibration is not None
+    return Compiled(imported, plan, lowered, report, is_baked)
+
+
+def in_precision(
+    model: Any, imported: Imported, example: Any, options: Options, progress: Progress
+) -> tuple[Imported, Sequence[LayerError]]:
+    if options.target.int8:
+        with progress.stage("quantise"):
+            return lower_precision(model, imported, options)
+    if options.precision:
+        return narrow(model, imported, example, options, progress)
+    return imported, ()
 
 
 def _search(
@@ -79,7 +86,7 @@ def _search(
             plan, lowered = options.target.tune(
                 saturation.alternatives,
                 options.threads,
-                _example_values(imported, example),
+                example_values(imported, example),
                 options.tuning_seconds,
                 progress.advance,
             )
@@ -94,15 +101,8 @@ def _search(
     return plan, lowered, make_report(options, saturation, plan, lowered, progress.seconds)
 
 
-def _example_values(imported: Imported, example: Any) -> dict[Term, Array]:
-    with torch.no_grad():
-        given = Arguments(imported, None).tensors(example[0], dict(example[1]), {})
-    values = dict(zip(imported.graph.inputs, (*given, *imported.state), strict=True))
-    return {term: to_array(value) for term, value in (values | imported.weights).items()}
-
-
 @contextlib.contextmanager
-def _rare_collections() -> Iterator[None]:
+def rare_collections() -> Iterator[None]:
     """A compile makes millions of small objects, and each full collection walks all of torch's."""
     thresholds = gc.get_threshold()
     gc.set_threshold(max(thresholds[0], 200_000) if thresholds[0] else 0, *thresholds[1:])
@@ -112,7 +112,10 @@ def _rare_collections() -> Iterator[None]:
         gc.set_threshold(*thresholds)
 
 
-def _announce(fallbacks: tuple[Fallback, ...], strict: bool) -> None:
+def announce_fallbacks(plan: Plan, strict: bool) -> None:
+    # A rule may have removed one of the model's; one that a rule brought in was asked for.
+    kept = {s.kernel.body.attrs["call"].operator for s in plan.steps if s.kernel.is_fallback}
+    fallbacks = [each for each in fallbacks_in(plan.graph) if each.operator in kept]
     if not fallbacks:
         return
     if strict:

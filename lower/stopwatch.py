@@ -30,15 +30,17 @@ class Stopwatch:
     def reset(self) -> None:
         self._runs.clear()
 
+    def once(self) -> list[float]:
+        for place in self._written:
+            self._arrays[place][...] = self._originals[place]
+        sizes, times = [size.example for size in self._lowered.program.sizes], list[float]()
+        self._executable.run(list(map(memory.address, self._arrays)), sizes, times)
+        return times
+
     def run(self, seconds: float) -> None:
-        addresses = list(map(memory.address, self._arrays))
-        sizes = [size.example for size in self._lowered.program.sizes]
         end, runs = time.perf_counter() + seconds, list[list[float]]()
         while len(runs) <= _LEAST_RUNS or time.perf_counter() < end:
-            for place in self._written:
-                self._arrays[place][...] = self._originals[place]
-            runs.append([])
-            self._executable.run(addresses, sizes, runs[-1])
+            runs.append(self.once())
         self._runs += runs[1:]  # the first one wakes the threads and fills the caches
 
     def medians(self) -> dict[int, float]:

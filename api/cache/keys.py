@@ -41,7 +41,7 @@ def key(graph: Graph, options: Options) -> str:
     settings = dataclasses.replace(options, dynamic_shapes=None, strict=False)
     numbers = {term: number for number, term in enumerate(terms_of(graph))}
     nodes = [(t.op.name, t.operands, t.attrs, t.type, graph.origins.get(t)) for t in numbers]
-    parts = (_software(), settings, nodes, dataclasses.replace(graph, origins={}))
+    parts = (software(), settings, nodes, dataclasses.replace(graph, origins={}))
     return hashlib.sha256(repr(_plain(parts, numbers)).encode()).hexdigest()
 
 
@@ -77,7 +77,7 @@ def _plain(value: object, numbers: Mapping[Term, int]) -> object:
 
 
 @functools.cache
-def _software() -> list[str]:
+def software() -> list[str]:
     """eggfuse goes by its source, so that an edit to a checkout is a new version too."""
     source = hashlib.sha256()
     for package in (eggfuse, *(sys.modules[f"eggfuse.{name}"] for name in _FOLDERS)):

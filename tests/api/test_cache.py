@@ -91,7 +91,7 @@ CHANGES = {
 def test_everything_that_matters_is_in_the_key(monkeypatch):
     assert [hit(scaled()) for _ in range(2)] == [False, True]
     assert [name for name, change in CHANGES.items() if hit(scaled(**change))] == []
-    monkeypatch.setattr(keys, "_software", lambda: ["another version"])
+    monkeypatch.setattr(keys, "software", lambda: ["another version"])
     assert not hit(scaled())
 
 
