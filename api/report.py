@@ -35,7 +35,7 @@ class Report:
     predicted_seconds: float
     compile_seconds: Mapping[str, float]  # by stage
     device: Activity | None = None
-    quantised: tuple[LayerError, ...] = ()
+    quantised: Sequence[LayerError] = ()
     operators: tuple[OperatorEntry, ...] = field(default=(), repr=False)  # the model as written
     reasons: Mapping[str, str] = field(default_factory=dict, repr=False)  # what each rule says
 
@@ -53,6 +53,11 @@ class Report:
     def host_cycles(self) -> int:
         """An estimate of the cycles of the accelerator's own host."""
         return self.device.host_cycles if self.device else 0
+
+    @property
+    def total_cycles(self) -> int:
+        """The last call's cycles from start to end: a system's host and devices overlap."""
+        return self.device.total_cycles if self.device else 0
 
     @property
     def layers(self) -> tuple[Launched, ...]:
@@ -88,7 +93,7 @@ class Report:
         sections = {
             "What changed": changes,
             "Accelerator": str(self.device).splitlines() if self.device else [],
-            "Error of each int8 layer on the calibration data": list(map(str, self.quantised)),
+            "Each layer's error and type": list(map(str, self.quantised)),
             "Fallbacks, run by PyTorch": list(map(str, self.fallbacks)),
             "Rules": applied,
             "Rules left out": [f"{name}: {why}" for name, why in self.left_out.items()],

@@ -12,7 +12,9 @@ from eggfuse.egraph.operators import sources
 from eggfuse.egraph.quantise import Scheme
 from eggfuse.egraph.term import Term
 from eggfuse.extract.plan import CostModel, Plan
+from eggfuse.lower.usage import Resources, Usage
 from eggfuse.rules.rule import Rule
+from eggfuse.runtime import dims
 from eggfuse.runtime.errors import OptionError
 from eggfuse.runtime.executable import Executable
 from eggfuse.runtime.program import Program
@@ -54,10 +56,27 @@ class Target(abc.ABC):
 
     name: str
     rules: tuple[Rule, ...] = ()
+    hertz = 1e9  # of the cycles that it counts in
+    made_by: tuple[str, Mapping[str, object]] | None = None  # what `targets.get` was given
     int8: Scheme | None = None  # how float models are quantised for it, if they must be
+    precisions: tuple[str, ...] = ()  # or those that its layers may take, where they pay
 
     @abc.abstractmethod
     def backend(self, graph: Graph, threads: int) -> Backend: ...
+
+    def take_over(self, backend: Backend) -> Backend | None:
+        """A back end for what another target's rules found, if its own would find the same."""
+        return None
+
+    def resources(self) -> Resources | None:
+        return None
+
+    def forecast(self, plan: Plan, backend: Backend) -> Usage:
+        """By default from the prices, with each kernel moving its tensors once."""
+        tensors = [each for step in plan.steps for each in (step.result, *step.operands)]
+        traffic = sum(dims.example(each.term.type.bytes) for each in tensors)
+        cycles = round(plan.seconds * self.hertz)
+        return Usage(cycles, 0, cycles, 1.0, None, traffic)
 
     def tune(
         self,

@@ -12,6 +12,7 @@ __all__ = ["get", "names"]
 _GROUP = "eggfuse.targets"
 _BUILT_IN = {
     "cpu": "eggfuse.targets.cpu:Cpu",
+    "diana": "eggfuse.targets.diana:describe",
     "gemmini": "eggfuse.targets.gemmini:describe",
     "vta": "eggfuse.targets.vta:describe",
 }
@@ -31,6 +32,7 @@ def get(name: str, **parameters: Any) -> Target:
         raise OptionError(f"Target {name!r}: {error}") from error
     if not isinstance(target, Target):
         raise OptionError(f"The entry point of target {name!r} gave {target!r}, not a Target")
+    target.made_by = name, parameters
     return target
 
 
