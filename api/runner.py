@@ -31,9 +31,7 @@ class Runner:
         self.has_state = bool(imported.state)
         self.arguments = Arguments(imported, signature)
         self.executable = Executable(compiled.lowered.program)
-        self.weights = Weights(
-            imported.weights, compiled.lowered.weights, baked=bool(compiled.report.quantised)
-        )
+        self.weights = Weights(imported.weights, compiled.lowered.weights, compiled.is_baked)
         self.weights.prepare(self.executable)
         graph = imported.graph
         self._written = [graph.inputs.index(update.target) for update in graph.updates]

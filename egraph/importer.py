@@ -193,7 +193,7 @@ class Importer:
     def _translate(
         self, node: fx.Node, target: Any, values: Values, expected: list[TensorType]
     ) -> Any:
-        if target.namespace not in ("aten", "prims"):
+        if target.namespace not in ("aten", "prims", "quantized_decomposed"):
             raise NotImplementedError("it has no translation")
         args, kwargs = _arguments(node, values)
         _require_plain_scalars(node)
@@ -205,7 +205,8 @@ class Importer:
         mentioned = [*flat([*args, *kwargs.values()]), *pytree.tree_leaves(node.meta.get("val"))]
         is_complex = any(isinstance(x, aten.Complex) or tensors.is_complex(x) for x in mentioned)
         call = aten.Call(expected, lambda: strides.memory_of(node.all_input_nodes[0], values))
-        name = "complex:" * is_complex + "prims:" * (target.namespace == "prims") + target.__name__
+        library = f"{target.namespace}:" * (target.namespace != "aten")
+        name = "complex:" * is_complex + library + target.__name__
         result = aten.translate(name, call, (*args, *defaults), keywords)
         self.effects += call.checks
         self.assumptions += call.assumptions

@@ -7,6 +7,7 @@ from eggfuse.egraph.aten import (  # noqa: F401  (importing one enrols its trans
     ordering,
     pointwise,
     pooling,
+    quantised,
     recurrent,
     resampling,
     scatter,
