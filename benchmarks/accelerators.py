@@ -5,11 +5,9 @@ product, and any other part is a model of the suite, as in `resnet50` or `resnet
 """
 
 import argparse
-import importlib.util
 import itertools
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +15,7 @@ import torch
 
 import eggfuse
 from benchmarks import suite
+from benchmarks.samples import CALIBRATION_PHOTOGRAPHS, TEST_PHOTOGRAPHS, photographs, similarity
 from eggfuse.targets.gemmini.instructions import ACCUMULATOR, ADDS, GARBAGE, ONE
 from eggfuse.targets.hardware import Accelerator
 
@@ -31,11 +30,6 @@ PUBLISHED = (
 PARTS = ("fit", "matmul", "lenet", "resnet50", "minilm:gemmini", "encoder:gemmini")
 
 _DIM, _HALF_SCRATCHPAD, _HALF_ACCUMULATOR = 16, 8192, 512
-_CALIBRATION_PHOTOGRAPHS = (
-    *("astronaut.png", "camera.png", "coins.png", "grass.png"),
-    *("horse.png", "hubble_deep_field.jpg", "ihc.png", "retina.jpg"),
-)
-_TEST_PHOTOGRAPHS = ("chelsea.png", "coffee.png", "motorcycle_left.png", "rocket.jpg")
 
 
 def usual_recipe(m: int, k: int, n: int, overlapped: bool) -> Iterator[str]:
@@ -137,27 +131,6 @@ def matmul() -> None:
     print(f"128x768x768 on gemmini: {_cycles(fast)}")
 
 
-def photographs(names: tuple[str, ...]) -> list[tuple[torch.Tensor]]:
-    """Some that scikit-image ships, cropped and normalised as for ImageNet."""
-    from PIL import Image, ImageOps  # type: ignore[import-not-found, unused-ignore]
-
-    package = importlib.util.find_spec("skimage")
-    if package is None or package.origin is None:
-        raise SystemExit("The photographs come with scikit-image: pip install scikit-image")
-    images = (Image.open(Path(package.origin).parent / "data" / name) for name in names)
-    pixels = np.stack([ImageOps.fit(each.convert("RGB"), (224, 224)) for each in images]) / 255
-    normal = (pixels - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
-    return [
-        (each[None],) for each in torch.from_numpy(normal).float().permute(0, 3, 1, 2).contiguous()
-    ]
-
-
-def similarity(ours: torch.Tensor, theirs: torch.Tensor) -> float:
-    """The cosine, once each row has lost its mean."""
-    centred = [(each - each.mean(-1, keepdim=True)).flatten() for each in (ours, theirs)]
-    return float(torch.cosine_similarity(centred[0], centred[1], 0))
-
-
 def _cycles(fast: Any) -> str:
     report = fast.report
     units = dict.fromkeys(unit for layer in report.layers for unit in layer.busy)
@@ -176,7 +149,7 @@ def model(name: str, target: str, explain: bool) -> None:
     workload = suite.load(name)
     calibration: Any
     if workload.inputs(1)[0].shape[1:] == (3, 224, 224):
-        calibration, tests = photographs(_CALIBRATION_PHOTOGRAPHS), photographs(_TEST_PHOTOGRAPHS)
+        calibration, tests = photographs(CALIBRATION_PHOTOGRAPHS), photographs(TEST_PHOTOGRAPHS)
     else:
         calibration, tests = ([workload.inputs(1) for _ in range(count)] for count in (8, 4))  # type: ignore[misc]
     times = [time.process_time()]

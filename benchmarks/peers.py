@@ -62,12 +62,12 @@ def onnx_runtime(subject: Subject) -> Runnable:
     return bind
 
 
-def open_vino(subject: Subject) -> Runnable:
+def open_vino(subject: Subject, precision: str = "f32") -> Runnable:
     import openvino
 
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_PRECISION_HINT": "f32",  # or it uses bf16 where it can, without saying so
+        "INFERENCE_PRECISION_HINT": precision,  # or it uses bf16 where it can, unasked
         "INFERENCE_NUM_THREADS": subject.threads,
         "ENABLE_HYPER_THREADING": True,  # or it may use fewer threads than the others do
     }

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from eggfuse.egraph.alternatives import EClass, ENode
-from eggfuse.egraph.operators import contractions
+from eggfuse.egraph.operators import contractions, narrow
 from eggfuse.egraph.term import Role, Term
 from eggfuse.extract.problem import Node, Problem
 from eggfuse.extract.solver import solve_greedily
@@ -25,7 +25,7 @@ def work(term: Term) -> float:
     if term.op.role in (Role.VIEW, Role.SOURCE):
         return 1
     depth: dims.Dim = 0
-    if term.op is contractions.conv:
+    if term.op in narrow.CONVOLUTIONS:
         depth = dims.product(term.operands[1].shape[1:])
     elif term.op is contractions.attention:
         depth = 2 * term.operands[1].shape[-2]

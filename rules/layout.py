@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from random import Random
 
 from eggfuse.egraph.alternatives import PACKED, Layout
-from eggfuse.egraph.operators import contractions, indexing, reductions, winograd
+from eggfuse.egraph.operators import contractions, indexing, narrow, reductions, winograd
 from eggfuse.egraph.term import Role, Term
 from eggfuse.rules.placement import Offer, Spread
 from eggfuse.rules.samples import given, weight
@@ -15,7 +15,7 @@ _KEEP_AXES = (indexing.pad, indexing.concat, indexing.slice_, reductions.pool)
 
 
 def _channels_last(term: Term) -> Offers:
-    if term.op is contractions.conv:
+    if term.op in narrow.CONVOLUTIONS:
         layout = Layout((0, *range(2, term.ndim), 1))
         yield from ((each, layout) for each in (term, term.operands[0]) if not each.is_constant)
 

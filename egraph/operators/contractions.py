@@ -1,7 +1,7 @@
 """Matrix products, convolution and attention."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,8 +21,13 @@ from eggfuse.egraph.term import Role, Term
 from eggfuse.runtime.types import Array, DType, TensorType
 
 
-def _matmul(a: Term, b: Term) -> Term:
-    return reduce(a.unsqueeze(-1) * b.unsqueeze(-3), kind="sum", axes=(-2,), keep=False)
+def _as_it_is(x: Term) -> Term:
+    return x
+
+
+def _matmul(a: Term, b: Term, widen: Callable[[Term], Term] = _as_it_is) -> Term:
+    products = widen(a.unsqueeze(-1)) * widen(b.unsqueeze(-3))
+    return reduce(products, kind="sum", axes=(-2,), keep=False)
 
 
 @operator(Role.CONTRACTION, 2, meaning=np.matmul, definition=_matmul)
@@ -41,13 +46,16 @@ def patches(x: Term, w: Term, padding: Padding, stride: Any, dilation: Any) -> T
     return window(padded, size=w.shape[2:], stride=stride, dilation=dilation)
 
 
-def _conv(x: Term, w: Term, groups: int, **geometry: Any) -> Term:
+def _conv(
+    x: Term, w: Term, widen: Callable[[Term], Term] = _as_it_is, *, groups: int, **geometry: Any
+) -> Term:
     (outputs, inputs, *taps), rank = w.shape, w.ndim - 2
     windows = patches(x, w, **geometry)
     positions = windows.shape[2 : x.ndim]
     windows = windows.reshape((x.shape[0], groups, 1, inputs, *positions, *taps))
     filters = w.reshape((groups, outputs // groups, inputs, *[1] * rank, *taps))
-    sums = reduce(windows * filters, kind="sum", axes=(3, *range(-rank, 0)), keep=False)
+    products = widen(windows) * widen(filters)
+    sums = reduce(products, kind="sum", axes=(3, *range(-rank, 0)), keep=False)
     return sums.reshape((x.shape[0], outputs, *positions))
 
 

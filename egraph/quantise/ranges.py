@@ -30,6 +30,7 @@ class Seen:
 
     low: Array
     high: Array
+    total: Array
     rows: int = 0
     samples: list[Array] = field(default_factory=list)
 
@@ -57,8 +58,9 @@ def observe(
                     f"On calibration[{number}], {graph.origins.get(term, term.op)} is not finite,"
                     " so it has no int8 scale"
                 )
-            each = seen.setdefault(term, Seen(low, high))
+            each = seen.setdefault(term, Seen(low, high, np.zeros(len(low))))
             each.low, each.high = np.minimum(each.low, low), np.maximum(each.high, high)
+            each.total += rows.sum(0, np.float64)
             each.rows += len(rows)
             each.samples.append(sample(array))
     return seen

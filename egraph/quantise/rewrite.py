@@ -32,7 +32,7 @@ from eggfuse.runtime.errors import InputError
 from eggfuse.runtime.types import Array, DType, dtype_of
 
 # An input that fixed scales round worse than this gets a scale for each row, found at run time.
-_WORST_FIXED_ROUNDING = 0.02
+WORST_FIXED_ROUNDING = 0.02
 # A correction from few rows is mostly noise, so it is trusted as rows / (rows + this).
 _ROWS_TO_TRUST = 4
 _SMALLEST_SCALE = 1e-30
@@ -46,9 +46,11 @@ class LayerError(NamedTuple):
     operator: str
     scales: str
     error: float
+    precision: str = "int8"
 
     def __str__(self) -> str:
-        return f"{self.error:6.1%}  {self.operator} in {self.module or 'the model'}: {self.scales}"
+        kind = ", ".join(filter(None, (self.precision, self.scales)))
+        return f"{self.error:7.2%}  {self.operator} in {self.module or 'the model'}: {kind}"
 
 
 @dataclass(frozen=True)
@@ -268,7 +270,7 @@ class _Rewriter:
             self._narrowed[held.term, axis] = self._constant(inverse, DType.float32)
         factor = self._narrowed[held.term, axis]
         power = np.mean([np.square(each, dtype=np.float64).mean() for each in rows])
-        if may_vary and np.square(scales).mean() / 12 > power * _WORST_FIXED_ROUNDING**2:
+        if may_vary and np.square(scales).mean() / 12 > power * WORST_FIXED_ROUNDING**2:
             narrow, row_scales = _by_rows(held.term * factor, axis)
             return self._run(narrow, held), scales, self._run(row_scales, held)
         return self._run(forms.rescale(held.term, factor), held), scales, None

@@ -68,6 +68,17 @@ def varying(term: Term) -> list[Term]:
     return [operand for operand in term.operands if not operand.is_constant]
 
 
+def readers_in(graph: Graph) -> dict[Term, list[Term | None]]:
+    """What reads each term during a call. None is the caller."""
+    readers: dict[Term, list[Term | None]] = defaultdict(list)
+    for root in graph.roots:
+        readers[root].append(None)
+    for term in subterms(graph.roots):
+        for operand in () if term.is_constant else term.operands:
+            readers[operand].append(term)
+    return readers
+
+
 class Structure:
     """`layers` is keyed by each layer's output. Tensors that are added are of one `family`.
 
@@ -76,12 +87,7 @@ class Structure:
 
     def __init__(self, graph: Graph, scheme: Scheme) -> None:
         self.terms = [term for term in subterms(graph.roots) if not term.is_constant]
-        self.readers: dict[Term, list[Term | None]] = defaultdict(list)  # None is the caller
-        for root in graph.roots:
-            self.readers[root].append(None)
-        for term in self.terms:
-            for operand in term.operands:
-                self.readers[operand].append(term)
+        self.readers = readers_in(graph)
         self.layers = dict(self._layer(term) for term in self.terms if _has_weight(term))
         self.axes: dict[Term, int | None] = {}  # what could be int8; None after a view
         for term in self.terms:
@@ -152,7 +158,7 @@ class Structure:
             elif (
                 is_relu(term)
                 or ceiling(term)
-                or (axis is not None and not others and _keeps_scales(term, axis))
+                or (axis is not None and not others and keeps_scales(term, axis))
             ):
                 self.axes[term] = axis
 
@@ -164,7 +170,7 @@ def _has_weight(term: Term) -> bool:
     return weight.is_constant and (term.op is contractions.conv or weight.ndim == 2)
 
 
-def _keeps_scales(term: Term, axis: int) -> bool:
+def keeps_scales(term: Term, axis: int) -> bool:
     if term.op is reductions.pool:
         return term.attrs["kind"] == "max" and axis < term.ndim - len(term.attrs["size"])
     return term.op is elementwise.add and [each.type for each in varying(term)] == [term.type] * 2

@@ -38,9 +38,8 @@ def best(product: Product, setting: Setting) -> Blocking:
     most_rows = _MOST_ROW_POINTERS if pointers else tiles.MOST_ROWS
     if _rows_share_cache_sets(product):
         most_rows = min(most_rows, max(setting.machine.l1_bytes // PAGE_BYTES - 2, 4))
-    options = tiles.tiles_for(
-        setting.machine, model.m, math.ceil(model.n / product.lanes), most_rows, model.k
-    )
+    vectors, steps = math.ceil(model.n / product.lanes), model.k // product.group
+    options = tiles.tiles_for(setting.machine, model.m, vectors, most_rows, steps, product.step)
     feeds = list(itertools.product(product.left_feeds(), product.right_feeds()))
     rough = [
         (model.arithmetic(step_cycles, tile, left, right), tile, left, right)
@@ -70,7 +69,8 @@ class _Model:
             columns.size,
             product.depth.size,
         )
-        self.element = product.sum.dtype.size
+        self.left_size, self.right_size = product.left_dtype.size, product.right_dtype.size
+        self.result_size = formula.root.dtype.size
         self.rows_are_even = (
             not isinstance(product.left, Read)
             or not rows
@@ -112,12 +112,14 @@ class _Model:
             )
             self.right_packing += tiles.transposing_cycles(elements, lanes)
         self.left_bytes = effort.bytes_read(formula.below(product.left))
-        self.right_bytes = effort.bytes_read(formula.below(product.right))
+        self.right_bytes = effort.bytes_read(
+            formula.below(product.right, *filter(None, [product.scale]))
+        )
         inside = set(formula.below(product.sum))
         others = effort.bytes_read([node for node in formula.nodes if node not in inside])
         self.hops = product.rows_lead and bool(batch)  # the batches lie between the rows
         self.other_traffic = setting.traffic(
-            *others, self.batches * self.m * self.n * formula.root.dtype.size, hops=self.hops
+            *others, self.batches * self.m * self.n * self.result_size, hops=self.hops
         )
 
     def packing(self, left: Feed, right: Feed) -> float:
@@ -138,9 +140,12 @@ class _Model:
             + 2 * tile.rows * (not self.rows_are_even)
         )
         each += 2 * tile.rows * tile.vectors * (passes - 1)
-        arithmetic = self.batches * (step_cycles * self.k + down * across * each) + self.epilogue
+        if product.scale:
+            each += entries * tile.vectors * (tile.rows + 1)
+        summing = step_cycles * self.k / product.group
+        arithmetic = self.batches * (summing + down * across * each) + self.epilogue
         stride = product.left_stride() if left is Feed.DIRECT else None
-        if stride is not None and dims.example(stride) * self.element >= 64:
+        if stride is not None and dims.example(stride) * self.left_size >= 64:
             arithmetic += self.batches * down * across * self.k  # a new cache line at every step
         if right is Feed.DIRECT:
             plain = self.batches * self.k * math.ceil(self.n / product.lanes) / machine.rates.loads
@@ -168,7 +173,9 @@ class _Model:
     def _passes(self, tile: Tile) -> int:
         """A panel of the right factor must stay in L2 while the rows stream past it."""
         outermost = self.product.steps[0].extent
-        panel = self.k * tile.vectors * self.product.lanes * self.element
+        if len(self.product.steps) == 1:
+            outermost //= self.product.group
+        panel = self.k * tile.vectors * self.product.lanes * self.right_size
         wanted = math.ceil(panel / (self.setting.machine.l2_bytes / 4))
         if wanted == 1 or not isinstance(outermost, int):
             return 1
@@ -209,7 +216,7 @@ class _Model:
         block = sum(self.left_bytes) / self.batches * tall / down
         if left is Feed.SCRATCH:
             arithmetic += self.left_packing * column_blocks
-            block = tall * tile.rows * self.k * self.element
+            block = tall * tile.rows * self.k * self.left_size
         if right is Feed.SCRATCH:
             arithmetic += self.right_packing * row_blocks
         left_reads = sharing_rows if block <= machine.l2_bytes * 0.6 else across
@@ -230,7 +237,7 @@ class _Model:
             )
         # Each block starts on a panel that is not yet in L1.
         arithmetic += row_blocks * sum(self.right_bytes) / machine.rates.l2 / 8
-        if tall * tile.rows * self.n * self.element > machine.l2_bytes / 2:
+        if tall * tile.rows * self.n * self.result_size > machine.l2_bytes / 2:
             traffic += self.other_traffic / 2  # the result is written a few columns at a time
         work = overlapped(arithmetic, traffic)
         if tasks == 1:
@@ -244,7 +251,7 @@ class _Model:
             else column_blocks
         )
         if parts < threads:  # unlike its neighbours, which cut the outermost axis
-            handed = self.left_bytes[0] + self.batches * self.m * self.n * self.element
+            handed = self.left_bytes[0] + self.batches * self.m * self.n * self.result_size
             work += (
                 min(handed, threads * machine.l2_bytes * 4)
                 * (1 - parts / threads)

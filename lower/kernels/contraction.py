@@ -5,22 +5,23 @@ A task is a block of tiles. It takes one panel of columns at a time, and runs do
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from eggfuse.egraph.operators import indexing
+from eggfuse.egraph.term import Term
 from eggfuse.extract.plan import Kernel
+from eggfuse.lower import primitives
 from eggfuse.lower.builder import lane
-from eggfuse.lower.ir import Value
-from eggfuse.lower.kernels import blocking, products, tiles, vectors
+from eggfuse.lower.ir import MAIN, Type, Value
+from eggfuse.lower.kernels import blocking, dots, products, tiles, vectors
 from eggfuse.lower.kernels.addresses import place
 from eggfuse.lower.kernels.blocking import Blocking
 from eggfuse.lower.kernels.evaluator import Evaluator, Point
-from eggfuse.lower.kernels.formula import Apply, Read, Reduce
+from eggfuse.lower.kernels.formula import Apply, Node, Read, Reduce
 from eggfuse.lower.kernels.products import Feed, Product
 from eggfuse.lower.kernels.schedule import Schedule, Setting
 from eggfuse.lower.kernels.signature import Signature
 from eggfuse.lower.machine import Technique
-from eggfuse.lower.primitives import primitive
 from eggfuse.runtime import dims
 from eggfuse.runtime.abi import CACHE_LINE
 from eggfuse.runtime.dims import Dim
@@ -48,6 +49,10 @@ def propose(kernel: Kernel, setting: Setting) -> Schedule | None:
         f"x{product.depth.size // blocks.passes} blocks,"
         f" rows {blocks.left.value}, columns {blocks.right.value}"
     ) + ", stored transposed" * product.turned
+    if product.dot:
+        method += f", by {product.dot.name}"
+    elif product.right_dtype is not product.sum.dtype:
+        method += f", {product.right_dtype} widened in registers"
 
     def emit(signature: Signature) -> None:
         if product.rows_lead:
@@ -83,29 +88,35 @@ class _Writer:
         self.counts = [nest.extent for nest in product.steps]
         self.counts[0] //= blocks.passes
         # Rows of a power of two would share cache sets.
-        self.pitch = self.depth + CACHE_LINE // self.dtype.size
+        self.pitch = self.depth + CACHE_LINE // product.left_dtype.size
         block_rows = self.height * blocks.tiles_down
         # A lone tile waits on memory, which serves a few sequential streams faster than one.
         self.strip = self.width
         if product.rows.extent == self.height and self.width % (_STREAMS * product.lanes) == 0:
             self.strip = self.width // _STREAMS
         if blocks.left is Feed.SCRATCH:
-            self.lefts = signature.scratch(self.dtype, block_rows * self.pitch)
+            self.lefts = signature.scratch(product.left_dtype, block_rows * self.pitch)
         if blocks.left is Feed.AHEAD:
             self.lefts = signature.operand(product.weight_matrix(product.left, product.rows).mT)
         if blocks.right is Feed.SCRATCH:
             self.rights = signature.scratch(self.dtype, self.depth * self.width)
         if blocks.right is Feed.AHEAD:
-            matrix = product.weight_matrix(product.right, product.columns)
-            if spare := dims.example(-product.columns.extent % self.width):
-                matrix = indexing.pad(matrix, padding=((0, spare),))
-            self.rights = signature.operand(
-                matrix.reshape((*matrix.shape[:2], -1, self.strip)).transpose(1, 2)
-            )
+            self.rights = signature.operand(self._packed(product.right, self.strip))
+        if product.scale:
+            self.scales = signature.operand(self._packed(product.scale, self.width))
         if blocks.passes > 1:
             self.partial = signature.scratch(
                 self.dtype, block_rows * self.width * blocks.tiles_across
             )
+
+    def _packed(self, weight: Node, strip: int) -> Term:
+        """As `[batch, strip, word, column, step in the word]`."""
+        matrix = self.product.weight_matrix(weight, self.product.columns)
+        if spare := dims.example(-self.product.columns.extent % self.width):
+            matrix = indexing.pad(matrix, padding=((0, spare),))
+        (batches, depth, columns), group = matrix.shape, self.product.group
+        words = matrix.reshape((batches, depth // group, group, columns // strip, strip))
+        return words.permute((0, 3, 1, 4, 2))
 
     def task(self) -> None:
         b, product, blocks = self.b, self.product, self.blocks
@@ -156,7 +167,8 @@ class _Writer:
                     value = self.evaluator.value(
                         product.left, {**point(step), **product.rows.at(row)}
                     )
-                    b.store(self.lefts, (row - first) * self.pitch + done + step, value)
+                    at = (row - first) * self.pitch + done + step
+                    b.store(self.lefts, at, b.convert(value, product.left_dtype))
 
     def _pack_right(self, part: Dim, panel: Dim, columns: Dim) -> None:
         b, product = self.b, self.product
@@ -191,9 +203,7 @@ class _Writer:
             lanes = [product.lanes] * len(lanes)
         for _ in () if product.turned else b.only_if(b.holds(part + 1 - blocks.passes)):
             self._prefetch_epilogue(places, panel, columns)
-        sums = tiles.multiply(
-            b, self.dtype, height, lanes, self._factors(part, tile, places, panel, lanes)
-        )
+        sums = self._sums(part, tile, places, panel, lanes)
         if blocks.passes == 1:
             self._finish(sums, tile, rows, panel, columns)
             return
@@ -222,47 +232,90 @@ class _Writer:
             for vector, value in enumerate(line):
                 self.b.store(memory, self._in_tile(row, vector, value), value)
 
-    def _factors(
+    def _sums(
         self, part: Dim, tile: Dim, rows: Sequence[Dim], panel: Dim, lanes: Sequence[int]
+    ) -> list[list[Value]]:
+        b, product = self.b, self.product
+
+        def summed(outer: Iterable[tuple[Dim, Callable[[Dim], Point]]]) -> list[list[Value]]:
+            steps = self._factors(outer, part, tile, rows, panel, lanes)
+            return tiles.multiply(b, self.dtype, len(rows), lanes, steps, product.dot)
+
+        if not product.scale:
+            return summed(self._outer_steps(part))
+        # The registers are taken by the sums of one group of steps.
+        totals = b.local(self.dtype, self.height * self.width)
+        zeros = [[b.constant(0, self.dtype, width) for width in lanes]] * len(rows)
+        self._spill(totals, zeros)
+        for done, point in self._outer_steps(part):
+            group = self._panel(panel) * product.depth.extent + part * self.depth + done
+            start = group // self.counts[-1] * self.width
+            for row, line in enumerate(summed([(done, point)])):
+                for vector, value in enumerate(line):
+                    scale = self._weights(self.scales, start + vector * product.lanes)
+                    at = self._in_tile(row, vector, value)
+                    b.store(totals, at, b.op("fmuladd", value, scale, b.load(totals, at)))
+        return [
+            [b.load(totals, self._in_tile(row, vector, value)) for vector, value in enumerate(line)]
+            for row, line in enumerate(zeros)
+        ]
+
+    def _panel(self, panel: Dim) -> Dim:
+        """Its place among all the batches' panels."""
+        return self.batch * dims.ceildiv(self.product.columns.extent, self.width) + panel
+
+    def _weights(self, packed: Value, start: Dim) -> Value:
+        """One vector of them, as the multiplying instruction takes it."""
+        b, product, dot = self.b, self.product, self.product.dot
+        stored = b.load(packed, start + lane(product.lanes * product.group))
+        wide = primitives.cast(b, stored, dot.right if dot else self.dtype, product.effort.machine)
+        return dots.reinterpret(b, wide, dots.WORD) if dot else wide
+
+    def _factors(
+        self,
+        outer: Iterable[tuple[Dim, Callable[[Dim], Point]]],
+        part: Dim,
+        tile: Dim,
+        rows: Sequence[Dim],
+        panel: Dim,
+        lanes: Sequence[int],
     ) -> Iterator[tiles.Factors]:
-        b, product, feed = self.b, self.product, self.blocks.right
-        offsets = [vector * product.lanes + lane(width) for vector, width in enumerate(lanes)]
+        b, product, feed, group = self.b, self.product, self.blocks.right, self.product.group
+        starts = range(0, len(lanes) * product.lanes, product.lanes)
+        offsets = [start + lane(width) for start, width in zip(starts, lanes, strict=True)]
         stride = product.left_stride() if self.blocks.left is Feed.DIRECT else 1
         assert stride is not None
-        depth = product.depth.extent
+        depth, strip = product.depth.extent, self.strip
         if feed is Feed.AHEAD:
-            panels = dims.ceildiv(product.columns.extent, self.width)
-            start = (
-                self.batch * panels + panel
-            ) * depth * self.width + part * self.depth * self.strip
-            weights = b.offset(self.rights, start)
-        for done, point in self._outer_steps(part):
+            first = self._panel(panel) * depth * self.width + part * self.depth * strip
+            weights = b.offset(self.rights, first)
+        for done, point in outer:
             pointers = [self._row_pointer(row, part, done, point(0)) for row in rows]
-            for step, leads in tiles.unrolled(b, self.counts[-1], product.effort.machine):
+            if product.dot:
+                pointers = [b.pure("bitcast", Type(dots.WORD, 1, MAIN), each) for each in pointers]
+            for word, leads in tiles.unrolled(b, self.counts[-1] // group, product.effort.machine):
+                step = done + word * group
                 if feed is Feed.DIRECT:
                     places = [product.columns.at(panel * self.width + at) for at in offsets]
                     columns = [
-                        self.evaluator.value(product.right, {**point(step), **at}) for at in places
+                        self.evaluator.value(product.right, {**point(word), **at}) for at in places
                     ]
                 elif feed is Feed.SCRATCH:
-                    columns = [
-                        b.load(self.rights, (done + step) * self.width + at) for at in offsets
-                    ]
+                    columns = [b.load(self.rights, step * self.width + at) for at in offsets]
                 else:
-                    strip = self.strip
                     columns = [
-                        b.load(weights, (at // strip * depth + done + step) * strip + at % strip)
-                        for at in offsets
+                        self._weights(weights, (number * depth + step) * strip + at * group)
+                        for number, at in (divmod(start, strip) for start in starts)
                     ]
                     if leads and strip == self.width:
-                        self._prefetch(weights, tile - self.first_tile, done + step, leads)
-                yield (b.load(pointer, step * stride) for pointer in pointers), columns
+                        self._prefetch(weights, tile - self.first_tile, step, leads * group)
+                yield (b.load(pointer, word * stride) for pointer in pointers), columns
 
     def _prefetch(self, panel: Value, tile: Dim, step: Dim, steps: int) -> None:
         """The block's tiles share out fetching the next panel, so memory works while they do."""
         share = math.ceil(self.width / self.blocks.tiles_down)
         ahead = self.product.depth.extent * self.width + (tile * self.depth + step) * share
-        for line in range(0, steps * share, CACHE_LINE // self.dtype.size):
+        for line in range(0, steps * share, CACHE_LINE // panel.dtype.size):
             self.b.prefetch(self.b.offset(panel, ahead + line), level=2)
 
     def _prefetch_epilogue(self, rows: Sequence[Dim], panel: Dim, columns: Dim) -> None:
@@ -302,7 +355,7 @@ class _Writer:
         if inside.literal:
             return pointer
         padding = b.zeros(
-            self.dtype, dims.example((product.left_stride() or 0) * self.counts[-1]) + 1
+            pointer.dtype, dims.example((product.left_stride() or 0) * self.counts[-1]) + 1
         )
         return b.pure("select", pointer.type, inside, pointer, padding)
 
@@ -316,7 +369,7 @@ class _Writer:
         cycles = sum(
             math.inf
             if isinstance(node, Reduce)
-            else primitive(node.op, node.operands[-1].dtype).cycles
+            else primitives.primitive(node.op, node.operands[-1].dtype).cycles
             for node in formula.nodes
             if node not in inside and isinstance(node, Apply | Reduce)
         )

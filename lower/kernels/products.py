@@ -2,23 +2,33 @@
 
 Nothing here knows matmul or convolution. A product is a sum of one factor that varies along the
 result's innermost axis (the columns) times one that does not (the rows).
+
+A weight of a narrow type is packed as it is, and widened in registers. Where both factors are
+narrow, a dot-product instruction takes several steps at once.
 """
 
 import enum
 from dataclasses import dataclass
 
-from eggfuse.egraph.operators import elementwise, indexing
-from eggfuse.egraph.term import Term
+from eggfuse.egraph.operators import elementwise, indexing, narrow
+from eggfuse.egraph.term import Term, subterms
 from eggfuse.extract.plan import Kernel
+from eggfuse.lower.kernels import dots, tiles
 from eggfuse.lower.kernels.addresses import Access, Addresses, Nest, in_result_order
+from eggfuse.lower.kernels.dots import Dot
 from eggfuse.lower.kernels.effort import Effort
-from eggfuse.lower.kernels.formula import Apply, Node, Read, Reduce
+from eggfuse.lower.kernels.formula import Apply, Node, Read, Reduce, extent
 from eggfuse.lower.kernels.schedule import Setting
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim, Symbol
+from eggfuse.runtime.types import DType
 
 _MOST_PADDING_BYTES = 1 << 16
 _LONG_LOOP = 4
+_INTEGER_SLOTS = 3  # a multiplication and an addition, in 32 bits
+# What widening one vector takes from the multiply-adds.
+_WIDENING_SLOTS = {DType.float16: 0.25, DType.bfloat16: 0.75}
+_INTEGER_WIDENING_SLOTS = 0.75
 
 
 class Feed(enum.Enum):
@@ -42,6 +52,35 @@ class Product:
     lanes: int
     outermost: Symbol  # in the result
     turned: bool  # whether the epilogue's vectors run down the rows
+    dot: Dot | None  # if there is one, the factors are the narrow values under their casts
+    scale: Node | None  # a weight that multiplies each sum over the innermost steps
+
+    @property
+    def group(self) -> int:
+        """How many steps one instruction takes."""
+        return self.dot.group if self.dot else 1
+
+    @property
+    def left_dtype(self) -> DType:
+        """As the tile reads it."""
+        return self.dot.left if self.dot else self.sum.dtype
+
+    @property
+    def right_dtype(self) -> DType:
+        """As the tile reads it."""
+        weight = _plain_weight(self.addresses, self.right)
+        return weight.dtype if weight else self.sum.dtype
+
+    @property
+    def step(self) -> tiles.Step:
+        dot, stored, total = self.dot, self.right_dtype, self.sum.dtype
+        widening = _WIDENING_SLOTS.get(stored, _INTEGER_WIDENING_SLOTS)
+        return tiles.Step(
+            dot.slots if dot else 1 if total.is_float else _INTEGER_SLOTS,
+            widening * (stored is not (dot.right if dot else total)),
+            dot.registers if dot else 0,
+            stored.size * self.group / total.size,
+        )
 
     @property
     def addresses(self) -> Addresses:
@@ -57,12 +96,12 @@ class Product:
         return Nest(variable for nest in self.steps for variable in nest)
 
     def left_feeds(self) -> list[Feed]:
-        if _is_plain_weight(self.addresses, self.left):
+        if not self.dot and _plain_weight(self.addresses, self.left) is self.left:
             return [Feed.AHEAD]
         return [Feed.DIRECT, Feed.SCRATCH] if self.left_stride() is not None else [Feed.SCRATCH]
 
     def right_feeds(self) -> list[Feed]:
-        if _is_plain_weight(self.addresses, self.right):
+        if _plain_weight(self.addresses, self.right):
             return [Feed.AHEAD]
         return (
             [Feed.DIRECT, Feed.SCRATCH] if isinstance(self.columns.extent, int) else [Feed.SCRATCH]
@@ -71,7 +110,7 @@ class Product:
     def left_stride(self) -> Dim | None:
         """The left factor's stride in the innermost steps, if a pointer a row can walk them."""
         inner, lookups = self.steps[-1], self.addresses.formula.lookups
-        if not isinstance(self.left, Read):
+        if not isinstance(self.left, Read) or self.left.dtype is not self.left_dtype:
             return None
         address = self.addresses.of(self.left).address
         varying = {*(s for guard in self.left.guards for s in dims.symbols(guard))}
@@ -86,6 +125,8 @@ class Product:
             return None
         stride = dims.coefficient(address, inner[-1]) if inner else 0
         if stride is None or dims.symbols(stride) & {*self.left.free, *lookups}:
+            return None
+        if self.dot and stride != 1:
             return None
         span = stride * inner.extent * self.left.dtype.size
         fits = isinstance(span, int) and 0 <= span <= _MOST_PADDING_BYTES
@@ -108,14 +149,17 @@ class Product:
             self.columns
         )
 
-    def weight_matrix(self, read: Node, across: Nest) -> Term:
-        """A weight as `[batch, step, across]`."""
-        assert isinstance(read, Read)
-        every = Nest((*self.batch, *self.depth, *across))
+    def weight_matrix(self, factor: Node, across: Nest) -> Term:
+        """A weight as `[batch, step, across]`. A scale has one step for each inner loop."""
+        read = _plain_weight(self.addresses, factor)
+        assert read
+        skipped = self.steps[-1] if factor is self.scale else ()
+        depth = Nest(variable for variable in self.depth if variable not in skipped)
+        every = Nest((*self.batch, *depth, *across))
         start = [dims.substitute(at, dict.fromkeys(every, 0)) for at in read.index]
         steps = [[dims.coefficient(at, variable) for at in read.index] for variable in every]
         picked = indexing.affine(read.parameter, shape=every.shape, start=start, steps=steps)
-        return picked.reshape((self.batch.extent, self.depth.extent, across.extent))
+        return picked.reshape((self.batch.extent, depth.extent, across.extent))
 
 
 def find(kernel: Kernel, setting: Setting, turned: bool = False) -> Product | None:
@@ -133,22 +177,31 @@ def find(kernel: Kernel, setting: Setting, turned: bool = False) -> Product | No
         return None
     effort = Effort(Addresses(formula, kernel, order), setting.machine)
     rows, columns = (Nest(v for v in order if v not in other.free) for other in (right, left))
-    if turned and not (
-        columns and isinstance(rows.extent, int) and _is_plain_weight(effort.addresses, right)
-    ):
+    right, scale = _without_scale(effort.addresses, right)
+    weight = _plain_weight(effort.addresses, right)
+    if turned and not (columns and isinstance(rows.extent, int) and weight):
         return None
+    steps, dot = _steps(effort.addresses, total, left, right, scale), None
+    if scale and not set(scale.free).isdisjoint(steps[-1]):
+        return None
+    if weight and steps[-1] and not scale:
+        paired = _is_paired(kernel, weight, steps[-1][-1])
+        dot = dots.find(setting.machine, total.dtype, _narrow(left).dtype, weight.dtype, paired)
+        dot = dot if dot and steps[-1].extent % dot.group == 0 else None
     return Product(
         effort,
         total,
-        left,
+        _narrow(left) if dot else left,
         right,
         batch=Nest(v for v in order if v in left.free and v in right.free),
         rows=rows,
         columns=columns,
-        steps=_steps(effort.addresses, total, left, right),
+        steps=steps,
         lanes=setting.machine.lanes(total.dtype),
         outermost=order[0],
         turned=turned,
+        dot=dot,
+        scale=scale,
     )
 
 
@@ -158,24 +211,59 @@ def _is_product(node: Reduce, order: list[Symbol]) -> bool:
     return node.kind == "sum" and multiplies and set(node.free) == set(order)
 
 
-def _steps(addresses: Addresses, total: Reduce, left: Node, right: Node) -> tuple[Nest, ...]:
+def _steps(
+    addresses: Addresses, total: Reduce, left: Node, right: Node, scale: Node | None
+) -> tuple[Nest, ...]:
     """In the order in which the operands that cannot be packed ahead lie in memory."""
-    loose = [side for side in (left, right) if not _is_plain_weight(addresses, side)]
+    loose = [side for side in (left, right) if not _plain_weight(addresses, side)]
     nodes = addresses.formula.below(*loose[:1])
     order = addresses.innermost_first(total.variables, nodes)[::-1]
     # Guards are then tested outside the innermost loop, which is worth it if that stays long.
     guarded = {s for n in nodes if isinstance(n, Read) for g in n.guards for s in dims.symbols(g)}
-    if (isinstance(left, Read) and left.guards) or Nest(set(order) - guarded).size >= _LONG_LOOP:
+    read = _narrow(left)
+    if (isinstance(read, Read) and read.guards) or Nest(set(order) - guarded).size >= _LONG_LOOP:
         order.sort(key=lambda variable: variable not in guarded)
+    if scale:
+        order.sort(key=lambda variable: variable not in scale.free)
+        nodes = [*nodes, *addresses.formula.below(scale)]
     return tuple(addresses.merged(order, nodes)) or (Nest(),)
 
 
-def _is_plain_weight(addresses: Addresses, node: Node) -> bool:
+def _narrow(node: Node) -> Node:
+    """What a widening cast reads, or else the node itself."""
+    is_cast = isinstance(node, Apply) and node.op is elementwise.cast
+    is_wide = is_cast and node.operands[0].dtype.size < 4 <= node.dtype.size
+    return node.operands[0] if is_wide and node.operands[0].dtype is not DType.bool else node
+
+
+def _without_scale(addresses: Addresses, right: Node) -> tuple[Node, Node | None]:
+    """Parts a weight from another that multiplies it, and is the same over runs of steps."""
+    if isinstance(right, Apply) and right.op is elementwise.mul:
+        weight, scale = right.operands
+        are_weights = all(_plain_weight(addresses, each) for each in right.operands)
+        if are_weights and right.dtype.is_float and set(scale.free) < set(weight.free):
+            return weight, scale
+    return right, None
+
+
+def _is_paired(kernel: Kernel, weight: Read, innermost: Symbol) -> bool:
+    """Whether neighbouring steps meet the pairs of weights that a promise was made of."""
+    for term in subterms([kernel.body]):
+        if term.attrs.get("paired") and term.operands[1] is weight.parameter:
+            along = weight.index[narrow.depth_axis(term)]
+            is_even = (along - dims.of(innermost)) % 2 == 0 and extent(innermost) % 2 == 0
+            return is_even and dims.coefficient(along, innermost) == 1
+    return False
+
+
+def _plain_weight(addresses: Addresses, factor: Node) -> Read | None:
+    """The weight that a factor is, or that it widens, if that can be packed ahead."""
+    node = _narrow(factor)
     if not isinstance(node, Read) or not addresses.is_packable(node) or node.guards:
-        return False
+        return None
     linear = all(
         symbol in node.free and isinstance(dims.coefficient(at, symbol), int)
         for at in node.index
         for symbol in dims.symbols(at)
     )
-    return linear and isinstance(Nest(node.free).extent, int)
+    return node if linear and isinstance(Nest(node.free).extent, int) else None

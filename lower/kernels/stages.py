@@ -9,7 +9,7 @@ import math
 from typing import NamedTuple
 
 from eggfuse.egraph.alternatives import ROW_MAJOR, Layout
-from eggfuse.egraph.operators import contractions, indexing, reductions, sources, winograd
+from eggfuse.egraph.operators import indexing, narrow, reductions, sources, winograd
 from eggfuse.egraph.term import Role, Term, in_order, replace, subterms
 from eggfuse.extract.plan import Kernel
 from eggfuse.lower.kernels.formula import Read
@@ -18,7 +18,7 @@ from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim, Symbol
 
 _HEAVY = (Role.REDUCTION, Role.CONTRACTION)
-_READ_IMAGES = (contractions.conv, reductions.pool, winograd.to_tiles)
+_READ_IMAGES = (*narrow.CONVOLUTIONS, reductions.pool, winograd.to_tiles)
 
 
 class Stage(NamedTuple):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from eggfuse.lower.builder import Builder, lane
 from eggfuse.lower.ir import Value
 from eggfuse.lower.kernels import vectors
+from eggfuse.lower.kernels.dots import Dot
 from eggfuse.lower.machine import Machine, Technique
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim
@@ -24,37 +25,55 @@ _FULLY_UNROLLED_STEPS = 9
 Factors = tuple[Iterable[Value], Sequence[Value]]
 
 
+class Step(NamedTuple):
+    """What one step of a sum takes, where that differs from float32's."""
+
+    slots: float = 1  # for each vector of sums, in multiply-adds
+    widening: float = 0  # for each vector of columns
+    registers: int = 0
+    width: float = 1  # of a vector of columns in memory, in vectors
+
+
+PLAIN = Step()
+
+
 class Tile(NamedTuple):
     rows: int
     vectors: int
 
-    def step_cycles(self, machine: Machine, depth: int = 0) -> float:
+    def step_cycles(self, machine: Machine, depth: int = 0, step: Step = PLAIN) -> float:
         """In a sum of `depth` steps. A limit that is nearly reached costs something too."""
         rates = machine.rates
         limits = (
-            self.rows * self.vectors / rates.multiply_adds,
+            (self.rows * step.slots + step.widening) * self.vectors / rates.multiply_adds,
             (self.rows + self.vectors) / rates.loads,
             rates.latency,
         )
-        step_bytes = self.vectors * machine.vector_bytes
+        step_bytes = self.vectors * machine.vector_bytes * step.width
         from_l2 = step_bytes / rates.l2 if depth * step_bytes > machine.l1_bytes / 2 else 0
         return float(sum(limit**8 for limit in (*limits, from_l2)) ** (1 / 8))
 
 
 @functools.lru_cache(maxsize=1 << 12)
 def tiles_for(
-    machine: Machine, rows: int, vectors: int, most_rows: int = MOST_ROWS, depth: int = 0
+    machine: Machine,
+    rows: int,
+    vectors: int,
+    most_rows: int = MOST_ROWS,
+    depth: int = 0,
+    step: Step = PLAIN,
 ) -> list[tuple[float, Tile]]:
     """Tiles that fit the registers, best first, each with its cycles for a step over the whole."""
     found = []
     if not machine.uses(Technique.REGISTER_BLOCKING):
         return [(rows * vectors * Tile(1, 1).step_cycles(machine), Tile(1, 1))]
     for width in range(1, min(vectors, _MOST_VECTORS) + 1):
-        fitting = rows_that_fit(machine, width) if rows > 1 else 1  # a lone row keeps no vectors
+        # A lone row keeps no vectors.
+        fitting = rows_that_fit(machine, width, step.registers) if rows > 1 else 1
         tallest = min(rows, most_rows, fitting if width > 1 else min(fitting, _MOST_ROWS_OF_ONE))
         for height in range(max(tallest - 2, 1), tallest + 1):
             cycles = sum(
-                down * across * Tile(tall, wide).step_cycles(machine, depth)
+                down * across * Tile(tall, wide).step_cycles(machine, depth, step)
                 for down, tall in _cover(rows, height)
                 for across, wide in _cover(vectors, width)
             )
@@ -62,9 +81,9 @@ def tiles_for(
     return sorted(found)
 
 
-def rows_that_fit(machine: Machine, vectors: int) -> int:
+def rows_that_fit(machine: Machine, vectors: int, spare: int = 0) -> int:
     """The vectors need registers too, and so do the scalars, which Arm loads several ahead."""
-    return (machine.registers - vectors - (1 if machine.is_x86 else 4)) // vectors
+    return (machine.registers - vectors - spare - (1 if machine.is_x86 else 4)) // vectors
 
 
 def _cover(extent: int, size: int) -> list[tuple[int, int]]:
@@ -76,14 +95,21 @@ def widths(columns: int, lanes: int) -> list[int]:
 
 
 def multiply(
-    b: Builder, dtype: DType, rows: int, lanes: Sequence[int], steps: Iterable[Factors]
+    b: Builder,
+    dtype: DType,
+    rows: int,
+    lanes: Sequence[int],
+    steps: Iterable[Factors],
+    dot: Dot | None = None,
 ) -> list[list[Value]]:
     """Sums outer products in registers. `steps` opens the loops, and yields inside them."""
     sums = [[b.variable(b.constant(0, dtype, width)) for width in lanes] for _ in range(rows)]
     for scalars, columns in steps:
         for scalar, totals in zip(scalars, sums, strict=True):
             for column, total in zip(columns, totals, strict=True):
-                if dtype.is_float:
+                if dot:
+                    total.set(dot.emit(b, total.get(), b.splat(scalar, column.lanes), column))
+                elif dtype.is_float:
                     total.set(b.op("fmuladd", scalar, column, total.get()))
                 else:
                     total.set(b.op("add", b.op("mul", scalar, column), total.get()))

@@ -1,0 +1,91 @@
+"""Contractions whose operands stay in narrow types, and are widened only as they are multiplied.
+
+Each equals casts around a plain contraction. But the cast of a weight is a weight, made ahead of
+the call and read at full width, whereas these read what they are given.
+
+`paired` is a promise about int8 weights: along the depth, elements `2i` and `2i + 1` add up to at
+most 128 in size. Their products with bytes can then be added in 16 bits.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from eggfuse.egraph.operators import contractions
+from eggfuse.egraph.operators.declare import Typed, operator, require
+from eggfuse.egraph.operators.elementwise import cast
+from eggfuse.egraph.operators.reductions import reduce
+from eggfuse.egraph.term import Operator, Role, Term
+from eggfuse.runtime.types import Array, DType, Kind, TensorType
+
+LARGEST_PAIR = 128
+
+
+def _widened(x: Term, dtype: DType) -> Term:
+    return x if x.dtype is dtype else cast(x, dtype=dtype)
+
+
+def _declare(plain: Operator) -> Operator:
+    def meaning(a: Array, b: Array, dtype: DType, paired: bool, **geometry: Any) -> Array:
+        assert plain.meaning
+        # NumPy multiplies floats far faster than integers, and float64 holds these sums exactly.
+        through = np.float32 if dtype.is_float else np.float64
+        sums = plain.meaning(a.astype(through), b.astype(through), **geometry)
+        return np.asarray(sums if dtype.is_float else sums.astype(np.int64).astype(dtype.numpy))
+
+    def definition(a: Term, b: Term, dtype: DType, paired: bool, **geometry: Any) -> Term:
+        assert plain.definition
+        return plain.definition(a, b, lambda x: _widened(x, dtype), **geometry)
+
+    def infer(
+        a: TensorType, b: TensorType, *, dtype: DType, paired: bool = False, **geometry: Any
+    ) -> Typed:
+        require(dtype in (DType.float32, DType.int32), "adds up in float32 or int32")
+        for each in (a.dtype, b.dtype):
+            is_small = each.size < 4 and Kind.BOOL < each.kind <= dtype.kind
+            require(is_small or each is dtype is DType.float32, f"cannot widen {each} to {dtype}")
+        require(not paired or b.dtype is DType.int8, "only int8 weights are paired")
+        result, attributes = plain.infer(
+            a._replace(dtype=dtype), b._replace(dtype=dtype), **geometry
+        )
+        return result, {"dtype": dtype, "paired": bool(paired), **attributes}
+
+    infer.__name__ = f"narrow_{plain.name}"
+    return operator(Role.CONTRACTION, 2, meaning=meaning, definition=definition)(infer)
+
+
+narrow_matmul = _declare(contractions.matmul)
+narrow_conv = _declare(contractions.conv)
+
+OF = {contractions.matmul: narrow_matmul, contractions.conv: narrow_conv}
+CONVOLUTIONS = (contractions.conv, narrow_conv)
+
+
+def depth_axis(product: Term) -> int:
+    """The axis of the second operand that meets the first one's channels."""
+    return 1 if product.op in CONVOLUTIONS else product.operands[1].ndim - 2
+
+
+def _grouped(x: Term, w: Term, scales: Term) -> Term:
+    groups, columns = scales.shape
+    size = w.shape[0] // groups
+    weights = _widened(w.reshape((groups, size, columns)), x.dtype)
+    weights = weights * _widened(scales.unsqueeze(1), x.dtype)
+    products = x.reshape((*x.shape[:-1], groups, size, 1)) * weights
+    return reduce(products, kind="sum", axes=(-3, -2), keep=False)
+
+
+def _grouped_meaning(x: Array, w: Array, scales: Array) -> Array:
+    return np.asarray(x @ (w * scales.astype(x.dtype).repeat(len(w) // len(scales), 0)))
+
+
+@operator(Role.CONTRACTION, 3, meaning=_grouped_meaning, definition=_grouped)
+def grouped_matmul(x: TensorType, w: TensorType, scales: TensorType) -> Typed:
+    """`x @ w`, where each run of rows of the int8 matrix `w` is multiplied by a row of `scales`."""
+    require(x.dtype is DType.float32 and w.dtype is DType.int8, "takes float32 and int8")
+    require(scales.dtype.is_float and scales.dtype.size <= 4, "the scales are too wide")
+    require(len(w.shape) == len(scales.shape) == 2, "the weights and scales must be matrices")
+    (groups, columns), depth = scales.shape, w.shape[0]
+    whole = groups != 0 and depth != 0 and depth % groups == 0
+    require(whole and columns == w.shape[1], "the scales do not fit the weights")
+    return contractions.matmul.infer(x, w._replace(dtype=x.dtype))

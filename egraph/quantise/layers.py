@@ -1,0 +1,234 @@
+"""The narrow forms of one layer, for a machine that has floating point too.
+
+Narrow weights are recipes over the model's own, so they follow changes to those.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from eggfuse.egraph import ops
+from eggfuse.egraph.operators import contractions, elementwise, indexing, narrow, reductions
+from eggfuse.egraph.quantise.affine import LEVELS, Affine, least, to_integers
+from eggfuse.egraph.quantise.forms import LARGEST
+from eggfuse.egraph.quantise.structure import channel_axis
+from eggfuse.egraph.term import Term
+from eggfuse.runtime import dims
+from eggfuse.runtime.types import DType
+
+_FLOAT = DType.float32
+_SMALLEST_SCALE = 1e-30
+_GROUPS = (64, 32)
+_FP16_EXPONENT = 14  # of each channel's largest weight, as it is stored
+_WORD_BYTES = 4  # that a dot-product instruction takes from each operand
+
+
+class Fixed(NamedTuple):
+    """What calibration fixed for a layer's input. The vectors lie along its channels."""
+
+    scale: Term
+    zero: int  # counted from the least value of the type
+    mean: Term
+
+    def zero_in(self, dtype: DType) -> int:
+        return least(dtype) + self.zero
+
+
+class Form(NamedTuple):
+    """`build(product, x, fixed)` is the layer in this form, or None if it has no such form.
+
+    If the form `takes` a type, `x` has been rounded to that already, by `fixed`.
+    """
+
+    precision: str
+    scales: str
+    build: Callable[[Term, Term, Fixed | None], Affine | None]
+    takes: DType | None = None
+
+
+def _is_conv(product: Term) -> bool:
+    return product.op is contractions.conv
+
+
+def _over_depth(product: Term, w: Term, kind: str) -> Term:
+    axes = tuple(range(1, w.ndim)) if _is_conv(product) else (w.ndim - 2,)
+    return reductions.reduce(w, kind=kind, axes=axes, keep=True)
+
+
+def _by_output(product: Term, values: Term) -> Term:
+    """From the shape that `_over_depth` gives, to one that broadcasts against the result."""
+    return values.reshape((-1, *[1] * (product.ndim - 2))) if _is_conv(product) else values
+
+
+def _by_input(product: Term, values: Term) -> Term:
+    """From a vector over the input's channels, to a shape that broadcasts against the weight."""
+    w = product.operands[1]
+    if not _is_conv(product):
+        return values.reshape((-1, 1))
+    groups = product.attrs["groups"]
+    spread = values.reshape((groups, 1, -1)).expand((groups, w.shape[0] // groups, w.shape[1]))
+    return spread.reshape((*w.shape[:2], *[1] * (w.ndim - 2)))
+
+
+def _padded(x: Term, axis: int, count: int, value: int = 0) -> Term:
+    padding = ((0, count), *[(0, 0)] * (x.ndim - 1 - axis))
+    return indexing.pad(x, padding=padding, value=value) if count else x
+
+
+def _spare(product: Term, size: int) -> int:
+    """How many channels would fill the last word of the depth."""
+    depth = product.operands[1].shape[narrow.depth_axis(product)]
+    return dims.example(-depth % (_WORD_BYTES // size)) * (product.attrs.get("groups", 1) == 1)
+
+
+def _whole_words(product: Term, x: Term, zero: int = 0) -> tuple[Term, bool]:
+    """The input with its spare channels, and whether it has been given its border too."""
+    spare = _spare(product, x.dtype.size)
+    x = _padded(x, 1 if _is_conv(product) else x.ndim - 1, spare, zero)
+    border = product.attrs.get("padding", ())
+    if any(map(any, border)) and (zero or spare):
+        return indexing.pad(x, padding=border, value=zero), True
+    return x, False
+
+
+def _multiply(
+    product: Term, x: Term, w: Term, dtype: DType, bordered: bool = False, paired: bool = False
+) -> Term:
+    geometry = dict(product.attrs)
+    if bordered:
+        geometry["padding"] = ((0, 0),) * (x.ndim - 2)
+    return narrow.OF[product.op](x, w, dtype=dtype, paired=paired, **geometry)
+
+
+def _weight_in_words(product: Term, w: Term, size: int) -> Term:
+    return _padded(w, narrow.depth_axis(product), _spare(product, size))
+
+
+def _int8(product: Term, w: Term, paired: bool = False) -> tuple[Term, Term]:
+    """The weights as int8, and what one unit of each output channel's is worth."""
+    largest, axis = _over_depth(product, abs(w), "max"), narrow.depth_axis(product)
+    if paired:  # each of the two rounds by half a unit at most
+        even, odd = (
+            indexing.slice_(w, axis=axis, start=start, length=w.shape[axis] // 2, step=2)
+            for start in (0, 1)
+        )
+        largest = ops.maximum(largest, _over_depth(product, abs(even + odd), "max"))
+    step = ops.clamp(largest, _SMALLEST_SCALE) / (narrow.LARGEST_PAIR - 1)
+    return ops.to(elementwise.round_(w / step), DType.int8), step
+
+
+def _bf16(product: Term, x: Term, fixed: Fixed | None) -> Affine:
+    x, bordered = _whole_words(product, ops.to(x, DType.bfloat16))
+    w = ops.to(_weight_in_words(product, product.operands[1], x.dtype.size), x.dtype)
+    return Affine.of(_multiply(product, x, w, _FLOAT, bordered))
+
+
+def _bf16_weights(product: Term, x: Term, fixed: Fixed | None) -> Affine:
+    return Affine.of(_multiply(product, x, ops.to(product.operands[1], DType.bfloat16), _FLOAT))
+
+
+def _fp16_weights(product: Term, x: Term, fixed: Fixed | None) -> Affine:
+    """A power of two for each channel brings any weights into float16's short range."""
+    w = product.operands[1]
+    exponent = elementwise.floor(elementwise.log2(_over_depth(product, abs(w), "max")))
+    step = elementwise.exp2(ops.clamp(exponent - _FP16_EXPONENT, -120, 120))
+    sums = _multiply(product, x, ops.to(w / step, DType.float16), _FLOAT)
+    return Affine(((sums, _by_output(product, step)),))
+
+
+def _int8_weights(product: Term, x: Term, fixed: Fixed | None) -> Affine:
+    rounded, step = _int8(product, product.operands[1])
+    return Affine(((_multiply(product, x, rounded, _FLOAT), _by_output(product, step)),))
+
+
+def _int8_groups(product: Term, x: Term, fixed: Fixed | None) -> Affine | None:
+    w = product.operands[1]
+    size = next((each for each in _GROUPS if w.shape[0] % each == 0), None)
+    if _is_conv(product) or w.ndim != 2 or size is None or w.shape[0] == size:
+        return None
+    groups = w.reshape((-1, size, w.shape[1]))
+    largest = ops.clamp(_over_depth(product, abs(groups), "max"), _SMALLEST_SCALE)
+    # Even rounded down, this keeps the largest weight below half a unit more than the limit.
+    scales = ops.to(largest / (LARGEST - 0.25), DType.bfloat16)
+    rounded = ops.to(elementwise.round_(groups / ops.to(scales, _FLOAT)), DType.int8)
+    return Affine.of(narrow.grouped_matmul(x, rounded.reshape(w.shape), scales.squeeze(1)))
+
+
+def _can_pair(product: Term) -> bool:
+    return (product.operands[1].shape[narrow.depth_axis(product)] + _spare(product, 1)) % 2 == 0
+
+
+def _by_rows(
+    dtype: DType, paired: bool, product: Term, x: Term, fixed: Fixed | None
+) -> Affine | None:
+    """Each row's range, found at run time, spans the type. An image counts as one row."""
+    if paired and not _can_pair(product):
+        return None
+    w = product.operands[1]
+    if fixed:  # channels of unequal ranges are evened out first
+        x, w = x * ops.reciprocal(fixed.scale), w * _by_input(product, fixed.scale)
+    rounded, step = _int8(product, _weight_in_words(product, w, 1), paired)
+    axes = tuple(range(1, x.ndim)) if _is_conv(product) else (x.ndim - 1,)
+    low, high = (reductions.reduce(x, kind=kind, axes=axes, keep=True) for kind in ("min", "max"))
+    low, high = ops.clamp(low, None, 0) / LEVELS, ops.clamp(high, 0) / LEVELS
+    scale = ops.clamp(high - low, _SMALLEST_SCALE)
+    zero = least(dtype) - elementwise.round_(low * LEVELS / scale)
+    # Padding must stand for zero, which is another number in each row.
+    border = product.attrs.get("padding", ())
+    bordered = any(map(any, border))
+    x = indexing.pad(x, padding=border) if bordered else x
+    q = to_integers(x * ops.reciprocal(scale) + zero, dtype)
+    q = _padded(q, channel_axis(product) - product.ndim + q.ndim, _spare(product, 1))
+    sums = ops.to(_multiply(product, q, rounded, DType.int32, bordered, paired), _FLOAT)
+    totals = _by_output(product, _over_depth(product, ops.to(rounded, _FLOAT), "sum"))
+    return Affine((((sums - zero * totals) * scale, _by_output(product, step)),))
+
+
+def _by_calibration(paired: bool, product: Term, q: Term, fixed: Fixed | None) -> Affine | None:
+    assert fixed
+    if paired and not _can_pair(product):
+        return None
+    w, zero = product.operands[1], fixed.zero_in(q.dtype)
+    scaled = _weight_in_words(product, w * _by_input(product, fixed.scale), 1)
+    rounded, step = _int8(product, scaled, paired)
+    q, bordered = _whole_words(product, q, zero)
+    sums = _multiply(product, q, rounded, DType.int32, bordered, paired)
+    # The bias takes out the zero point, and what rounding the weights adds on average.
+    kept = ops.to(rounded, _FLOAT) * step
+    mean = _weight_in_words(product, _by_input(product, fixed.mean / fixed.scale), 1)
+    shift = _over_depth(product, (scaled - kept) * mean - kept * zero, "sum")
+    return Affine(((sums, _by_output(product, step)),), _by_output(product, shift))
+
+
+def _float_weights(product: Term, q: Term, fixed: Fixed | None) -> Affine | None:
+    """For a layer with too little depth for a dot product, which still gains by reading less."""
+    assert fixed
+    if fixed.zero_in(q.dtype):
+        return None
+    w = product.operands[1] * _by_input(product, fixed.scale)
+    return Affine.of(_multiply(product, q, w, _FLOAT))
+
+
+_BYTES = ((DType.uint8, False), (DType.int8, False), (DType.uint8, True))
+BY_ROWS = tuple(
+    Form("int8", "a scale for each row at run time", partial(_by_rows, dtype, paired))
+    for dtype, paired in _BYTES
+)
+BY_CALIBRATION = (
+    *(
+        Form("int8", "fixed scales", partial(_by_calibration, paired), dtype)
+        for dtype, paired in _BYTES
+    ),
+    Form("int8 inputs", "fixed scales", _float_weights, DType.uint8),
+)
+
+# The forms that each precision allows without calibration, the more accurate first.
+FORMS = {
+    "bf16": (Form("bf16 weights", "", _bf16_weights), Form("bf16", "", _bf16)),
+    "fp16": (Form("fp16 weights", "", _fp16_weights),),
+    "int8-weights": (
+        Form("int8 weights", "a scale for each group", _int8_groups),
+        Form("int8 weights", "a scale for each channel", _int8_weights),
+    ),
+    "int8": BY_ROWS,
+}

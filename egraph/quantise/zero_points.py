@@ -1,0 +1,45 @@
+"""Makes literals of the zero points of a model that is already quantised.
+
+Which integer kernel suits a layer depends on them, and no rule may read a weight's values.
+"""
+
+from collections.abc import Mapping
+
+from eggfuse.egraph import interpreter, ops
+from eggfuse.egraph.graph import Graph
+from eggfuse.egraph.operators import elementwise
+from eggfuse.egraph.quantise.rewrite import rebuilt
+from eggfuse.egraph.term import Stage, Term, subterms
+from eggfuse.runtime.types import Array, Kind
+
+
+def zero_points(graph: Graph) -> list[Term]:
+    """The weights that are subtracted from widened bytes."""
+    return [term.operands[1] for term in subterms(graph.roots) if _subtracts_zero_point(term)]
+
+
+def with_literal_zero_points(graph: Graph, weights: Mapping[Term, Array]) -> Graph:
+    """Those that differ from channel to channel stay as they are."""
+    found = zero_points(graph)
+    values = dict(zip(found, interpreter.evaluate(found, weights), strict=True))
+
+    def make(term: Term, operands: list[Term]) -> Term:
+        if _subtracts_zero_point(term):
+            zeros = values[term.operands[1]]
+            if zeros.size and (zeros == zeros.flat[0]).all():
+                zero = zeros.flat[0].item()
+                return operands[0] - ops.to(zero, term.dtype) if zero else operands[0]
+        return term.with_operands(operands) if operands else term
+
+    return rebuilt(graph, make)
+
+
+def _subtracts_zero_point(term: Term) -> bool:
+    if term.op is not elementwise.sub:
+        return False
+    x, zero = term.operands
+    if x.op is not elementwise.cast or zero.stage is not Stage.WEIGHT or x.shape != term.shape:
+        return False
+    integers = (each.dtype.kind is Kind.INTEGER for each in subterms([zero]) if not each.operands)
+    source = x.operands[0].dtype
+    return source.kind is Kind.INTEGER and source.size == 1 and all(integers)

@@ -1,0 +1,111 @@
+"""Instructions that multiply a few neighbouring narrow elements and add them into each lane."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from eggfuse.lower.builder import Builder
+from eggfuse.lower.ir import Type, Value
+from eggfuse.lower.machine import Machine
+from eggfuse.runtime.types import DType
+
+WORD = DType.int32  # the elements that meet in one lane
+
+Emit = Callable[[Builder, Value, Value, Value], Value]  # of the sums and two vectors of words
+
+
+class Dot(NamedTuple):
+    name: str
+    left: DType
+    right: DType
+    needs: dict[int, tuple[str, ...]]  # by the bytes in a vector: features, any one of them
+    emit: Emit
+    slots: float = 1  # how many float32 multiply-adds could issue in its time
+    registers: int = 0  # beside those of its operands
+    paired: bool = False  # it saturates, unless the weights keep that promise
+
+    @property
+    def group(self) -> int:
+        return WORD.size // self.left.size
+
+    @property
+    def total(self) -> DType:
+        return DType.float32 if self.left.is_float else DType.int32
+
+
+def reinterpret(b: Builder, x: Value, dtype: DType) -> Value:
+    lanes = x.lanes * x.dtype.size // dtype.size
+    return x if x.dtype is dtype else b.pure("bitcast", Type(dtype, lanes), x)
+
+
+def _x86(name: str) -> Emit:
+    def emit(b: Builder, total: Value, left: Value, right: Value) -> Value:
+        intrinsic = f"llvm.x86.{name}.{32 * total.lanes}"
+        return b.pure("call", total.type, total, left, right, detail=intrinsic)
+
+    return emit
+
+
+def _add_pairs(b: Builder, left: Value, right: Value, dtype: DType) -> Value:
+    """pmaddwd or pmaddubsw: the sums of pairs of products, twice as wide as `dtype`."""
+    is_bytes, words = dtype is DType.int8, left.lanes * left.dtype.size // WORD.size
+    names = {
+        4: ("sse2.pmadd.wd", "ssse3.pmadd.ub.sw.128"),
+        8: ("avx2.pmadd.wd", "avx2.pmadd.ub.sw"),
+        16: ("avx512.pmaddw.d.512", "avx512.pmaddubs.w.512"),
+    }
+    result = Type(DType.int16, 2 * words) if is_bytes else Type(WORD, words)
+    operands = reinterpret(b, left, dtype), reinterpret(b, right, dtype)
+    return b.pure("call", result, *operands, detail=f"llvm.x86.{names[words][is_bytes]}")
+
+
+def _pmaddwd(b: Builder, total: Value, left: Value, right: Value) -> Value:
+    return b.op("add", total, _add_pairs(b, left, right, DType.int16))
+
+
+def _pmaddubsw(b: Builder, total: Value, left: Value, right: Value) -> Value:
+    pairs = _add_pairs(b, left, right, DType.int8)
+    return _pmaddwd(b, total, pairs, b.constant(1, DType.int16, pairs.lanes))
+
+
+def _sdot(b: Builder, total: Value, left: Value, right: Value) -> Value:
+    operands = reinterpret(b, right, DType.int8), reinterpret(b, left, DType.int8)
+    return b.pure("call", total.type, total, *operands, detail="llvm.aarch64.neon.sdot.v4i32.v16i8")
+
+
+_U8, _S8, _S16, _BF16 = DType.uint8, DType.int8, DType.int16, DType.bfloat16
+_VNNI = {32: ("avxvnni", "avx512vnni"), 64: ("avx512vnni",)}
+_WIDE_X86 = {32: ("avx2",), 64: ("avx512bw",)}
+
+# Best first.
+DOTS = (
+    Dot("vpdpbusd", _U8, _S8, _VNNI, _x86("avx512.vpdpbusd")),
+    Dot("sdot", _S8, _S8, {16: ("dotprod",)}, _sdot),
+    Dot("pmaddubsw", _U8, _S8, {16: ("ssse3",), **_WIDE_X86}, _pmaddubsw, 2, 2, paired=True),
+    Dot("vpdpwssd", _S16, _S16, _VNNI, _x86("avx512.vpdpwssd")),
+    Dot("pmaddwd", _S16, _S16, {16: ("sse2",), **_WIDE_X86}, _pmaddwd, 1.25, 1),
+    Dot("vdpbf16ps", _BF16, _BF16, {64: ("avx512bf16",)}, _x86("avx512bf16.dpbf16ps")),
+)
+
+
+def find(machine: Machine, total: DType, left: DType, right: DType, paired: bool) -> Dot | None:
+    """The best that this machine has for elements of these types."""
+    for dot in DOTS:
+        features = dot.needs.get(machine.lanes() * WORD.size, ())
+        if (
+            any(map(machine.has, features))
+            and dot.total is total
+            and (paired or not dot.paired)
+            and _holds(dot.left, left)
+            and _holds(dot.right, right)
+        ):
+            # Intel's cores issue the bf16 instruction at half the rate of float32 multiply-adds.
+            is_slow = dot.left is _BF16 and not machine.cpu.startswith("znver")
+            return dot._replace(slots=2) if is_slow else dot
+    return None
+
+
+def _holds(wide: DType, narrow: DType) -> bool:
+    is_integer = not wide.is_float and not narrow.is_float
+    return wide is narrow or (is_integer and np.can_cast(narrow.numpy, wide.numpy))
