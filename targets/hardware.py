@@ -17,6 +17,7 @@ from eggfuse.lower.accelerator.isa import (
 )
 from eggfuse.lower.accelerator.operations import Operations
 from eggfuse.lower.accelerator.simulator import Run
+from eggfuse.lower.accelerator.system import System
 from eggfuse.lower.accelerator.tiles import (
     Add,
     Bias,
@@ -58,6 +59,7 @@ __all__ = [
     "Run",
     "Scheme",
     "Sums",
+    "System",
     "Unit",
     "interleave",
     "rescale",

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from eggfuse.lower.accelerator.launch import Launch, Recording
+from eggfuse.lower.usage import Usage
 from eggfuse.runtime.types import Array
 
 if TYPE_CHECKING:
-    from eggfuse.lower.accelerator.target import Accelerator
+    from eggfuse.lower.accelerator.target import Accelerator, Hosted
 
 
 class Placed(NamedTuple):
@@ -24,6 +25,10 @@ class Placed(NamedTuple):
     cycles: int
     multiply_adds: int
 
+    @property
+    def title(self) -> str:
+        return (" + ".join(dict.fromkeys(self.operators)) or "copy") + _inside(self.module)
+
 
 @dataclass(frozen=True)
 class Launched:
@@ -34,24 +39,37 @@ class Launched:
     tiling: str
     multiply_adds: int
     predicted_cycles: int
+    predicted_bytes: int = field(default=0, kw_only=True)
+    device: str = field(default="", kw_only=True)
     cycles: int = 0
     busy: Mapping[str, int] = field(default_factory=dict)
     stalls: Mapping[str, int] = field(default_factory=dict)
     bytes_read: int = 0
     bytes_written: int = 0
 
+    @property
+    def title(self) -> str:
+        return self.work + _inside(self.module)
+
+    def takes(self, simulated: bool) -> tuple[int, int]:
+        """Its cycles, and the bytes that it moves."""
+        if simulated:
+            return self.cycles, self.bytes_read + self.bytes_written
+        return self.predicted_cycles, self.predicted_bytes
+
 
 class Activity:
-    def __init__(self, target: Accelerator) -> None:
+    def __init__(self, target: Hosted) -> None:
         self.target = target
         self.layers: list[Launched] = []
         self.on_host: list[Placed] = []
-        self._listeners: dict[int, list[tuple[str, Recording]]] = {}
+        self._listeners: dict[int, list[tuple[Accelerator, str, Recording]]] = {}
 
     def enrol(self, module: str, launch: Launch) -> Callable[..., Array]:
         place, layer, tiling = len(self.layers), launch.layer, launch.tiling
+        described = module, str(layer), str(tiling), layer.multiply_adds, round(tiling.cycles)
         self.layers.append(
-            Launched(module, str(layer), str(tiling), layer.multiply_adds, round(tiling.cycles))
+            Launched(*described, predicted_bytes=tiling.traffic, device=launch.target.name)
         )
 
         def simulate(*operands: Array) -> Array:
@@ -60,7 +78,7 @@ class Activity:
             measured = {name: getattr(recording.run, name) for name in names}
             self.layers[place] = dataclasses.replace(self.layers[place], **measured)
             if (heard := self._listeners.get(threading.get_ident())) is not None:
-                heard.append((f"launch{place:03}", recording))
+                heard.append((launch.target, f"launch{place:03}", recording))
             return result
 
         return simulate
@@ -72,7 +90,7 @@ class Activity:
             call()
         finally:
             del self._listeners[threading.get_ident()]
-        return [recording.trace(self.target, name) for name, recording in heard]
+        return [recording.trace(device, name) for device, name, recording in heard]
 
     @property
     def offloaded(self) -> float:
@@ -94,9 +112,31 @@ class Activity:
     @property
     def utilisation(self) -> float:
         """The share of the array's peak that the last call's launches reached."""
-        tile = self.target.operations.product
-        peak = self.cycles * tile.depth * tile.width
-        return sum(each.multiply_adds for each in self.layers) / peak if peak else 0.0
+        return self._share_of_peak(self.cycles)
+
+    @property
+    def has_run(self) -> bool:
+        return any(each.cycles for each in self.layers)
+
+    @property
+    def total_cycles(self) -> int:
+        """From the start of the last call to its end, with the host's estimated cycles."""
+        return self._times(simulated=True)[1] if self.has_run or not self.layers else 0
+
+    def usage(self, simulated: bool = True) -> Usage:
+        cycles, total = self._times(simulated)
+        traffic = sum(each.takes(simulated)[1] for each in self.layers)
+        share = self._share_of_peak(cycles)
+        return Usage(cycles, self.host_cycles, total, self.offloaded, share, traffic)
+
+    def _times(self, simulated: bool) -> tuple[int, int]:
+        """The cycles in which a device works, and those of the whole call."""
+        cycles = sum(each.takes(simulated)[0] for each in self.layers)
+        return cycles, cycles + self.host_cycles
+
+    def _share_of_peak(self, cycles: int) -> float:
+        done = sum(each.multiply_adds for each in self.layers)
+        return done / (cycles * self.target.peak) if cycles else 0.0
 
     def __str__(self) -> str:
         simulated = f"{self.cycles:,} simulated cycles, {self.utilisation:.0%} of peak"
@@ -105,7 +145,8 @@ class Activity:
             f" {simulated if self.cycles else 'not yet simulated'}"
         ]
         for each in self.layers:
-            lines.append(f"  {each.work}{_inside(each.module)}; {each.tiling}")
+            where = f"{each.device}: " * (each.device not in ("", self.target.name))
+            lines.append(f"  {where}{each.title}; {each.tiling}")
             detail = f"    predicted {each.predicted_cycles:,}"
             if each.cycles:
                 stalls = ", ".join(f"{unit} {cycles:,}" for unit, cycles in each.stalls.items())
@@ -113,9 +154,7 @@ class Activity:
                 detail += f" {each.bytes_read:,} bytes in, {each.bytes_written:,} out"
             lines.append(detail)
         lines += ["", f"On its host: an estimated {self.host_cycles:,} cycles"]
-        for module, operators, reason, cycles, _ in self.on_host:
-            work = " + ".join(dict.fromkeys(operators)) or "copy"
-            lines.append(f"  {cycles:12,}  {work}{_inside(module)}: {reason}")
+        lines += [f"  {each.cycles:12,}  {each.title}: {each.reason}" for each in self.on_host]
         return "\n".join(lines)
 
 

@@ -37,14 +37,15 @@ class Step:
 class _Halves:
     """A double buffer. What a half holds stays there until the other has been used more lately."""
 
-    def __init__(self, buffer: Buffer) -> None:
-        self._buffer, self._last = buffer, 1
+    def __init__(self, buffer: Buffer, whole: bool = False) -> None:
+        self._buffer, self._whole, self._last = buffer, whole, 1
         self._contents: list[Hashable] = [None, None]
 
     def take(self, contents: Hashable) -> tuple[Slot, bool]:
         """The half for these contents, and whether they are there already."""
         present = contents in self._contents
-        self._last = self._contents.index(contents) if present else 1 - self._last
+        other = 0 if self._whole else 1 - self._last
+        self._last = self._contents.index(contents) if present else other
         self._contents[self._last] = contents
         return (self._buffer, self._buffer.span.start + self._last * self._buffer.half), present
 
@@ -85,8 +86,8 @@ class Walk:
         self._layer, self._tiling, self._operations = layer, tiling, operations
         self._image, self._parameters = image, parameters
         self._product = product = operations.product
-        buffers = product.left.buffer, product.right.buffer, product.result
-        self._left, self._right, self._result = map(_Halves, buffers)
+        self._left, self._result = _Halves(product.left.buffer), _Halves(product.result)
+        self._right = _Halves(product.right.buffer, whole=bool(product.grid))
         self._borders: dict[Slot, Hashable] = {}
         self._columns = ceil_div(layer.width, product.width)
         self._depth = ceil_div(layer.depth, product.depth)
@@ -126,7 +127,7 @@ class Walk:
         right, present = self._right.take((owner, block.columns, depth))
         weights = self._weights(owner, block.columns, depth, right)
         if not present:
-            step.loads.append(Task(product.right.emit(weights), (right,)))
+            self._load_right(step, weights, right)
 
         down, across = layer.axes
         k, y, x, n = np.indices((len(depth), down.taps, across.taps, len(block.columns))).reshape(
@@ -189,6 +190,11 @@ class Walk:
             address = self._image.left + start + (block.group * layer.depth + first) * size
             yield part(lines, rows, address, down.gap * across.size * pixel, across.gap * pixel)
 
+    def _load_right(self, step: Step, region: Region, slot: Slot) -> None:
+        """An array that holds its own weights cannot take them during the step before."""
+        tasks = step.work if self._product.grid else step.loads
+        tasks.append(Task(self._product.right.emit(region), (slot,)))
+
     def _weights(self, owner: int, columns: range, depth: range, slot: Slot) -> Region:
         buffer = self._product.right.buffer
         memory, per_block = buffer.memory, self._layer.taps * self._product.tile_rows
@@ -234,7 +240,7 @@ class Walk:
             address = image.table(np.eye(product.depth, dtype=product.operand_dtype.numpy))
             region = self._weights(0, range(1), range(1), right)
             region = dataclasses.replace(region, address=address, pitch=right[0].memory.row_bytes)
-            step.loads.append(Task(product.right.emit(region), (right,)))
+            self._load_right(step, region, right)
         operand, n = np.indices((2, blocks)).reshape(2, -1)
         products = Products(
             result=result[1] + n * sums["block_step"],

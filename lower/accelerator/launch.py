@@ -43,6 +43,7 @@ class Recording:
             ordered -= 1
         return {
             "name": name,
+            **({"device": target.name} if target.in_system else {}),
             "memory_before": base64.b64encode(self.before).decode(),
             "program": assembly.to_trace(target.isa, self.words[:ordered]),
             "memory_after": base64.b64encode(self.run.memory).decode(),

@@ -58,8 +58,7 @@ def rules(operations: Operations, launch: Launcher) -> Iterator[Rule]:
         if operations.can_add and not declared:
             yield from (sum_rule(finish, each, tile, launch) for each in (False, True))
     if tile.operand_dtype is DType.int8:
-        yield from (widen_after_view, widen_after_patches, widen_product)
-        yield from (clamp_to_relu, relu_before_pool)
+        yield from _FOR_INT8
 
 
 def _widened(x: Term, tile: Product) -> Term:
@@ -175,3 +174,7 @@ def widen_product(x: Term, w: Term, contract: Contraction) -> Sides:
 def clamp_to_relu(x: Term) -> Sides:
     """Clamping at zero is saturating, then a ReLU."""
     return ops.to(ops.clamp(x, 0, forms.LARGEST), DType.int8), ops.relu(forms.saturate(x))
+
+
+_FOR_INT8 = (widen_after_view, widen_after_patches, widen_product, clamp_to_relu, relu_before_pool)
+COMMON = (store_for_device, *_FOR_INT8)  # those that do not depend on the machine

@@ -2,6 +2,9 @@
 
 import abc
 import base64
+import copy
+import dataclasses
+import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -11,27 +14,91 @@ from eggfuse.egraph.graph import Graph
 from eggfuse.egraph.operators import sources
 from eggfuse.egraph.quantise import Scheme
 from eggfuse.egraph.term import Term
-from eggfuse.lower.accelerator import assembly, selection, tiling
+from eggfuse.extract.plan import Kernel, Plan
+from eggfuse.lower.accelerator import assembly, kinship, macros, selection
 from eggfuse.lower.accelerator.backend import AcceleratorBackend
 from eggfuse.lower.accelerator.errors import ProgramError
 from eggfuse.lower.accelerator.host import Host
-from eggfuse.lower.accelerator.isa import InstructionSet
+from eggfuse.lower.accelerator.isa import Instruction, InstructionSet
 from eggfuse.lower.accelerator.launch import Launch, Offload
 from eggfuse.lower.accelerator.layer import Layer
 from eggfuse.lower.accelerator.lowering import Order
+from eggfuse.lower.accelerator.macros import Expansion
 from eggfuse.lower.accelerator.operations import Operations
 from eggfuse.lower.accelerator.simulator import Run, Simulator
+from eggfuse.lower.accelerator.tiling import Tiling, choose
 from eggfuse.lower.machine import Machine
 from eggfuse.lower.target import Backend, Target
-from eggfuse.rules.rule import Rule
+from eggfuse.lower.usage import Resources, Usage
+from eggfuse.rules.rule import Rule, each_rule
 
 
-class Accelerator(Target):
+class Hosted(Target):
+    """A small CPU, and the devices that it hands layers to."""
+
+    host: Host
+    bus_bytes: int | None
+    own_rules: tuple[Rule, ...]  # those that are not derived from tile operations
+
+    @property
+    @abc.abstractmethod
+    def devices(self) -> Mapping[str, "Accelerator"]: ...
+
+    @property
+    def peak(self) -> float:
+        """The most multiply-adds in a cycle."""
+        tiles = (each.operations.product for each in self.devices.values())
+        return sum(tile.peak or tile.depth * tile.width for tile in tiles)
+
+    def launch_in(self, kernel: Kernel) -> Launch | None:
+        """What the kernel launches here. A related machine's rule may have offered it."""
+        call = kernel.body.attrs.get("call")
+        if not isinstance(call, Offload):
+            return None
+        offered, device = call.launch, self.devices[call.launch.target.name]
+        if offered.target is device:
+            return offered
+        tiling = device.tiling(offered.layer)
+        assert tiling
+        return Launch(device, device.own(offered.layer), tiling, offered.shape)
+
+    def resources(self) -> Resources:
+        tiles = [each.operations.product for each in self.devices.values()]
+        return Resources(
+            tuple((tile.operand_dtype.size, tile.depth * tile.width) for tile in tiles),
+            sum(
+                memory.rows * memory.row_bytes
+                for tile in tiles
+                for memory in {x.memory for x in (tile.left.buffer, tile.right.buffer, tile.result)}
+            ),
+            self.bus_bytes or 0,
+        )
+
+    def take_over(self, backend: Backend) -> Backend | None:
+        if not isinstance(backend, AcceleratorBackend) or type(backend.target) is not type(self):
+            return None
+        return backend.for_target(self) if kinship.offer_the_same(self, backend.target) else None
+
+    def forecast(self, plan: Plan, backend: Backend) -> Usage:
+        assert isinstance(backend, AcceleratorBackend)
+        return backend.forecast(plan)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is the description alone, and derives the rest again if it needs it."""
+        derived = ("rules", "simulator", "tilings", "_offloads", "_hardware")
+        return {name: value for name, value in vars(self).items() if name not in derived}
+
+
+class Accelerator(Hosted):
     """A machine that is compiled for, assembled for and simulated from its description alone.
 
     `int8` asks for float models to be quantised. `rules` are added to those derived from the tile
     operations. `exporters` maps a file suffix to a function from a name and a program to text.
+    `macros` maps instructions that stand for others to their expansions.
+    `bus_bytes` is what it can move to or from memory in a cycle.
     """
+
+    in_system = False
 
     def __init__(
         self,
@@ -43,21 +110,69 @@ class Accelerator(Target):
         int8: Scheme | None = None,
         rules: Iterable[Rule] = (),
         exporters: Mapping[str, Callable[[str, Sequence[Any]], str]] | None = None,
+        macros: Mapping[Instruction, Expansion] | None = None,
+        bus_bytes: int | None = None,
     ) -> None:
         self.name, self.isa, self.operations = name, isa, operations
-        self.host, self.int8 = host or Host(), int8
-        self._cpu, machine = self._native()
-        self.simulator = Simulator(isa, machine)
-        self.rules = (*selection.rules(operations, self.launch), *rules)
-        self._exporters = dict(exporters or {})
-        self._offloads: dict[object, Offload | None] = {}
+        self.host, self.int8, self.bus_bytes = host or Host(), int8, bus_bytes
+        self.own_rules, self._exporters = tuple(each_rule(rules)), dict(exporters or {})
+        self._macros = dict(macros or {})
+        self.language = dataclasses.replace(isa, instructions=[*isa.instructions, *self._macros])
+        _ = self.simulator, self.rules  # so that a faulty description is refused now
 
     @abc.abstractmethod
     def _native(self) -> tuple[Target, Machine]:
         """The real CPU, which runs the simulator and stands in for the host."""
 
+    @functools.cached_property
+    def _hardware(self) -> tuple[Target, Machine]:
+        return self._native()
+
+    @property
+    def cpu(self) -> Target:
+        return self._hardware[0]
+
+    @functools.cached_property
+    def simulator(self) -> Simulator:
+        return Simulator(self.isa, self._hardware[1])
+
+    @functools.cached_property
+    def rules(self) -> tuple[Rule, ...]:  # type: ignore[override]
+        return (*selection.rules(self.operations, self.launch), *self.own_rules)
+
+    @functools.cached_property
+    def tilings(self) -> dict[Layer, Tiling | None]:
+        """Of every layer that it has been asked about."""
+        return {}
+
+    @functools.cached_property
+    def _offloads(self) -> dict[object, Offload]:
+        return {}
+
+    @property
+    def devices(self) -> Mapping[str, "Accelerator"]:
+        return {self.name: self}
+
+    def renamed(self, name: str, host: Host) -> "Accelerator":
+        """A copy, for a system to hold."""
+        made = copy.copy(self)
+        made.name, made.host, made.in_system, made.simulator = name, host, True, self.simulator
+        return made
+
     def backend(self, graph: Graph, threads: int) -> Backend:
-        return AcceleratorBackend(self, self._cpu.backend(graph, threads))
+        return AcceleratorBackend(self, self.cpu.backend(graph, threads))
+
+    def own(self, layer: Layer) -> Layer:
+        """With this machine's finish of that name."""
+        (finish,) = (each for each in self.operations.finishes if each.name == layer.finish.name)
+        return layer if finish is layer.finish else dataclasses.replace(layer, finish=finish)
+
+    def tiling(self, layer: Layer) -> Tiling | None:
+        """None if the layer does not fit on the chip."""
+        layer = self.own(layer)
+        if layer not in self.tilings:
+            self.tilings[layer] = choose(layer, self.operations)
+        return self.tilings[layer]
 
     def launch(
         self,
@@ -67,32 +182,31 @@ class Accelerator(Target):
         orders: tuple[Order, ...],
     ) -> Term | None:
         """The term for a launch, unless the layer does not fit on the chip."""
+        if (tiling := self.tiling(layer)) is None:
+            return None
         operands, lying = list(operands), list(orders)
         for place, order in enumerate(orders[1:]):
             if order and operands[place].is_constant:  # which is always stored row-major
                 operands[place], lying[place + 1] = operands[place].permute(order), ()
         key = (layer, shape, tuple(lying))
         if key not in self._offloads:
-            chosen = tiling.choose(layer, self.operations)
-            self._offloads[key] = chosen and Offload.of(Launch(self, layer, chosen, shape), key[2])
-        call = self._offloads[key]
-        if call is None:
-            return None
-        return sources.opaque(*operands, call=call, dtype=layer.dtype, shape=shape)
+            self._offloads[key] = Offload.of(Launch(self, layer, tiling, shape), key[2])
+        return sources.opaque(*operands, call=self._offloads[key], dtype=layer.dtype, shape=shape)
 
     def simulate(self, program: Iterable[Any], memory: bytes) -> Run:
         """Runs a trace's `program` on a copy of `memory`. Raises if the hardware would go wrong."""
         if not isinstance(memory, bytes | bytearray | memoryview):
             raise ProgramError(f"memory must be bytes, not {type(memory).__name__}")
-        return self.simulator.run(assembly.from_trace(self.isa, program), bytes(memory))
+        words = assembly.from_trace(self.isa, program)
+        return macros.simulate(self.simulator, self.language, self._macros, words, bytes(memory))
 
     def assemble(self, listing: str) -> list[Any]:
         """The program that a listing spells."""
-        return assembly.to_trace(self.isa, assembly.assemble(self.isa, listing))
+        return assembly.to_trace(self.isa, assembly.assemble(self.language, listing))
 
     def disassemble(self, program: Iterable[Any]) -> str:
         """A line for each command: its name, and the fields that are not zero."""
-        return assembly.disassemble(self.isa, assembly.from_trace(self.isa, program))
+        return assembly.disassemble(self.language, assembly.from_trace(self.isa, program))
 
     def binary(self, program: Iterable[Any]) -> bytes:
         """The commands as little-endian 64-bit words."""

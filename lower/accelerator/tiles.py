@@ -211,6 +211,8 @@ class Product:
 
     A tile fills consecutive rows of its memory, row-major, or column-major if `transposed`.
     Unless it is `ragged`, the machine moves whole on-chip rows, and columns are padded to fit.
+    With a `grid`, the weights' buffer is the array itself, so many tiles deep and wide: it holds
+    one block at a time, and cannot load while it multiplies.
     """
 
     left: Load
@@ -221,6 +223,8 @@ class Product:
     cycles: Cycles = _one_a_cycle  # its blocks are tiles of weights
     transposed: bool = False
     ragged: bool = False
+    grid: Pair | None = None
+    peak: float | None = None  # multiply-adds in a cycle, if not those of one row by one tile
 
     def __post_init__(self) -> None:
         left, right = self.left.buffer, self.right.buffer
@@ -233,7 +237,14 @@ class Product:
             self.tile_rows == 1 or not right.interleaved,
             "A tile of weights takes several rows, so their buffer cannot be interleaved",
         )
-        for buffer, rows in ((left, 1), (right, self.tile_rows), (self.result, 1)):
+        if self.grid:
+            demand_positive("Product's grid", depth=self.grid[0], width=self.grid[1])
+            demand(
+                self.grid[0] * self.grid[1] * self.tile_rows <= len(right.span),
+                f"A grid of {self.grid} tiles is larger than its memory, {right.memory.name}",
+            )
+        doubled = [(left, 1), *[(right, self.tile_rows)] * (not self.grid), (self.result, 1)]
+        for buffer, rows in doubled:
             demand(
                 buffer.half >= rows,
                 f"A tile is larger than its memory: double buffering needs {2 * rows} rows of"
@@ -280,6 +291,7 @@ class Bias:
     _: KW_ONLY
     cycles: Cycles = _one_a_cycle
     spare_rows: int = 0  # for each block of columns
+    concurrent: bool = True  # it runs beside the finish of other columns
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,6 +21,7 @@ class Tiling(NamedTuple):
     depth: int
     weights_stay: bool  # the loop over columns is outside the loop over positions
     cycles: float
+    traffic: int  # bytes to and from main memory
 
     def __str__(self) -> str:
         outer = "columns" if self.weights_stay else "positions"
@@ -67,7 +68,10 @@ def choose(layer: Layer, operations: Operations) -> Tiling | None:
         fits &= np.maximum(*sums) <= finish.longest
     if not layer.is_sum:
         fits &= held[0] * held[1] * sizes[3] <= left.half
-        fits &= layer.taps * sizes[2] * sizes[3] * product.tile_rows <= right.half
+        if product.grid:
+            fits &= (layer.taps * sizes[3] <= product.grid[0]) & (sizes[2] <= product.grid[1])
+        else:
+            fits &= layer.taps * sizes[2] * sizes[3] * product.tile_rows <= right.half
     elif not operations.add:
         fits &= 2 * sizes[1] * sizes[2] <= left.half
     if not fits.any():
@@ -75,7 +79,7 @@ def choose(layer: Layer, operations: Operations) -> Tiling | None:
     sizes = sizes[:, fits]
     cycles = _cycles(layer, operations, extents, sizes, *positions(sizes))
     *best, weights_stay = map(int, sizes[:, cycles.argmin()])
-    return Tiling(best[0], best[1], best[2], best[3], bool(weights_stay), float(cycles.min()))
+    return Tiling(best[0], best[1], best[2], best[3], bool(weights_stay), float(cycles.min()), 0)
 
 
 def _cycles(
@@ -100,7 +104,7 @@ def _cycles(
     if layer.has_bias and operations.bias:
         bias = operations.bias.cycles(1, sums[0] * sums[1], columns)
         overlapped = np.maximum(drain, bias) * (1 + 1 / columns)
-        drain = overlapped if finish.concurrent else drain + bias
+        drain = overlapped if finish.concurrent and operations.bias.concurrent else drain + bias
     if layer.is_sum and not operations.add:
         work, loading = (
             product.cycles(1, rows, 2 * columns),

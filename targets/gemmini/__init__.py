@@ -3,6 +3,7 @@
 from typing import Any
 
 from eggfuse.targets.gemmini import instructions, rocc
+from eggfuse.targets.gemmini.macros import macros
 from eggfuse.targets.gemmini.operations import operations
 from eggfuse.targets.hardware import Accelerator, Host, Scheme
 
@@ -18,4 +19,6 @@ def describe(*, host: Host | None = None, **parameters: Any) -> Accelerator:
         host=host,
         int8=Scheme(channels_per_scale=machine.p.dim),
         exporters={"c": rocc.c_source},
+        macros=macros(machine),
+        bus_bytes=machine.p.bus_bytes,
     )

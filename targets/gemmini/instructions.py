@@ -22,8 +22,10 @@ from eggfuse.targets.hardware import (
 ACCUMULATOR, ADDS, FULL_WIDTH, GARBAGE = 1 << 31, 1 << 30, 1 << 29, 0xFFFFFFFF
 ONE = 0x3F800000  # as a float32
 REQUEST_BYTES = 64
+COUNTER = 126
 
 _ROCC, _FENCE = 0x00B5307B, 0x0FF0000F
+_RETURNS = 1 << 14 | 10 << 7  # a result, in a0
 _ROW = (1 << 26) - 1
 _REQUESTS_IN_FLIGHT = 16
 _SCALING_LANES, _LOAD_SCALE_LATENCY, _STORE_SCALE_LATENCY = 4, 4, 8
@@ -46,11 +48,11 @@ class Parameters:
             raise DescriptionError(f"dim must be a power of two from 2 to 64, not {self.dim}")
 
 
-def _rs1(high: int, low: int, fixed: int | None = None) -> Field:
+def rs1(high: int, low: int, fixed: int | None = None) -> Field:
     return Field(64 + high, 64 + low, fixed)
 
 
-def _rs2(high: int, low: int) -> Field:
+def rs2(high: int, low: int) -> Field:
     return Field(128 + high, 128 + low)
 
 
@@ -62,23 +64,27 @@ def _tile(register: Any, name: str) -> dict[str, Field]:
     }
 
 
-def _rocc(name: str, funct: int, unit: Unit | None, effect: Any, **fields: Field) -> Instruction:
-    fields = {"rocc": Field(24, 0, _ROCC), "funct": Field(31, 25, funct), **fields}
+def _word(funct: int) -> int:
+    return _ROCC | _RETURNS * (funct == COUNTER)
+
+
+def rocc(name: str, funct: int, unit: Unit | None, effect: Any, **fields: Field) -> Instruction:
+    fields = {"rocc": Field(24, 0, _word(funct)), "funct": Field(31, 25, funct), **fields}
     return Instruction(name, unit, fields, effect, words=3, setting=funct == 0)
 
 
 def _to_trace(number: int) -> Any:
-    word, rs1, rs2 = (number >> shift & (1 << 64) - 1 for shift in (0, 64, 128))
-    return "fence" if word == _FENCE else [word >> 25, rs1, rs2]
+    word, *values = (number >> shift & (1 << 64) - 1 for shift in (0, 64, 128))
+    return "fence" if word == _FENCE else [word >> 25, *values]
 
 
 def _from_trace(entry: Any) -> int:
     if entry == "fence":
         return _FENCE
-    funct, rs1, rs2 = map(int, entry)
-    if not 0 <= funct < 128 or (rs1 | rs2) >> 64:
+    funct, first, second = map(int, entry)
+    if not 0 <= funct < 128 or (first | second) >> 64:
         raise ValueError("it needs a 7-bit funct and two unsigned 64-bit values")
-    return _ROCC | funct << 25 | rs1 << 64 | rs2 << 128
+    return _word(funct) | funct << 25 | first << 64 | second << 128
 
 
 def _scaled(x: Any, bits: Any) -> Any:
@@ -87,36 +93,36 @@ def _scaled(x: Any, bits: Any) -> Any:
 
 
 _CONFIG_EX = {
-    "weight_stationary": _rs1(2, 2),
-    "act": _rs1(4, 3),
-    "a_transpose": _rs1(8, 8),
-    "b_transpose": _rs1(9, 9),
-    "shift": _rs2(31, 0),
+    "weight_stationary": rs1(2, 2),
+    "act": rs1(4, 3),
+    "a_transpose": rs1(8, 8),
+    "b_transpose": rs1(9, 9),
+    "shift": rs2(31, 0),
 }
-_STRIDES = {"a_stride": _rs1(31, 16), "c_stride": _rs2(63, 48)}
+_STRIDES = {"a_stride": rs1(31, 16), "c_stride": rs2(63, 48)}
 _CONFIG_LD = {
-    "shrunk": _rs1(2, 2),
-    "pixel_repeats": _rs1(15, 8),
-    "block_stride": _rs1(31, 16),
-    "scale": _rs1(63, 32),
-    "stride": _rs2(63, 0),
+    "shrunk": rs1(2, 2),
+    "pixel_repeats": rs1(15, 8),
+    "block_stride": rs1(31, 16),
+    "scale": rs1(63, 32),
+    "stride": rs2(63, 0),
 }
 _CONFIG_ST = {
-    "act": _rs1(3, 2),
-    "pool_stride": _rs1(5, 4),
-    "pool_size": _rs1(7, 6),
-    "upad": _rs1(9, 8),
-    "lpad": _rs1(11, 10),
-    "pool_out_dim": _rs1(31, 24),
-    "porows": _rs1(39, 32),
-    "pocols": _rs1(47, 40),
-    "orows": _rs1(55, 48),
-    "ocols": _rs1(63, 56),
-    "stride": _rs2(31, 0),
-    "scale": _rs2(63, 32),
+    "act": rs1(3, 2),
+    "pool_stride": rs1(5, 4),
+    "pool_size": rs1(7, 6),
+    "upad": rs1(9, 8),
+    "lpad": rs1(11, 10),
+    "pool_out_dim": rs1(31, 24),
+    "porows": rs1(39, 32),
+    "pocols": rs1(47, 40),
+    "orows": rs1(55, 48),
+    "ocols": rs1(63, 56),
+    "stride": rs2(31, 0),
+    "scale": rs2(63, 32),
 }
-_PRELOAD = _tile(_rs1, "bd") | _tile(_rs2, "c")
-_MOVE = {"address": _rs1(63, 0), **_tile(_rs2, "local")}
+_PRELOAD = _tile(rs1, "bd") | _tile(rs2, "c")
+_MOVE = {"address": rs1(63, 0), **_tile(rs2, "local")}
 
 _EX = Registers("config_ex", [*_CONFIG_EX, *_STRIDES])
 _LD = Registers("config_ld", list(_CONFIG_LD), sets=3)
@@ -192,28 +198,28 @@ class Gemmini:
         self._array = Memory("the array", DType.int32, dim, dim)
         ld, ex, st = Unit("load", 8, 2), Unit("execute", 16, 10), Unit("store", 4, 1)
 
-        self.flush = _rocc("flush", 7, None, None, skip=_rs1(0, 0))
+        self.flush = rocc("flush", 7, None, None, skip=rs1(0, 0))
         self.fence = Instruction(
             "fence", None, {"word": Field(31, 0, _FENCE)}, words=3, barrier=True
         )
-        extra = {"kind": _rs1(1, 0, 0), "strides_only": _rs1(7, 7), "scale": _rs1(63, 32)}
-        self.config_ex = _rocc("config_ex", 0, ex, _config_ex, **extra, **_CONFIG_EX, **_STRIDES)
-        extra = {"kind": _rs1(1, 0, 1), "set": _rs1(4, 3)}
-        self.config_ld = _rocc("config_ld", 0, ld, _config_ld, **extra, **_CONFIG_LD)
-        self.config_st = _rocc("config_st", 0, st, _config_st, kind=_rs1(1, 0, 2), **_CONFIG_ST)
+        extra = {"kind": rs1(1, 0, 0), "strides_only": rs1(7, 7), "scale": rs1(63, 32)}
+        self.config_ex = rocc("config_ex", 0, ex, _config_ex, **extra, **_CONFIG_EX, **_STRIDES)
+        extra = {"kind": rs1(1, 0, 1), "set": rs1(4, 3)}
+        self.config_ld = rocc("config_ld", 0, ld, _config_ld, **extra, **_CONFIG_LD)
+        self.config_st = rocc("config_st", 0, st, _config_st, kind=rs1(1, 0, 2), **_CONFIG_ST)
         self.mvin = [
-            _rocc(name, funct, ld, lambda m, f, which=which: self._mvin(m, f, which), **_MOVE)
+            rocc(name, funct, ld, lambda m, f, which=which: self._mvin(m, f, which), **_MOVE)
             for which, (name, funct) in enumerate({"mvin": 2, "mvin2": 1, "mvin3": 14}.items())
         ]
-        self.mvout = _rocc("mvout", 3, st, self._mvout, **_MOVE)
-        self.preload = _rocc("preload", 6, ex, _preload, **_PRELOAD)
+        self.mvout = rocc("mvout", 3, st, self._mvout, **_MOVE)
+        self.preload = rocc("preload", 6, ex, _preload, **_PRELOAD)
         # compute_preloaded is funct 4 and compute_accumulated is 5: one bit tells them apart.
         fields = {
             "rocc": Field(24, 0, _ROCC),
             "funct": Field(31, 26, 2),
             "accumulated": Field(25, 25),
         }
-        fields |= _tile(_rs1, "a") | _tile(_rs2, "bd")
+        fields |= _tile(rs1, "a") | _tile(rs2, "bd")
         self.compute = Instruction("compute", ex, fields, self._compute, words=3)
         configs = self.config_ex, self.config_ld, self.config_st
         self.isa = InstructionSet(
@@ -223,10 +229,10 @@ class Gemmini:
             from_trace=_from_trace,
         )
 
-    def _require_size(self, m: Any, f: Any, narrow: Any) -> None:
+    def _require_size(self, m: Any, f: Any, narrow: Any, pools: Any = False) -> None:
         most = m.where(narrow, self.widest, self.p.dim)
         m.require((f.local_cols >= 1) & (f.local_cols <= most), "it moves 1 to {} columns", most)
-        m.require((f.local_rows <= self.p.dim), "it moves too many rows")
+        m.require((f.local_rows <= self.p.dim) | pools, "it moves too many rows")
         m.require(f.local >> 26 & 7 == 0, "the normalisation unit is absent")
 
     def _accumulate(self, m: Any, local: Any, row: Any, value: Any, count: Any) -> None:
@@ -245,17 +251,19 @@ class Gemmini:
         m.require((blocks == 1) | (rows <= gap), "its blocks overlap")
         m.require((repeats <= 1) | (repeats * cols <= dim), "its repeated pixels overflow a row")
         transfer, shifted = _Transfer(m, self.p), m.scratch(DType.int32, 2, dim)
+        fetched = m.scratch(DType.int32, self.widest // dim, dim)
         for r in m.range(rows):
-            start = f.address + r * stride
-            with m.when((f.address != 0) & ((r == 0) | (stride != 0))):
+            start, reads = f.address + r * stride, (f.address != 0) & ((r == 0) | (stride != 0))
+            with m.when(reads):
                 transfer.add(start, cols * m.where(narrow, 1, 4))
             for block in m.range(blocks):
                 row, count = first + r + block * gap, (cols - block * dim).clamp(high=dim)
-                shifted[0] = 0
-                with m.when((f.address != 0) & narrow):
-                    shifted[0] = _scaled(m.load(start + block * dim, DType.int8, dim, count), scale)
-                with m.when((f.address != 0) & ~narrow):
-                    shifted[0] = m.load(start, DType.int32, dim, count)
+                with m.when(reads & narrow):
+                    loaded = m.load(start + block * dim, DType.int8, dim, count)
+                    fetched[block] = _scaled(loaded, scale)
+                with m.when(reads & ~narrow):
+                    fetched[block] = m.load(start, DType.int32, dim, count)
+                shifted[0] = m.where(f.address != 0, fetched[block], 0)
                 with m.when(to_accumulator):
                     self._accumulate(m, f.local, row, shifted[0], count)
                 with m.when(~to_accumulator):
@@ -267,8 +275,9 @@ class Gemmini:
                         shifted[1, column + lane] = shifted[0, lane]
                     with m.when(~to_accumulator):
                         m.write(self.scratchpad, target, shifted[1], cols, column)
+                    with m.when(to_accumulator & (f.local & ADDS != 0)):
+                        shifted[1] += m.read(self.accumulator, target, column + cols)
                     with m.when(to_accumulator):
-                        m.require(f.local & ADDS == 0, "repeated pixels cannot be accumulated")
                         m.write(self.accumulator, target, shifted[1], cols, column)
         for memory, here in (
             (self.scratchpad, ~to_accumulator),
@@ -288,7 +297,7 @@ class Gemmini:
         st = {name: m.get(_ST, name) for name in _CONFIG_ST}
         from_accumulator, pools = f.local & ACCUMULATOR != 0, st["pool_stride"] > 0
         wide = from_accumulator & (f.local & FULL_WIDTH != 0) & ~pools
-        self._require_size(m, f, ~wide & ~pools)
+        self._require_size(m, f, ~wide & ~pools, pools)
         transfer, held = _Transfer(m, self.p), m.scratch(DType.int32, 2, dim)
 
         def narrowed(row: Any, count: Any) -> Any:

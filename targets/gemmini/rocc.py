@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-_MOVES = (1, 2, 3, 14)
+_MOVES, _LOOP_ADDRESSES = (1, 2, 3, 14), (10, 11)
 
 _HEAD = """\
 /* Call with the launch's memory image, aligned to 64 bytes. */
@@ -18,9 +18,13 @@ def c_source(name: str, program: Sequence[Any]) -> str:
     def statement(command: Any) -> str:
         if command == "fence":
             return "FENCE();"
-        funct, rs1, rs2 = command
-        base = "memory + " if funct in _MOVES and rs1 else ""  # address 0 stands for zeros
-        return f"ROCC({funct}, {base}{rs1:#x}ul, {rs2:#x}ul);"
+        funct, *values = command
+        addresses = 2 if funct in _LOOP_ADDRESSES else funct in _MOVES
+        operands = (  # address 0 stands for zeros, or for no matrix
+            f"{'memory + ' * (place < addresses and value != 0)}{value:#x}ul"
+            for place, value in enumerate(values)
+        )
+        return f"ROCC({funct}, {', '.join(operands)});"
 
     body = "".join(f"    {statement(each)}\n" for each in ("fence", *program, "fence"))
     identifier = re.sub(r"\W", "_", name)

@@ -13,5 +13,11 @@ _HERTZ = 100e6
 
 def describe(*, host: Host | None = None, **parameters: Any) -> Accelerator:
     machine = instructions.Vta(instructions.Parameters(**parameters))
-    host = host or Host(hertz=_HERTZ)
-    return Accelerator("vta", machine.isa, operations(machine), host=host, int8=Scheme(shifts=True))
+    return Accelerator(
+        "vta",
+        machine.isa,
+        operations(machine),
+        host=host or Host(hertz=_HERTZ),
+        int8=Scheme(shifts=True),
+        bus_bytes=machine.p.bus_bytes,
+    )

@@ -8,7 +8,7 @@ import pytest
 
 import eggfuse
 from benchmarks.accelerators import PUBLISHED, usual_recipe
-from eggfuse.targets.gemmini.instructions import ACCUMULATOR, GARBAGE, ONE
+from eggfuse.targets.gemmini.instructions import ACCUMULATOR, ADDS, GARBAGE, ONE
 from eggfuse.targets.hardware import ProgramError
 from support.accelerators import int8, machine
 
@@ -18,6 +18,13 @@ config_ld block_stride=16 scale={ONE} stride=16
 config_st stride=16 scale={ONE}
 """
 TILE = "local_rows=16 local_cols=16"
+LOOP = f"""config_ld set=1 block_stride=16 scale={ONE} stride=16
+loop_ws_bounds i=1 j=1 k=1
+loop_ws_addresses_ab
+loop_ws_addresses_dc
+loop_ws_pitches_ab
+loop_ws_pitches_dc
+"""
 
 
 def run(listing, memory=bytes(2048), setup=SETUP):
@@ -67,10 +74,74 @@ def test_rejects(listing, complaint):
         run(listing)
 
 
-@pytest.mark.parametrize("command", [[8, 0, 0], [2, 0], [2, -1, 0], "mvin", [200, 0, 0]])
+@pytest.mark.parametrize("command", [[40, 0, 0], [2, 0], [2, -1, 0], "mvin", [200, 0, 0]])
 def test_rejects_what_is_no_command(command):
     with pytest.raises(ProgramError, match="Command 0"):
         machine("gemmini").simulate([command], bytes(64))
+
+
+@pytest.mark.parametrize(
+    ("listing", "complaint"),
+    [
+        ("loop_ws", "Command 3 .*no loop_ws_bounds has come"),
+        (f"{LOOP}loop_ws act=2", "normalisation unit"),
+        (f"{LOOP}loop_ws_bounds i=8 j=8 k=1\nloop_ws", "half the accumulator"),
+        (f"{LOOP}loop_ws_addresses_ab a=64 b=4000\nloop_ws", "Command 10, within loop_ws"),
+        (f"nop\n{LOOP}mvout address=64 {TILE}", r"Command 10 \(mvout"),
+        ("config_norm softmax=1", "normalisation unit"),
+        ("loop_conv_ws_1", "loop_conv_ws is not simulated"),
+        ("funct_23", "only in the RTL"),
+    ],
+)
+def test_refuses_macros_clearly(listing, complaint):
+    with pytest.raises(ProgramError, match=complaint):
+        run(listing)
+
+
+def test_counters_and_the_no_op_change_nothing():
+    program = [[126, 1, 0], [127, 0, 0], [0, 3, 5]]
+    assert machine("gemmini").simulate(program, b"abc").memory == b"abc"
+    assert machine("gemmini").assemble(machine("gemmini").disassemble(program)) == program
+
+
+@pytest.mark.parametrize("mode", ["plain", "a_transpose", "b_transpose", "adds"])
+def test_a_loop_is_a_tiled_layer(mode):
+    """The commands are packed here, as the manual gives them."""
+    m, n, random = 20, 35, np.random.default_rng(0)
+    k = n if mode == "adds" else 18
+    a, b = (random.integers(-128, 128, x, np.int8) for x in ((m, k), (m if k == n else k, n)))
+    bias = random.integers(-999, 999, n, np.int32)
+    wanted = a.astype(np.int32) + b if mode == "adds" else a.astype(np.int32) @ b + bias
+    a, b = a.T if mode == "a_transpose" else a, b.T if mode == "b_transpose" else b
+    memory = b"".join(each.tobytes().ljust(1024) for each in (np.int8(0), a, b, bias)) + bytes(4096)
+    flags = {"plain": 0, "a_transpose": 1, "b_transpose": 2, "adds": 4}[mode]
+    loads = enumerate((a.shape[1], b.shape[1], 0))
+    program = [
+        [0, ONE << 32 | 1 << 16 | flags % 4 << 8 | 4, 1 << 48],
+        *([0, ONE << 32 | 16 << 16 | at << 3 | (at < 2) << 2 | 1, pitch] for at, pitch in loads),
+        [0, 2, ONE << 32 | 4 * n],
+        [9, -k % 16 << 32 | -n % 16 << 16 | -m % 16, -(-k // 16) << 32 | 3 << 16 | 2],
+        *([10, 1024, 2048], [11, 3072, 4096], [12, a.shape[1], b.shape[1]], [13, 0, n]),
+        [8, 2 << 18 | 3, flags],
+    ]
+    after = machine("gemmini").simulate(program, memory).memory
+    assert np.array_equal(np.frombuffer(after, np.int32, m * n, 4096).reshape(m, n), wanted)
+
+
+def test_repeated_pixels_can_be_accumulated():
+    rows = f"local_rows=2 local_cols=2 local={ACCUMULATOR | ADDS}"
+    result = run(
+        f"mvin local={ACCUMULATOR} {TILE}\n"
+        f"config_ld shrunk=1 pixel_repeats=2 block_stride=16 scale={ONE} stride=2\n"
+        f"mvin address=1 {rows}\nmvin address=1 {rows}\n"
+        f"mvout address=64 local={ACCUMULATOR} local_rows=1 local_cols=4",
+        bytes(range(128)),
+    )
+    assert list(result.memory[64:68]) == [2, 4, 6, 8]
+
+
+def test_a_row_that_is_repeated_is_read_once():
+    assert run(f"config_ld scale={ONE} stride=0\nmvin address=64 {TILE}").bytes_read == 16
 
 
 def test_a_fence_orders_memory():

@@ -1,0 +1,26 @@
+"""A DIANA-like system: a host, a digital array and an in-memory array, around one memory.
+
+The chip's instruction set is not public, so this one is made up, and its analog array is ideal.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from eggfuse.runtime.errors import unknown
+from eggfuse.targets.diana import cores
+from eggfuse.targets.hardware import Host, System
+
+__all__ = ["describe"]
+
+_HERTZ = 260e6
+_CORES = {"digital": cores.digital, "analog": cores.analog}
+
+
+def describe(
+    *, units: str | Iterable[str] = tuple(_CORES), host: Host | None = None, **parameters: Any
+) -> System:
+    p, names = cores.Parameters(**parameters), [units] if isinstance(units, str) else list(units)
+    for name in names:
+        if name not in _CORES:
+            raise unknown("unit", name, _CORES)
+    return System("diana", [_CORES[name](p) for name in names], host=host or Host(hertz=_HERTZ))
