@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from eggfuse.compiler import optimize
     from eggfuse.diagnosis import why_not
     from eggfuse.egraph import ops
+    from eggfuse.exploration import Exploration, explore
     from eggfuse.fitting import calibrate
     from eggfuse.generation import TextGenerator
     from eggfuse.module import Optimized
@@ -27,11 +28,13 @@ if TYPE_CHECKING:
     from eggfuse.rules.rewrite import Family, rule
 
 _DEFINED_IN = {
+    "Exploration": "exploration",
     "Family": "rules.rewrite",
     "Optimized": "module",
     "Report": "report",
     "TextGenerator": "generation",
     "calibrate": "fitting",
+    "explore": "exploration",
     "optimize": "compiler",
     "rule": "rules.rewrite",
     "why_not": "diagnosis",
@@ -41,6 +44,7 @@ _MODULES = {"ops": "egraph.ops", "targets": "targets", "testing": "testing"}
 __all__ = [
     "CaptureError",
     "Error",
+    "Exploration",
     "Family",
     "InputError",
     "Optimized",
@@ -50,6 +54,7 @@ __all__ = [
     "TextGenerator",
     "UnsupportedError",
     "calibrate",
+    "explore",
     "ops",
     "optimize",
     "rule",
