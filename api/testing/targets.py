@@ -14,6 +14,7 @@ from eggfuse.egraph.term import Term
 from eggfuse.lower.accelerator import assembly, selection
 from eggfuse.lower.accelerator.errors import ProgramError
 from eggfuse.lower.accelerator.isa import Instruction, InstructionSet
+from eggfuse.lower.accelerator.system import System
 from eggfuse.lower.accelerator.target import Accelerator
 from eggfuse.lower.accelerator.tiles import Finish
 from eggfuse.lower.target import Target
@@ -31,6 +32,10 @@ def check_target(target: str | Target, *, examples: int = 25) -> None:
     give on the simulator what its meaning gives on the interpreter.
     """
     machine = targets.get(target) if isinstance(target, str) else target
+    if isinstance(machine, System):
+        for device in machine.devices.values():
+            check_target(device, examples=examples)
+        return
     if not isinstance(machine, Accelerator):
         raise OptionError(f"check_target takes an accelerator, and {target!r} has no description")
     settings = hypothesis.settings(
@@ -51,8 +56,8 @@ def check_target(target: str | Target, *, examples: int = 25) -> None:
 
         holds()
 
-    for instruction in machine.isa.instructions:
-        for_all(_check_encoding, machine.isa, instruction)
+    for instruction in machine.language.instructions:
+        for_all(_check_encoding, machine.language, instruction)
     for finish in machine.operations.finishes:
         launched: list[Term] = []
         for_all(_check_finish, machine, finish, launched)
