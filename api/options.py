@@ -12,7 +12,7 @@ from eggfuse.calibration import check_calibration, check_max_error
 from eggfuse.lower.target import Target
 from eggfuse.rules import BUILTIN
 from eggfuse.rules.rule import Numerics, Rule, Selection, select
-from eggfuse.runtime.abi import MAX_THREADS
+from eggfuse.runtime import abi
 from eggfuse.runtime.errors import OptionError
 
 _TUNING_SECONDS = 60
@@ -29,6 +29,7 @@ class Options:
     calibration: tuple[Any, ...] | None = None
     precision: str | None = None
     max_error: float | None = None
+    state: frozenset[int] = frozenset()  # the addresses of buffers that another program writes
 
 
 def check_options(
@@ -67,12 +68,8 @@ def check_options(
 
 def check_threads(threads: int | None) -> int:
     if threads is None:
-        return min(torch.get_num_threads(), MAX_THREADS)
-    if type(threads) is not int or not 1 <= threads <= MAX_THREADS:
-        raise OptionError(
-            f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}"
-        )
-    return threads
+        return min(torch.get_num_threads(), abi.MAX_THREADS)
+    return abi.check_threads(threads)
 
 
 def listed(given: Any) -> list[Any]:

@@ -79,11 +79,12 @@ Statement = Instruction | Loop | Branch | Repeat
 
 @dataclass(frozen=True)
 class Function:
-    """Returns an int64, which is 0 if it runs off its end."""
+    """It returns 0 if it runs off its end."""
 
     name: str
     parameters: tuple[Value, ...]
     body: list[Statement]
+    returns: Type = INDEX
 
     def __str__(self) -> str:
         parameters = ", ".join(f"{each}: {each.type}" for each in self.parameters)

@@ -41,7 +41,8 @@ def module_text(functions: Iterable[Function], machine: Machine) -> str:
     # Wide vectors must not be split just because this CPU's tuning prefers narrow ones.
     bits = 8 * machine.vector_bytes
     widths = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
-    attributes = f"attributes #0 = {{ nounwind {widths} }}"
+    tuning = f'"tune-cpu"="{machine.cpu}"'
+    attributes = f"attributes #0 = {{ nounwind {widths} {tuning} }}"
     external = [text for name, text in declarations.items() if name not in defined]
     return "\n".join([f'target triple = "{machine.triple}"', *bodies, *external, attributes])
 
@@ -107,8 +108,9 @@ class _Writer:
 
     def function(self, function: Function) -> str:
         self._statements(function.body)
-        head = f"define i64 @{function.name}({_typed(*function.parameters)}) #0 {{\nstart:"
-        return "\n".join([head, *self._entry, *self._lines, "ret i64 0\n}"])
+        result = _type(function.returns)
+        head = f"define {result} @{function.name}({_typed(*function.parameters)}) #0 {{\nstart:"
+        return "\n".join([head, *self._entry, *self._lines, f"ret {result} zeroinitializer\n}}"])
 
     def _statements(self, body: list[Statement]) -> None:
         write = self._lines.append
@@ -241,6 +243,10 @@ class _Writer:
         self._declarations[name] = (
             f"@{name} = internal global [{size} x i8] zeroinitializer, align {CACHE_LINE}"
         )
+        return f"getelementptr i8, ptr @{name}, i64 0"
+
+    def _symbol(self, type: Type, name: str) -> str:
+        self._declarations.setdefault(name, f"@{name} = external global i8")
         return f"getelementptr i8, ptr @{name}, i64 0"
 
     def _variable(self, type: Type, detail: tuple[Type, int]) -> str:

@@ -5,6 +5,7 @@ import enum
 import hashlib
 from dataclasses import dataclass
 
+from eggfuse.runtime.features import Needs
 from eggfuse.runtime.types import DType
 
 PAGE_BYTES = 4096
@@ -37,8 +38,8 @@ class Rates:
 @dataclass(frozen=True)
 class Machine:
     triple: str
-    cpu: str
-    features: str  # in LLVM's spelling
+    cpu: str  # what LLVM tunes the code for
+    features: str  # all that the code may use, in LLVM's spelling
     vector_bytes: int
     registers: int
     l1_bytes: int
@@ -66,6 +67,11 @@ class Machine:
     @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
+
+    @property
+    def needs(self) -> Needs:
+        names = (each[1:] for each in self.features.split(",") if each.startswith("+"))
+        return Needs(self.triple.partition("-")[0], tuple(names))
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")

@@ -56,9 +56,9 @@ class NativeBackend:
         linked = linker.Linked(plan, self._launch)
         functions = [*self.functions(), _check(), *scheduler.functions()]
         scratch = tuple(dict.fromkeys(each.scratch_bytes for each in self._compiled.values()))
-        return linked.finish(
-            llvm.object_code(functions, self._setting.machine), scratch, self._setting.threads
-        )
+        machine = self._setting.machine
+        code = llvm.object_code(functions, machine)
+        return linked.finish(code, scratch, self._setting.threads, machine.needs)
 
     def functions(self) -> list[Function]:
         """The loop IR of the kernels lowered so far."""
