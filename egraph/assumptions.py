@@ -6,6 +6,7 @@ finds where the graph itself would not make sense.
 """
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -16,7 +17,8 @@ import torch
 from torch.export import ExportedProgram
 
 from eggfuse.egraph.operators import indexing, ordering
-from eggfuse.egraph.term import Term, subterms
+from eggfuse.egraph.sizes import margin_of
+from eggfuse.egraph.term import Term
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim, Symbol
 
@@ -29,20 +31,22 @@ _METHODS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
 class Assumption(NamedTuple):
     text: str
     holds: Callable[[Mapping[Symbol, int]], bool]
+    margin: Callable[[], Dim]  # makes a size that is negative just where it does not hold
 
 
 def at_most(small: Dim, large: Dim) -> list[Assumption]:
     if dims.at_most(small, large):
         return []
     gap = large - small
-    return [Assumption(f"{small} <= {large}", lambda sizes: dims.evaluate(gap, sizes) >= 0)]
+    text = f"{small} <= {large}"
+    return [Assumption(text, lambda sizes: dims.evaluate(gap, sizes) >= 0, lambda: gap)]
 
 
 def equal(a: Dim, b: Dim) -> list[Assumption]:
     return at_most(a, b) + at_most(b, a)
 
 
-def of_condition(condition: Any) -> Assumption:
+def of_condition(condition: Any, environment: Any) -> Assumption:
     """From one of capture's SymPy conditions."""
 
     def holds(sizes: Mapping[Symbol, int]) -> bool:
@@ -54,7 +58,7 @@ def of_condition(condition: Any) -> Assumption:
         except ZeroDivisionError:
             return False
 
-    return Assumption(str(condition), holds)
+    return Assumption(str(condition), holds, functools.partial(margin_of, condition, environment))
 
 
 def of_capture(environment: Any, others: Iterable[Any] = ()) -> list[Assumption]:
@@ -62,7 +66,7 @@ def of_capture(environment: Any, others: Iterable[Any] = ()) -> list[Assumption]
     deferred = [each for some in environment.deferred_runtime_asserts.values() for each in some]
     conditions = [*(each.expr for each in (*environment.guards, *deferred)), *others]
     return [
-        of_condition(condition)
+        of_condition(condition, environment)
         for condition in dict.fromkeys(map(environment.replace, conditions))
         if condition.free_symbols and condition.free_symbols <= environment.backed_var_to_val.keys()
     ]
@@ -86,10 +90,10 @@ def of_program(program: ExportedProgram) -> list[Assumption]:
     return of_capture(environment, program.graph_module.meta.get(COMPARISONS, ()))
 
 
-def of_terms(roots: Iterable[Term]) -> list[Assumption]:
+def of_terms(terms: Iterable[Term]) -> list[Assumption]:
     """Type rules allow whatever is possible of a symbolic size, but kernels need it to be so."""
     pairs: dict[tuple[Dim, Dim], None] = {}
-    for term in subterms(roots):
+    for term in terms:
         pairs.update(dict.fromkeys(_ordered_pairs(term)))
     return [each for small, large in pairs for each in at_most(small, large)]
 

@@ -1,7 +1,7 @@
 """Imports an exported program: its Graph, and how the model's arguments and results map onto it."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, SymIntArgument
 from torch.utils import _pytree as pytree
 
-from eggfuse.egraph import assumptions, limits, ops, sizes, tensors
+from eggfuse.egraph import aliases, assumptions, limits, ops, sizes, tensors
 from eggfuse.egraph.assumptions import Assumption
 from eggfuse.egraph.aten import Complex
 from eggfuse.egraph.capture import without_visible_writes
@@ -22,6 +22,7 @@ from eggfuse.egraph.term import Term
 from eggfuse.egraph.writes import sees_strides, storages, written_by
 from eggfuse.runtime import dims
 from eggfuse.runtime.errors import UnsupportedError
+from eggfuse.runtime.saved.records import View
 from eggfuse.runtime.types import DType, TensorType
 
 _WRITES = (
@@ -42,6 +43,7 @@ class Result(NamedTuple):
 
     source: int
     views: tuple[Callable[[Any], Any], ...] = ()
+    strided: View | None = None  # what they come to, if strides can say it
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,8 @@ class Imported:
     strides: Mapping[Term, dims.Shape] = field(default_factory=dict)  # if the model can see them
 
 
-def import_program(program: ExportedProgram) -> Imported:
+def import_program(program: ExportedProgram, shared: Collection[int] = ()) -> Imported:
+    """The tensors at the addresses in `shared` are state, even if the model only reads them."""
     limits.check_graph(program.graph_module)
     assumed, ranges = assumptions.of_program(program), _ranges(program)
     strided = any(map(sees_strides, program.graph.nodes))
@@ -70,6 +73,7 @@ def import_program(program: ExportedProgram) -> Imported:
     signature = program.graph_signature
     written = {spec.target for spec in signature.output_specs if spec.kind in _WRITES}
     owned = {**program.state_dict, **program.constants}
+    written |= {name for name, x in owned.items() if shared and x.data_ptr() in shared}
     placeholders = program.graph.find_nodes(op="placeholder")
     given: dict[fx.Node, Any] = {}
     named: dict[str | None, fx.Node] = {}
@@ -128,7 +132,7 @@ def import_program(program: ExportedProgram) -> Imported:
     )
     assumed += [*assumptions.of_program(program), *importer.assumptions]
     if ranges:
-        assumed += assumptions.of_terms(graph.roots)
+        assumed += assumptions.of_terms(graph.terms)
     call = program.call_spec
     return Imported(
         graph,
@@ -188,12 +192,14 @@ def _results(
         if base not in callers and sharing[base] == 1:
             views, base = [], node
         replay = tuple(map(_replay, reversed(views)))
+        is_view = views or isinstance(value, Complex)
+        strided = aliases.view_of(base.meta.get("val"), node.meta.get("val")) if is_view else None
         if base in callers:
-            results.append(Result(callers[base], replay))
+            results.append(Result(callers[base], replay, strided))
             continue
         term, restore = _as_stored(base, values[base])
         outputs.setdefault(base, term)
-        results.append(Result(first + list(outputs).index(base), restore + replay))
+        results.append(Result(first + list(outputs).index(base), restore + replay, strided))
     return tuple(outputs.values()), tuple(results)
 
 

@@ -36,6 +36,15 @@ _ON_SCALARS: dict[str, Callable[..., Term]] = {
     "GreaterThan": ops.ge,
     "StrictGreaterThan": ops.gt,
 }
+# From the left side less the right.
+_MARGINS: dict[str, Callable[[Dim], Dim]] = {
+    "Equality": lambda gap: dims.minimum(gap, -gap),
+    "Unequality": lambda gap: dims.maximum(gap, -gap) - 1,
+    "LessThan": lambda gap: -gap,
+    "StrictLessThan": lambda gap: -gap - 1,
+    "GreaterThan": lambda gap: gap,
+    "StrictGreaterThan": lambda gap: gap - 1,
+}
 
 
 def dim_of(size: int | torch.SymInt) -> Dim:
@@ -89,6 +98,23 @@ def _fraction(expression: Any, environment: Any) -> tuple[Dim, int]:
             above, below = zip(*[_fraction(each, environment) for each in factors], strict=True)
             return dims.product(above), math.prod(below)
     raise NotImplementedError(f"the size {expression} is not known before the call")
+
+
+def margin_of(condition: Any, environment: Any) -> Dim:
+    """A size that is negative just where one of capture's conditions is false."""
+    kind = type(condition).__name__
+    if kind in ("And", "Or"):
+        margins = [margin_of(each, environment) for each in condition.args]
+        return functools.reduce(dims.minimum if kind == "And" else dims.maximum, margins)
+    if kind == "Not":
+        return -1 - margin_of(condition.args[0], environment)
+    if kind not in _MARGINS:
+        raise NotImplementedError(f"{condition} is no comparison of sizes")
+    (a, b), (c, d) = (
+        (dim_in(side, environment), 1) if side.is_integer else _fraction(side, environment)
+        for side in condition.args
+    )
+    return _MARGINS[kind](a * d - c * b)
 
 
 def scalar_of(value: torch.SymFloat | torch.SymBool) -> Term:
