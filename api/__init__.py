@@ -10,6 +10,7 @@ from eggfuse.runtime.errors import (
     CaptureError,
     Error,
     InputError,
+    LoadError,
     OptionError,
     RuleError,
     UnsupportedError,
@@ -26,15 +27,18 @@ if TYPE_CHECKING:
     from eggfuse.module import Optimized
     from eggfuse.report import Report
     from eggfuse.rules.rewrite import Family, rule
+    from eggfuse.runtime.saved.loaded import Loaded, load
 
 _DEFINED_IN = {
     "Exploration": "exploration",
     "Family": "rules.rewrite",
+    "Loaded": "runtime.saved.loaded",
     "Optimized": "module",
     "Report": "report",
     "TextGenerator": "generation",
     "calibrate": "fitting",
     "explore": "exploration",
+    "load": "runtime.saved.loaded",
     "optimize": "compiler",
     "rule": "rules.rewrite",
     "why_not": "diagnosis",
@@ -47,6 +51,8 @@ __all__ = [
     "Exploration",
     "Family",
     "InputError",
+    "LoadError",
+    "Loaded",
     "Optimized",
     "OptionError",
     "Report",
@@ -55,6 +61,7 @@ __all__ = [
     "UnsupportedError",
     "calibrate",
     "explore",
+    "load",
     "ops",
     "optimize",
     "rule",

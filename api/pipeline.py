@@ -46,7 +46,7 @@ def compile_model(
         with progress.stage("capture"):
             program = capture(model, args, kwargs, options.dynamic_shapes)
         with progress.stage("import"):
-            imported = import_program(program)
+            imported = import_program(program, options.state)
         example = (args, kwargs) if args or kwargs else program.example_inputs
         imported, is_baked = fix_zero_points(imported)
         imported, quantised = in_precision(model, imported, example, options, progress)

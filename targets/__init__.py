@@ -15,6 +15,10 @@ _BUILT_IN = {
     "diana": "eggfuse.targets.diana:describe",
     "gemmini": "eggfuse.targets.gemmini:describe",
     "vta": "eggfuse.targets.vta:describe",
+    **{
+        name: f"eggfuse.targets.cpu:{name.replace('-', '_')}"
+        for name in ("x86-64-v2", "x86-64-v3", "x86-64-v4", "aarch64", "riscv64")
+    },
 }
 
 
