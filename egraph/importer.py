@@ -171,7 +171,7 @@ class Importer:
     def _assume(self, asserted: Any, from_data: bool) -> None:
         truth = asserted.meta.get("val") if isinstance(asserted, fx.Node) else asserted
         if isinstance(truth, torch.SymBool) and not from_data:
-            self.assumptions.append(assumptions.of_condition(truth.node.expr))
+            self.assumptions.append(assumptions.of_condition(truth.node.expr, truth.node.shape_env))
         elif not (_is_mistaken_bound(asserted) if from_data else truth):
             raise NotImplementedError("its condition depends on data")
 
