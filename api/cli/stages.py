@@ -1,0 +1,30 @@
+"""The stages of a compile as text, for `--emit`."""
+
+from eggfuse.cli.models import Opened, optimized_of
+from eggfuse.lower import llvm
+from eggfuse.lower.llvm_text import module_text
+from eggfuse.lower.native import NativeBackend
+from eggfuse.runtime.errors import OptionError
+
+
+def text_of(stage: str, opened: Opened) -> str:
+    optimized = optimized_of(opened.fast)
+    compiled, options = optimized._runner.compiled, optimized._options
+    if stage in ("graph", "plan"):
+        return str(compiled.imported.graph if stage == "graph" else compiled.plan)
+    target = options.target
+    if stage == "assembly" and hasattr(target, "disassemble"):
+        args, kwargs = opened.arguments(opened.made_up())
+        traces = opened.fast.traces(*args, **kwargs)
+        return "\n\n".join(f"# {x['name']}\n{target.disassemble(x['program'])}" for x in traces)
+    if options.tuning_seconds:
+        raise OptionError(f"--emit {stage} cannot show the code that --tune chose")
+    # A program keeps only its object file, so the plan is lowered once more.
+    backend = getattr(target, "cpu", target).backend(compiled.imported.graph, options.threads)
+    if not isinstance(backend, NativeBackend):
+        raise OptionError(f"Target {target.name!r} has no {stage} to print")
+    backend.lower(compiled.plan)
+    functions, machine = backend.functions(), getattr(target, "cpu", target).machine
+    if stage == "loops":
+        return "\n\n".join(map(str, functions))
+    return (module_text if stage == "llvm" else llvm.assembly)(functions, machine)

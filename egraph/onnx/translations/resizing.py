@@ -1,0 +1,181 @@
+"""ONNX's Resize, one axis at a time. At fixed sizes, places and weights are constants."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from eggfuse.egraph import ops
+from eggfuse.egraph.onnx.symbolic import exact_ratio
+from eggfuse.egraph.onnx.table import Call, choice, translates
+from eggfuse.egraph.operators.declare import axes_of, require
+from eggfuse.egraph.operators.sources import iota
+from eggfuse.egraph.term import Term
+from eggfuse.runtime import dims
+from eggfuse.runtime.dims import Dim
+from eggfuse.runtime.types import DType
+
+_MOST_TAPS_SPELLED = 4
+
+_ROUNDINGS: dict[str, Callable[[Term], Term]] = {
+    "round_prefer_floor": lambda x: (x - 0.5).ceil(),
+    "round_prefer_ceil": lambda x: (x + 0.5).floor(),
+    "floor": ops.floor,
+    "ceil": ops.ceil,
+}
+# Under these, enlarging by a whole factor repeats each element.
+_REPEATING = {
+    ("asymmetric", "floor"),
+    *(
+        (c, f"round_prefer_{r}")
+        for c in ("half_pixel", "pytorch_half_pixel")
+        for r in ("floor", "ceil")
+    ),
+}
+
+
+class _Axis(NamedTuple):
+    axis: int
+    old: Dim
+    new: Dim
+    factor: float | None  # if it was given, and is not just `new / old`
+
+    def sources(self, mode: str, start: Any, end: Any) -> Term:
+        """Where in the input each element of the result lies."""
+        old, new = ops.to(self.old, DType.float64), ops.to(self.new, DType.float64)
+        scale = new / old if self.factor is None else ops.to(self.factor, DType.float64)
+        places = iota(length=self.new).to(DType.float64)
+        centres, spaces = (places + 0.5) / scale - 0.5, (new - 1).maximum(1)
+        cropped = ops.where(
+            new > 1, places * (end - start) * (old - 1) / spaces, (end - start) * (old - 1) / 2
+        )
+        modes = {
+            "half_pixel": centres,
+            "half_pixel_symmetric": old / 2 * (1 - new / (scale * old)) + centres,
+            "pytorch_half_pixel": centres.where(new > 1, 0),
+            "align_corners": places * (old - 1) / spaces,
+            "asymmetric": places / scale,
+            "tf_half_pixel_for_nn": (places + 0.5) / scale,
+            "tf_crop_and_resize": cropped + start * (old - 1),
+        }
+        result: Term = choice("coordinate transformation", mode, modes)
+        return result
+
+    def along(self, values: Term, x: Term) -> Term:
+        return values.reshape((*values.shape, *[1] * (x.ndim - 1 - self.axis)))
+
+
+def cubic_weight(distance: Term, a: float) -> Term:
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    far = ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
+    return near.where(distance < 1, far.masked_fill(distance >= 2, 0))
+
+
+def _axes(
+    x: Term, named: Sequence[int], scales: list[float], sizes: Any, policy: str
+) -> list[_Axis]:
+    olds = [x.shape[axis] for axis in named]
+    require(bool(scales) != bool(sizes), "needs either scales or sizes")
+    if scales:
+        require(min(scales) > 0, "a scale is not positive")
+        sizes = [_scaled(old, scale) for old, scale in zip(olds, scales, strict=True)]
+    elif pick := choice("policy", policy, {"stretch": None, "not_larger": min, "not_smaller": max}):
+        scales = [pick(new / old for old, new in zip(olds, sizes, strict=True))] * len(olds)
+        sizes = [int(scales[0] * old + 0.5) for old in olds]
+    factors: list[Any] = scales or [None] * len(olds)
+    return list(map(_Axis._make, zip(named, olds, sizes, factors, strict=True)))
+
+
+def _scaled(extent: Dim, scale: float) -> Dim:
+    if isinstance(extent, int):
+        return int(np.float32(extent) * np.float32(scale))
+    above, below = exact_ratio(scale)
+    return extent * above // below
+
+
+def _blended(
+    x: Term, along: _Axis, sources: Term, reach: int, weight: Callable[[Term], Term], **options: int
+) -> Term:
+    """When shrinking with antialiasing, the filter widens to cover all that an element replaces."""
+    shrink = min(along.factor or along.new / along.old, 1) if options["antialias"] else 1
+    reach = math.ceil(reach / shrink)
+    places = sources.floor().unsqueeze(-1) + (iota(length=2 * reach) + 1 - reach)
+    weights = weight((places - sources.unsqueeze(-1)).abs() * shrink)
+    if options["exclude_outside"]:
+        weights = weights.masked_fill((places < 0) | (places >= along.old), 0)
+    if options["exclude_outside"] or options["antialias"]:
+        total = weights.sum(-1, True)
+        weights = weights / total.masked_fill(total.eq(0), 1)
+    places, weights = places.to(DType.int64), weights.to(x.dtype)  # lookups clamp to the edge
+    if 2 * reach > _MOST_TAPS_SPELLED:
+        picked = places.embedding(x.movedim(along.axis, 0))
+        terms = picked * weights.reshape((*weights.shape, *[1] * (x.ndim - 1)))
+        return terms.sum(1).movedim(0, along.axis)
+    parts = [
+        x.index_select(along.axis, places[:, tap]) * along.along(weights[:, tap], x)
+        for tap in range(2 * reach)
+    ]
+    return functools.reduce(ops.add, parts)
+
+
+@translates("Resize")
+def _resize(
+    call: Call,
+    x: Term,
+    roi: Term | None = None,
+    scales: Any = None,
+    sizes: Term | None = None,
+    *,
+    mode: str,
+    antialias: int = 0,
+    axes: Sequence[int] = (),
+    coordinate_transformation_mode: str = "asymmetric",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0,
+    keep_aspect_ratio_policy: str = "stretch",
+    nearest_mode: str = "floor",
+) -> Term:
+    if call.version < 11:
+        return _upsample(call, x, roi, mode=mode)
+    named, placing = axes_of(axes or range(x.ndim), x.ndim), coordinate_transformation_mode
+    plan = _axes(x, named, call.numbers(scales, []), call.numbers(sizes), keep_aspect_ratio_policy)
+    crops = placing == "tf_crop_and_resize"
+    region = roi.to(DType.float64) if crops and roi is not None and roi.shape != (0,) else None
+    filters = {
+        "nearest": None,
+        "linear": (1, lambda distance: (1 - distance).relu()),
+        "cubic": (2, lambda distance: cubic_weight(distance, cubic_coeff_a)),
+    }
+    blend, is_whole = choice("mode", mode, filters), not x.dtype.is_float
+    x, outside = x.to(DType.float64) if blend and is_whole else x, None
+    for place, along in reversed(list(enumerate(plan))):
+        times = dims.example(along.new) // max(dims.example(along.old), 1)
+        is_multiple = along.new == times * along.old and along.factor in (None, times)
+        repeats = times == 1 or (not blend and (placing, nearest_mode) in _REPEATING)
+        if is_multiple and repeats and region is None and placing != "tf_half_pixel_for_nn":
+            x = x.repeat_interleave(times, along.axis)
+            continue
+        ends = (0, 1) if region is None else (region[place], region[place + len(plan)])
+        sources = along.sources(placing, *ends)
+        if crops:
+            beyond = along.along((sources < 0) | (sources > along.old - 1), x)
+            outside = beyond if outside is None else outside | beyond
+        if blend:
+            options = {"antialias": antialias, "exclude_outside": exclude_outside}
+            x = _blended(x, along, sources, *blend, **options)
+        else:
+            rounded = choice("rounding", nearest_mode, _ROUNDINGS)(sources)
+            x = x.index_select(along.axis, rounded.to(DType.int64))
+    x = x if outside is None else x.masked_fill(outside, extrapolation_value)
+    return x.round().clamp(*call.result.bounds) if blend and is_whole else x
+
+
+@translates("Upsample")
+def _upsample(call: Call, x: Term, scales: Any, *, mode: str) -> Term:
+    if min(call.numbers(scales)) < 1:
+        raise NotImplementedError("shrinking before opset 11 has no translation")
+    return _resize(dataclasses.replace(call, version=11), x, None, scales, mode=mode)
