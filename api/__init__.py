@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from eggfuse.fitting import calibrate
     from eggfuse.generation import TextGenerator
     from eggfuse.module import Optimized
+    from eggfuse.onnx_model import OptimizedOnnx as OptimizedOnnx
     from eggfuse.report import Report
     from eggfuse.rules.rewrite import Family, rule
     from eggfuse.runtime.saved.loaded import Loaded, load
@@ -34,6 +35,7 @@ _DEFINED_IN = {
     "Family": "rules.rewrite",
     "Loaded": "runtime.saved.loaded",
     "Optimized": "module",
+    "OptimizedOnnx": "onnx_model",  # not in __all__, since it needs an extra
     "Report": "report",
     "TextGenerator": "generation",
     "calibrate": "fitting",

@@ -1,6 +1,8 @@
 """`eggfuse.optimize`."""
 
+import importlib.util
 import inspect
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -11,7 +13,7 @@ from eggfuse.lower.target import Target
 from eggfuse.module import Optimized
 from eggfuse.options import check_options
 from eggfuse.rules.rule import Rule
-from eggfuse.runtime.errors import InputError, unknown
+from eggfuse.runtime.errors import InputError, UnsupportedError, unknown
 
 
 def optimize(
@@ -31,11 +33,12 @@ def optimize(
     strict: bool = False,
     tune: bool | float = False,
     **misspelled: Any,
-) -> Optimized:
+) -> Any:
     """Compiles a model for inference, and returns a module that is called as the model is.
 
     Args:
-        model: A module, function, FX `GraphModule` or `ExportedProgram`.
+        model: A module, function, FX `GraphModule` or `ExportedProgram`, which gives an
+            `Optimized`; or an ONNX file's path or `ModelProto`, which gives an `OptimizedOnnx`.
         args: Example positional arguments. Their shapes and dtypes are compiled in, and so are
             the values of those that are not tensors. An `ExportedProgram` needs none.
         kwargs: Example keyword arguments.
@@ -69,6 +72,12 @@ def optimize(
         strict=strict,
         tune=tune,
     )
+    if isinstance(model, str | os.PathLike) or type(model).__name__ == "ModelProto":
+        if importlib.util.find_spec("onnx") is None:
+            raise UnsupportedError("ONNX models need the onnx package: pip install 'eggfuse[onnx]'")
+        from eggfuse.onnx_model import OptimizedOnnx
+
+        return OptimizedOnnx(model, args, kwargs, options)
     return Optimized(model, *check_example(model, args, kwargs), options)
 
 

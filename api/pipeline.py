@@ -43,11 +43,13 @@ def compile_model(
     progress: Progress,
 ) -> Compiled:
     with rare_collections():
-        with progress.stage("capture"):
-            program = capture(model, args, kwargs, options.dynamic_shapes)
-        with progress.stage("import"):
-            imported = import_program(program, options.state)
-        example = (args, kwargs) if args or kwargs else program.example_inputs
+        imported, example = model, (args, kwargs)
+        if not isinstance(model, Imported):  # as an ONNX model already is
+            with progress.stage("capture"):
+                program = capture(model, args, kwargs, options.dynamic_shapes)
+            with progress.stage("import"):
+                imported = import_program(program, options.state)
+            example = example if args or kwargs else program.example_inputs
         imported, is_baked = fix_zero_points(imported)
         imported, quantised = in_precision(model, imported, example, options, progress)
         # What is left to do is the same at any precision.
