@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from eggfuse.compiler import optimize
     from eggfuse.diagnosis import why_not
     from eggfuse.egraph import ops
-    from eggfuse.exploration import Exploration, explore
+    from eggfuse.exploration.explorer import explore
+    from eggfuse.exploration.rows import Exploration
     from eggfuse.fitting import calibrate
     from eggfuse.generation import TextGenerator
     from eggfuse.module import Optimized
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
     from eggfuse.runtime.saved.loaded import Loaded, load
 
 _DEFINED_IN = {
-    "Exploration": "exploration",
+    "Exploration": "exploration.rows",
     "Family": "rules.rewrite",
     "Loaded": "runtime.saved.loaded",
     "Optimized": "module",
@@ -39,7 +40,7 @@ _DEFINED_IN = {
     "Report": "report",
     "TextGenerator": "generation",
     "calibrate": "fitting",
-    "explore": "exploration",
+    "explore": "exploration.explorer",
     "load": "runtime.saved.loaded",
     "optimize": "compiler",
     "rule": "rules.rewrite",

@@ -1,9 +1,7 @@
 """The stages of a compile, in order."""
 
-import contextlib
-import gc
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,7 +18,7 @@ from eggfuse.lower.target import Lowered
 from eggfuse.narrowing import narrow
 from eggfuse.options import Options
 from eggfuse.precision import example_values, fix_zero_points, lower_precision
-from eggfuse.progress import Progress
+from eggfuse.progress import Progress, rare_collections
 from eggfuse.report import Report, fallbacks_in, make_report
 from eggfuse.rules.saturate import saturate
 from eggfuse.runtime.errors import UnsupportedError
@@ -101,17 +99,6 @@ def _search(
         with progress.stage("lower"):
             lowered = backend.lower(plan)
     return plan, lowered, make_report(options, saturation, plan, lowered, progress.seconds)
-
-
-@contextlib.contextmanager
-def rare_collections() -> Iterator[None]:
-    """A compile makes millions of small objects, and each full collection walks all of torch's."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(max(thresholds[0], 200_000) if thresholds[0] else 0, *thresholds[1:])
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
 
 
 def announce_fallbacks(plan: Plan, strict: bool) -> None:

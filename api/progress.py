@@ -1,6 +1,7 @@
 """Times the stages of a compile, and shows a long one's progress on a terminal."""
 
 import contextlib
+import gc
 import logging
 import sys
 import threading
@@ -11,6 +12,17 @@ _LOG = logging.getLogger("eggfuse")
 _SILENT_SECONDS = 2.0
 _REFRESH_SECONDS = 0.25
 _BAR_WIDTH = 30
+
+
+@contextlib.contextmanager
+def rare_collections() -> Iterator[None]:
+    """A compile makes millions of small objects, and each full collection walks all of torch's."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(max(thresholds[0], 200_000) if thresholds[0] else 0, *thresholds[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 class Progress:
