@@ -5,13 +5,16 @@ import dataclasses
 import logging
 import os
 import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NoReturn, Self
 
 import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from eggfuse.arguments import Uncovered, check_examples, signature_of
+from eggfuse import saving
+from eggfuse.arguments import check_examples, signature_of
 from eggfuse.options import Options
 from eggfuse.pipeline import compile_model
 from eggfuse.profiling import Profile, profile
@@ -19,6 +22,9 @@ from eggfuse.progress import Progress
 from eggfuse.report import Report
 from eggfuse.runner import Runner
 from eggfuse.runtime.errors import InputError, UnsupportedError
+from eggfuse.runtime.saved import files
+from eggfuse.runtime.shapes import Uncovered
+from eggfuse.runtime.types import Array
 from eggfuse.structure import Structure
 from eggfuse.variants import Variants
 
@@ -44,6 +50,8 @@ class Optimized(nn.Module):
             check_examples(self._signature, args, kwargs)
         with COMPILING:
             self._compile(args, kwargs)
+        # A lower precision is chosen by its error on the example, for any other target too.
+        self._example = (args, kwargs) if options.precision else None
         self.training = getattr(model, "training", False)
         if isinstance(model, nn.Module):
             for table in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
@@ -58,11 +66,10 @@ class Optimized(nn.Module):
         try:
             return self._current(args, kwargs)(args, kwargs)
         except Uncovered:
-            if isinstance(self._model, ExportedProgram):
+            if not self._recaptures:
                 raise
         args, kwargs = self._runner.arguments.as_compiled(args, kwargs)
-        shapes = self._options.dynamic_shapes
-        return self._variants.covering(args, kwargs, shapes, self._variant).forward(*args, **kwargs)
+        return self._covering(args, kwargs).forward(*args, **kwargs)
 
     @property
     def report(self) -> Report:
@@ -92,6 +99,40 @@ class Optimized(nn.Module):
         device = runner.compiled.report.device
         return device.traces(lambda: runner(args, kwargs)) if device else []
 
+    def save(
+        self,
+        path: files.FilePath,
+        *,
+        targets: saving.Targets = None,
+        entries: Mapping[str, "Optimized"] | None = None,
+    ) -> None:
+        """Writes one file, with code, weights and state, for `eggfuse.load`.
+
+        Args:
+            path: It is replaced at once, when the whole file has been written.
+            targets: CPUs to compile a variant for, in place of this model's own target.
+            entries: Further entry points by name, which share weights and state with this one.
+        """
+        with COMPILING:
+            files.write(saving.model_of(self, targets, entries), path)
+
+    def export(
+        self,
+        path: files.FilePath,
+        *,
+        name: str | None = None,
+        targets: saving.Targets = None,
+        entries: Mapping[str, "Optimized"] | None = None,
+    ) -> Path:
+        """Writes an object file (.o) or shared library (.so), and returns its C header's path.
+
+        `name` begins every C name, and is by default the file's. The rest is as for `save`.
+        """
+        from eggfuse.saving import linking
+
+        with COMPILING:
+            return linking.export(lambda: saving.model_of(self, targets, entries), Path(path), name)
+
     def train(self, mode: bool = True) -> Self:
         if isinstance(self._model, nn.Module):
             self._model.train(mode)
@@ -119,7 +160,7 @@ class Optimized(nn.Module):
     def __reduce__(self) -> NoReturn:
         raise UnsupportedError(
             "An optimized model cannot be pickled. Save the model or its state_dict(), and"
-            " optimize it again after loading."
+            " optimize it again after loading; or use its save() and eggfuse.load."
         )
 
     def _compile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -131,9 +172,27 @@ class Optimized(nn.Module):
                 self._runner = Runner(compiled, self._signature)
         self._structure, self._variants = Structure(self._model), Variants()
 
+    @property
+    def _recaptures(self) -> bool:
+        """Whether it can compile for sizes that its graph does not cover."""
+        return not isinstance(self._model, ExportedProgram)
+
+    def _covering(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Optimized":
+        return self._variants.covering(args, kwargs, self._options.dynamic_shapes, self._variant)
+
     def _variant(self, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Any) -> "Optimized":
-        options = dataclasses.replace(self._options, dynamic_shapes=shapes)
+        return self._with(args, kwargs, dataclasses.replace(self._options, dynamic_shapes=shapes))
+
+    def _with(self, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> "Optimized":
         return Optimized(self._model, args, kwargs, options)
+
+    def _names(self) -> tuple[Sequence[str] | None, Sequence[str] | None]:
+        """What a saved model calls the inputs and the results, if not what Python does."""
+        return None, None
+
+    def _pinned(self) -> Mapping[int, Array]:
+        """The values that were compiled in for some of the tensor arguments, by their places."""
+        return {}
 
     def _check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._runner.arguments.tensors(args, kwargs, {})

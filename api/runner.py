@@ -34,7 +34,7 @@ class Runner:
         self.weights = Weights(imported.weights, compiled.lowered.weights, compiled.is_baked)
         self.weights.prepare(self.executable)
         graph = imported.graph
-        self._written = [graph.inputs.index(update.target) for update in graph.updates]
+        self.written = [graph.inputs.index(update.target) for update in graph.updates]
         self._sizes = compiled.lowered.program.sizes
         self._recyclers = [Recycler() for _ in graph.outputs]
         self._outputs = [] if self._sizes else self._allocators({})
@@ -53,7 +53,7 @@ class Runner:
         values = self.arguments.tensors(args, kwargs, sizes)
         if self.has_state:
             values += self._imported.state
-        if self._written:
+        if self.written:
             self._check_writes(values)
         copies: dict[int, torch.Tensor] = {}
         addresses: list[int] = []
@@ -69,7 +69,7 @@ class Runner:
         objects = self.executable.run(
             addresses, [sizes[size] for size in self._sizes] if sizes else (), seconds
         )
-        for place in self._written:
+        for place in self.written:
             if place in copies:
                 values[place].detach().copy_(copies[place])
             else:
@@ -107,14 +107,20 @@ class Runner:
         terms = self._imported.graph.inputs[len(self._imported.graph.inputs) - len(state) :]
         return any(type_of(value) != term.type for term, value in zip(terms, state, strict=True))
 
-    def examples(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Arguments like those that it was compiled for."""
+    def examples(
+        self, sizes: dict[Symbol, int] | None = None
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Arguments like those that it was compiled for, at these sizes or else at the same."""
+
+        def extent(dim: dims.Dim) -> int:
+            return dims.example(dims.substitute(dim, sizes or {}))
+
         leaves = [
             each.value
             if isinstance(each, Fixed)
-            else dims.example(each)
+            else extent(each)
             if isinstance(each, dims.Expr)
-            else torch.empty(list(map(dims.example, each.shape)), dtype=TORCH_DTYPES[each.dtype])
+            else torch.zeros(list(map(extent, each.shape)), dtype=TORCH_DTYPES[each.dtype])
             for each in self._imported.arguments
         ]
         args, kwargs = pytree.tree_unflatten(leaves, self._imported.argument_structure)
@@ -128,9 +134,9 @@ class Runner:
 
     def _check_writes(self, inputs: list[torch.Tensor]) -> None:
         """The program reads everything before it writes, as eager does not if they overlap."""
-        spans = [_span(x) for x in (*inputs, *self.weights.tensors)]
-        written, name_of = set(self._written), self.arguments.name_of
-        for place in self._written:
+        spans = [span_of(x) for x in (*inputs, *self.weights.tensors)]
+        written, name_of = set(self.written), self.arguments.name_of
+        for place in self.written:
             x = inputs[place]
             axes = () if x.is_contiguous() else zip(x.shape, x.stride(), strict=True)
             if any(stride == 0 and extent > 1 for extent, stride in axes):
@@ -150,7 +156,7 @@ class Runner:
                 furthest_written = max(furthest_written, (end, place))
 
 
-def _span(x: torch.Tensor) -> tuple[int, int]:
+def span_of(x: torch.Tensor) -> tuple[int, int]:
     if x.numel() == 0:
         return 0, 0
     if x.is_contiguous():

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, Protocol, TypeVar
 
 from eggfuse.egraph import dynamic
@@ -23,6 +23,9 @@ Compile = Callable[[tuple[Any, ...], dict[str, Any], Any], V]  # the last is `dy
 class Variants(Generic[V]):
     def __init__(self) -> None:
         self._known: list[V] = []
+
+    def __iter__(self) -> Iterator[V]:
+        return iter(self._known[:])
 
     def covering(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Any, compile: Compile[V]

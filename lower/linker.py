@@ -12,6 +12,7 @@ from eggfuse.lower import arena
 from eggfuse.lower.target import Lowered, StepNote
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim, Symbol
+from eggfuse.runtime.features import Needs
 from eggfuse.runtime.program import Buffer, Callback, Home, Launch, Program
 from eggfuse.runtime.types import DType, TensorType
 
@@ -66,7 +67,9 @@ class Linked:
                 self._copy(self._place(stored), place)
         self._update()
 
-    def finish(self, code: bytes, scratch_bytes: tuple[Dim, ...], threads: int) -> Lowered:
+    def finish(
+        self, code: bytes, scratch_bytes: tuple[Dim, ...], threads: int, needs: Needs | None = None
+    ) -> Lowered:
         uses: dict[int, list[int]] = {}
         for number, step in enumerate(self._steps):
             for place in (
@@ -97,6 +100,7 @@ class Linked:
             tuple(sorted(sizes)),
             scratch_bytes,
             threads,
+            needs,
         )
         return Lowered(program, tuple(self._weights), tuple(self._notes))
 

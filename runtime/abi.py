@@ -1,6 +1,13 @@
-"""The records that Python and native code share. Every field is a 64-bit word."""
+"""The records that Python and native code share. Every field is a 64-bit word.
+
+Saved models hold code that reads them. A field may be added at the end of a job, but none may move.
+"""
 
 import enum
+
+from eggfuse.runtime.errors import OptionError
+
+VERSION = 1
 
 RUN = "eggfuse_run"  # (job, pool) -> the index of the step that failed, or -1
 WORKER = "eggfuse_worker"  # (worker record), a thread's start routine
@@ -47,3 +54,12 @@ class Worker(enum.IntEnum):
 
 
 WORKER_WORDS = 2 * WORDS_PER_LINE
+POOL_WORDS = Pool.WORKERS + MAX_THREADS * WORKER_WORDS
+
+
+def check_threads(threads: object) -> int:
+    if type(threads) is not int or not 1 <= threads <= MAX_THREADS:
+        raise OptionError(
+            f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}"
+        )
+    return threads

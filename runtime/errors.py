@@ -24,6 +24,10 @@ class InputError(Error, ValueError, TypeError):
     """A call's arguments are not those that the model was compiled for."""
 
 
+class LoadError(Error, ValueError):
+    """A saved model is damaged or too new, or has no code that this machine can run."""
+
+
 class IllTyped(Error, TypeError):
     """An operator was applied to operands or attributes that do not suit it."""
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from eggfuse.runtime import abi, cores, dims, memory, pool
+from eggfuse.runtime.errors import UnsupportedError
 from eggfuse.runtime.frame import Frame, Job
 from eggfuse.runtime.native import Library
 from eggfuse.runtime.program import Callback, Home, Launch, Program
@@ -28,6 +29,12 @@ class Executable:
     def __init__(self, program: Program) -> None:
         # More threads than cores would only take turns. Any number of threads can share the tasks.
         self.program = dataclasses.replace(program, threads=min(program.threads, cores.usable()))
+        self._pool = pool.shared()
+        self._frames: list[Frame] = []
+        self._weights = _Weights({}, [])
+        self._unmet = program.needs.unmet() if program.needs else ""
+        if self._unmet:  # it can still be given weights, to be saved with
+            return
         self._library = Library(program.code)
         self._functions = {
             step.function: self._library.address(step.function)
@@ -35,9 +42,10 @@ class Executable:
             if isinstance(step, Launch)
         }
         self._run = _RUN(self._library.address(abi.RUN))
-        self._pool = pool.shared()
-        self._frames: list[Frame] = []
-        self._weights = _Weights({}, [])
+
+    @property
+    def weights(self) -> list[Array]:
+        return self._weights.arrays
 
     def set_weights(self, values: Iterable[Array], shared: Sequence[bool]) -> None:
         """Takes the weight buffers' values, in order.
@@ -77,6 +85,11 @@ class Executable:
         try:
             frame = self._frames.pop()
         except IndexError:
+            if self._unmet:
+                raise UnsupportedError(
+                    f"The model cannot run here: {self._unmet}. It can still be saved or"
+                    " exported, and run on a machine that it was compiled for."
+                ) from None
             frame = Frame(self.program, self._functions)
         if frame.sizes != sizes:
             frame.resize(sizes)

@@ -2,13 +2,14 @@
 
 import ctypes
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from eggfuse.runtime import abi, dims, memory
 from eggfuse.runtime.program import Callback, Home, Launch, Program
+from eggfuse.runtime.shapes import Extent
 from eggfuse.runtime.types import Array
 
 
@@ -20,6 +21,27 @@ class Job(NamedTuple):
     launches: int
     record: Array
     tables: tuple[Array, ...]
+
+
+def stack_up(
+    program: Program,
+    span: Callable[[dims.Dim], Extent],
+    largest: Callable[[Iterable[Extent]], Extent],
+) -> tuple[dict[int, Extent], Extent]:
+    """Where each of the arena's buffers starts, and where the last ends."""
+    starts: dict[int, Extent] = {}
+    ends: dict[int, Extent] = {}
+    for place in program.arena_order:
+        buffer = program.buffers[place]
+        starts[place] = largest(ends[below] for below in buffer.above)
+        ends[place] = starts[place] + span(buffer.type.bytes)
+    return starts, largest(ends.values())
+
+
+def arguments_of(program: Program, launches: Iterable[Launch]) -> list[tuple[int, ...]]:
+    """The slots that each launch reads: those of its sizes, and then of its buffers."""
+    slot_of = {size: place for place, size in enumerate(program.sizes, len(program.buffers))}
+    return [(*map(slot_of.__getitem__, step.sizes), *step.buffers) for step in launches]
 
 
 class Frame:
@@ -37,13 +59,11 @@ class Frame:
         """Lays out the arena and the tables for these values of the program's sizes."""
         program = self._program
         self._values = dict(zip(program.sizes, sizes, strict=True))
-        starts: dict[int, int] = {}
-        ends: dict[int, int] = {}
-        for place in program.arena_order:
-            buffer = program.buffers[place]
-            starts[place] = max((ends[below] for below in buffer.above), default=0)
-            ends[place] = starts[place] + memory.aligned(self._evaluate(buffer.type.bytes))
-        self.arena_bytes = max(ends.values(), default=0)
+        starts, self.arena_bytes = stack_up(
+            program,
+            lambda size: memory.aligned(self._evaluate(size)),
+            lambda ends: max(ends, default=0),
+        )
         scratch = memory.aligned(max(map(self._evaluate, program.scratch_bytes), default=0))
         needed = self.arena_bytes + scratch * program.threads
         if needed > self._memory.size:
@@ -81,8 +101,7 @@ class Frame:
 
     def _job(self, launches: list[Launch], first: int, scratch: int, scratch_bytes: int) -> Job:
         program = self._program
-        slot_of = {size: place for place, size in enumerate(program.sizes, len(program.buffers))}
-        lists = [(*map(slot_of.__getitem__, step.sizes), *step.buffers) for step in launches]
+        lists = arguments_of(program, launches)
         arguments = np.fromiter(itertools.chain(*lists), np.int64)
         steps = np.empty((len(launches), len(abi.Step)), np.int64)
         steps[:, abi.Step.FUNCTION] = [self._functions[step.function] for step in launches]

@@ -29,5 +29,10 @@ def allocate(size: int) -> Array:
     return block[start : start + size]
 
 
+def bytes_of(array: Array) -> Array:
+    """In row-major order. It is a view, if they already lie so."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
 def address(array: Array) -> int:
     return int(array.__array_interface__["data"][0])

@@ -15,8 +15,7 @@ class Pool:
     """Owns the pool's record. The threads run native code only, and sleep when idle."""
 
     def __init__(self) -> None:
-        size = abi.Pool.WORKERS + abi.MAX_THREADS * abi.WORKER_WORDS
-        self._words = memory.allocate(8 * size).view(np.int64)
+        self._words = memory.allocate(8 * abi.POOL_WORDS).view(np.int64)
         self.address = memory.address(self._words)
         self._reset()
         os.register_at_fork(after_in_child=self._reset)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from eggfuse.runtime.dims import Dim, Symbol
+from eggfuse.runtime.features import Needs
 from eggfuse.runtime.types import TensorType
 
 
@@ -65,6 +66,7 @@ class Program:
     sizes: tuple[Symbol, ...]
     scratch_bytes: tuple[Dim, ...]  # each thread needs the largest of these
     threads: int
+    needs: Needs | None = None  # None for code that was made for this machine
 
     def at_home(self, home: Home) -> list[int]:
         return [place for place, buffer in enumerate(self.buffers) if buffer.home is home]

@@ -4,9 +4,11 @@ import contextlib
 import json
 import logging
 import os
-import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from eggfuse.runtime.errors import OptionError
 
 _LOG = logging.getLogger("eggfuse")
 
@@ -17,20 +19,34 @@ def folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "eggfuse")
 
 
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str], is_cache: bool = False) -> Iterator[Path]:
+    """A file to write, which then takes the place of `path`. Readers never see a part of it."""
+    final = Path(path if is_cache else os.path.realpath(path))
+    if final.exists() and not final.is_file():
+        raise OptionError(f"Cannot write {os.fspath(path)}, which is not a regular file")
+    partial = final.with_name(f".{final.name[:40]}.{os.urandom(6).hex()}.partial")
+    try:
+        partial.touch(0o600 if is_cache else 0o666, exist_ok=False)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    try:
+        yield partial
+        if not is_cache:  # or a loss of power could leave the new name on an empty file
+            with partial.open("rb") as file:
+                os.fsync(file.fileno())
+        partial.replace(final)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
 def write(path: Path, data: bytes) -> None:
-    """Readers see the old file or the new one, never a part."""
-    partial = None
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".partial", delete=False) as file:
-            partial = file.name
-            file.write(data)
-        os.replace(partial, path)
-    except OSError as error:
+        with replacing(path, is_cache=True) as partial:
+            partial.write_bytes(data)
+    except (OSError, OptionError) as error:
         _LOG.warning("Cannot keep %s: %s", path, error)
-        with contextlib.suppress(OSError):
-            if partial:
-                os.unlink(partial)
 
 
 def write_record(name: str, version: int, content: dict[str, Any]) -> None:

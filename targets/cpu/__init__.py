@@ -1,7 +1,8 @@
-"""The CPU that this process runs on."""
+"""CPUs: the one that this process runs on, and others by name."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping
 
 from eggfuse.egraph.alternatives import Alternatives
 from eggfuse.egraph.graph import Graph
@@ -12,8 +13,9 @@ from eggfuse.lower.machine import Machine
 from eggfuse.lower.native import NativeBackend, setting_for
 from eggfuse.lower.target import Backend, Lowered, Target
 from eggfuse.rules import narrow
+from eggfuse.runtime.errors import OptionError
 from eggfuse.runtime.types import Array
-from eggfuse.targets.cpu import chains, host, rates
+from eggfuse.targets.cpu import chains, host, levels, rates
 from eggfuse.targets.cpu.tuning import Tuner
 
 
@@ -41,5 +43,21 @@ class Cpu(Target):
         seconds: float,
         report: Callable[[float], None],
     ) -> tuple[Plan, Lowered]:
+        if unmet := self.machine.needs.unmet():
+            raise OptionError(f"Code for {self.name} cannot be tuned here: {unmet}")
         setting = setting_for(alternatives.graph, self.machine, threads)
         return Tuner(alternatives, setting, values).run(seconds, report)
+
+
+def _level(name: str, features: Iterable[str] = ()) -> Cpu:
+    cpu = Cpu(machine=levels.machine(name, features))
+    added = [f for f in cpu.machine.needs.features if not levels.LEVELS[name].has(f)]
+    cpu.name = "+".join([name, *added])
+    return cpu
+
+
+x86_64_v2 = functools.partial(_level, "x86-64-v2")
+x86_64_v3 = functools.partial(_level, "x86-64-v3")
+x86_64_v4 = functools.partial(_level, "x86-64-v4")
+aarch64 = functools.partial(_level, "aarch64")
+riscv64 = functools.partial(_level, "riscv64")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import llvmlite.binding as llvm
 
 from eggfuse.lower.machine import Machine
+from eggfuse.runtime import features
 from eggfuse.runtime.errors import OptionError, unknown
 
 
@@ -19,30 +20,18 @@ class _InstructionSet(NamedTuple):
 # Best first.
 _INSTRUCTION_SETS = {
     "avx512": _InstructionSet(("avx512f", "avx512vl", "avx512dq", "avx512bw"), 64, 32),
-    "avx2": _InstructionSet(("avx2", "fma"), 32, 16, ("avx512", "avx10", "amx")),
-    "neon": _InstructionSet(("neon",), 16, 32, ("sve", "sme")),
-    "portable": _InstructionSet(
-        (), 16, 16, ("avx", "amx", "fma", "f16c", "vaes", "vpclmul", "xop", "sve", "sme")
-    ),
+    "avx2": _InstructionSet(("avx2", "fma"), 32, 16, ("avx512",)),
+    "neon": _InstructionSet(("neon",), 16, 32),
+    "portable": _InstructionSet((), 16, 16, ("avx", "fma", "f16c", "dotprod", "i8mm", "bf16")),
 }
 _TYPICAL_CACHE_BYTES = {1: 32 << 10, 2: 512 << 10, 3: 8 << 20}
 _UNITS = {"K": 1 << 10, "M": 1 << 20}
 
 
-def _features() -> dict[str, bool]:
-    try:
-        features = dict(llvm.get_host_cpu_features())
-    except RuntimeError:  # LLVM cannot read them on every system
-        features = {}
-    if llvm.get_process_triple().startswith("aarch64"):
-        features["neon"] = True
-    return features
-
-
 def instruction_sets() -> list[str]:
     """Those that this host can run, best first."""
-    features = _features()
-    return [name for name, isa in _INSTRUCTION_SETS.items() if all(map(features.get, isa.needs))]
+    present = set(features.host().features)
+    return [name for name, isa in _INSTRUCTION_SETS.items() if present.issuperset(isa.needs)]
 
 
 def _cache_bytes() -> dict[int, int]:
@@ -67,9 +56,7 @@ def machine(name: str | None = None) -> Machine:
     if name not in runnable:
         raise OptionError(f"This CPU cannot run {name}. It can run: {', '.join(runnable)}.")
     isa, caches = _INSTRUCTION_SETS[name], _cache_bytes()
-    enabled = {f: has and not f.startswith(isa.withholds) for f, has in sorted(_features().items())}
-    # LLVM applies these in order, and turning a feature on turns on what it implies.
-    flags = [f"+{f}" for f in enabled if enabled[f]] + [f"-{f}" for f in enabled if not enabled[f]]
+    flags = [f"+{f}" for f in features.host().features if not f.startswith(isa.withholds)]
     triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
     return Machine(
         triple,

@@ -1,0 +1,275 @@
+"""`eggfuse.load`, and the model that it returns."""
+
+import dataclasses
+import functools
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from eggfuse.runtime import abi, dims, memory, shapes
+from eggfuse.runtime.dims import Symbol
+from eggfuse.runtime.errors import InputError, unknown
+from eggfuse.runtime.executable import Executable
+from eggfuse.runtime.native import Library
+from eggfuse.runtime.program import Callback, Home, Launch
+from eggfuse.runtime.saved import calls, files
+from eggfuse.runtime.saved.records import MAIN, Entry, Model, Routine, Tensor, View
+from eggfuse.runtime.saved.simulation import Simulation
+from eggfuse.runtime.types import Array, DType, TensorType
+
+Sizes = dict[Symbol, int]
+
+
+def load(path: files.FilePath, *, threads: int | None = None, verify: bool = True) -> "Loaded":
+    """Opens a file that `Optimized.save` wrote. It holds native code: trust it as a shared library.
+
+    Args:
+        path: The file, which is mapped into memory. Replace it by renaming, never by rewriting.
+        threads: The most threads that a call uses; by default, as many as it was compiled for.
+        verify: Whether the weights' checksums are tested. Those of all else always are.
+    """
+    if threads is not None:
+        abi.check_threads(threads)
+    model = files.read(path, verify)
+    with files.sound(path):
+        return Loaded(model, threads)
+
+
+class Loaded:
+    """A saved model. It takes and returns NumPy arrays, or torch tensors if it is given any."""
+
+    def __init__(self, model: Model, threads: int | None = None) -> None:
+        (self._variant,) = model.variants
+        self._initial, self._device = model.state, _Device()
+        state = [_typed(memory.allocate(each.value.nbytes), each.type) for each in model.state]
+        self._state = {each.name: x for each, x in zip(model.state, state, strict=True)}
+        self._entries = {
+            name: _Entry(entry, [_Routine(r, state, self._device, threads) for r in entry.routines])
+            for name, entry in self._variant.entries.items()
+        }
+        self.reset()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._entries[MAIN](*args, **kwargs)
+
+    def __getitem__(self, name: str) -> Callable[..., Any]:
+        """The entry point of that name."""
+        if name not in self._entries:
+            raise unknown("entry point", name, self._entries)
+        return self._entries[name]
+
+    @property
+    def entries(self) -> list[str]:
+        return list(self._entries)
+
+    @property
+    def target(self) -> str:
+        """The name of the target whose variant was chosen."""
+        return self._variant.target
+
+    @property
+    def inputs(self) -> dict[str, TensorType]:
+        return _inputs(self._variant.entries[MAIN])
+
+    @property
+    def outputs(self) -> dict[str, TensorType]:
+        """The results, flattened. A complex one is described by the pairs of its parts."""
+        return _outputs(self._variant.entries[MAIN])
+
+    @property
+    def state(self) -> Mapping[str, Array]:
+        """The buffers that calls write. The arrays may be read, and written in place."""
+        return dict(self._state)
+
+    def reset(self) -> None:
+        """Gives the state the values that it was saved with."""
+        for each in self._initial:
+            self._state[each.name][...] = _typed(each.value, each.type)
+
+    @property
+    def cycles(self) -> int:
+        """An accelerator's simulated cycles in this thread's last call."""
+        return self._device.cycles
+
+    def __repr__(self) -> str:
+        def listed(types: Mapping[str, TensorType]) -> str:
+            return ", ".join(f"{name}: {type}" for name, type in types.items())
+
+        needs = self._variant.needs
+        lines = [f"A model for {self.target}: {' '.join((needs.architecture, *needs.features))}"]
+        for name, entry in self._variant.entries.items():
+            lines.append(f"  {name}({listed(_inputs(entry))}) -> {listed(_outputs(entry))}")
+        lines += [f"  state {each.name}: {each.type}" for each in self._initial]
+        return "\n".join(lines)
+
+
+def _inputs(entry: Entry) -> dict[str, TensorType]:
+    return {each.name: each.type for each in entry.routines[0].tensors}
+
+
+def _outputs(entry: Entry) -> dict[str, TensorType]:
+    routine, found = entry.routines[0], {}
+    for result in routine.outputs:
+        dtype, shape = routine.dtype_of(result), routine.shape_of(result)
+        if dtype.startswith("complex"):
+            dtype, shape = np.finfo(np.dtype(dtype)).dtype.name, (*shape, 2)
+        found[result.name] = TensorType(DType[dtype], shape)
+    return found
+
+
+def _typed(raw: Array, type: TensorType) -> Array:
+    return raw.view(type.dtype.numpy).reshape(tuple(map(dims.example, type.shape)))
+
+
+class _Device(threading.local):
+    """Runs launches on their simulators, and counts the cycles of each thread's."""
+
+    cycles = 0
+
+    def launch(self, simulation: Simulation, library: Library, *operands: Array) -> Array:
+        result, cycles = simulation.run(library, operands)
+        self.cycles += cycles
+        return result
+
+
+class _Routine:
+    def __init__(
+        self, saved: Routine, state: list[Array], device: _Device, threads: int | None
+    ) -> None:
+        self.saved, self._device = saved, device
+        self._state = [state[number] for number in saved.state]
+        link = functools.cache(Library)
+
+        def simulated(step: Launch | Callback) -> Launch | Callback:
+            if isinstance(step, Launch):
+                return step
+            assert isinstance(step.function, Simulation)
+            run = functools.partial(device.launch, step.function, link(step.function.code))
+            return dataclasses.replace(step, function=run)
+
+        program = saved.program
+        steps, threads = tuple(map(simulated, program.steps)), threads or program.threads
+        self._executable = Executable(dataclasses.replace(program, steps=steps, threads=threads))
+        self._executable.set_weights(saved.weights, [True] * len(saved.weights))
+        self._types = [program.buffers[place].type for place in program.at_home(Home.OUTPUT)]
+        self._results, self._names = saved.outputs, [each.name for each in saved.tensors]
+
+    def broken_assumption(self, sizes: Sizes) -> str:
+        for text in shapes.beyond_bounds(sizes):
+            return text
+        for assumption in self.saved.assumptions:
+            try:
+                if dims.evaluate(assumption.margin, sizes) < 0:
+                    return assumption.text
+            except ZeroDivisionError:
+                return assumption.text
+        return ""
+
+    def __call__(self, given: list[Any], arrays: list[Array], sizes: Sizes) -> Any:
+        """`arrays` share the memory of the tensor arguments, which are `given`."""
+        written = [place for place in self.saved.written if place < len(arrays)]
+        for place, value in self.saved.pinned:
+            if not np.array_equal(memory.bytes_of(arrays[place]), value):
+                compiled = value.view(arrays[place].dtype).tolist()
+                raise InputError(f"Argument {self._names[place]} was compiled in as {compiled}")
+        arrays += self._state
+        if self.saved.written:
+            self._check_writes(arrays)
+        plain = [x if x.flags.c_contiguous and x.flags.aligned else x.copy() for x in arrays]
+        for dtype, shape in self._types:
+            plain.append(np.empty([dims.evaluate(dim, sizes) for dim in shape], dtype.numpy))
+        self._device.cycles = 0
+        values = [sizes[size] for size in self.saved.program.sizes]
+        self._executable.run([x.ctypes.data for x in plain], values)
+        for place in written:
+            if plain[place] is not arrays[place]:
+                arrays[place][...] = plain[place]
+            if calls.is_tensor(given[place]):
+                sys.modules["torch"].autograd.graph.increment_version(given[place])
+        wants_tensors, results = any(map(calls.is_tensor, given)), []
+        for result in self._results:
+            x = plain[result.buffer]
+            if result.view:
+                x = _seen(x, result.view, sizes)
+            elif result.buffer < len(given):
+                results.append(given[result.buffer])
+                continue
+            results.append(
+                x.item() if result.is_number else calls.as_tensor(x) if wants_tensors else x
+            )
+        return calls.build(self.saved.results, iter(results))
+
+    def _check_writes(self, arrays: list[Array]) -> None:
+        """The program reads everything before it writes, as eager does not if they overlap."""
+        count = len(self._names)
+        names = self._names + ["the model's state"] * len(self._state)
+        for place in self.saved.written:
+            x, writes = arrays[place], f"The model writes to {names[place]}"
+            if not x.flags.writeable:
+                raise InputError(f"{writes}, which is read-only")
+            if any(n > 1 and not step for n, step in zip(x.shape, x.strides, strict=True)):
+                raise InputError(f"{writes}, whose elements share memory")
+            for other in range(len(arrays) if place < count else count):
+                if other != place and np.may_share_memory(x, arrays[other]):
+                    raise InputError(f"{writes}, which overlaps {names[other]}. Pass a copy.")
+
+
+def _seen(base: Array, view: View, sizes: Sizes) -> Array:
+    def numbers(formulas: dims.Shape) -> list[int]:
+        return [dims.evaluate(each, sizes) for each in formulas]
+
+    raw = base.reshape(-1).view(np.uint8)
+    if not base.size or 0 in numbers(view.shape):
+        return np.empty(numbers(view.shape), view.dtype)
+    if view.base_strides is not None:
+        raw = np.empty_like(raw)
+        np.ndarray(base.shape, base.dtype, raw.data, 0, numbers(view.base_strides))[...] = base
+    offset = dims.evaluate(view.offset, sizes)
+    return np.ndarray(numbers(view.shape), view.dtype, raw.data, offset, numbers(view.strides))
+
+
+class _Entry:
+    def __init__(self, saved: Entry, routines: list[_Routine]) -> None:
+        self._saved, self._routines = saved, routines
+        self._chosen: dict[shapes.Shapes, tuple[_Routine, Sizes]] = {}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        given, arrays, found = [], [], []
+        for expected, value in calls.bind(self._saved, args, kwargs):
+            if isinstance(expected, Tensor):
+                given.append(value)
+                arrays.append(calls.as_array(expected, value))
+                found.append(arrays[-1].shape)
+            elif type(value) is int:
+                found.append((value,))
+            else:
+                raise InputError(
+                    f"Argument {expected.name} must be an int, not {type(value).__name__}"
+                )
+        if (chosen := self._chosen.get(key := tuple(found))) is None:
+            if len(self._chosen) >= shapes.MOST_REMEMBERED:
+                self._chosen.clear()
+            chosen = self._chosen[key] = self._choose(key)
+        routine, sizes = chosen
+        return routine(given, arrays, sizes)
+
+    def _choose(self, found: shapes.Shapes) -> tuple[_Routine, Sizes]:
+        """The first routine says which sizes are in range. The others only fill its gaps."""
+        first, *others = self._routines
+        sizes = shapes.sizes_of(first.saved.shapes, found, first.saved.ranges)
+        if not (assumption := first.broken_assumption(sizes)):
+            return first, sizes
+        for routine in others:
+            try:
+                theirs = shapes.sizes_of(routine.saved.shapes, found, routine.saved.ranges)
+            except InputError:
+                continue
+            if not routine.broken_assumption(theirs):
+                return routine, theirs
+        raise shapes.Uncovered(
+            f"{shapes.uncovered(first.saved.shapes, sizes, assumption)}. A saved model compiles"
+            " nothing: call the optimized model at these sizes before saving it."
+        )

@@ -1,0 +1,64 @@
+"""A launch of an accelerator, with the compiled simulator that runs it."""
+
+import ctypes
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from eggfuse.runtime import dims, memory
+from eggfuse.runtime.errors import Error
+from eggfuse.runtime.native import Library
+from eggfuse.runtime.types import Array, TensorType
+
+
+@dataclass(frozen=True)
+class Block:
+    """Memory of the simulator's, which starts each launch as zeros but for some pieces."""
+
+    size: int
+    pieces: tuple[tuple[int, Array], ...] = ()  # where each starts, and its bytes
+
+    @staticmethod
+    def holding(array: Array) -> "Block":
+        """Long runs of zeros are left out."""
+        raw = memory.bytes_of(array)
+        used = np.flatnonzero(raw)
+        runs = np.split(used, np.flatnonzero(np.diff(used) > 4096) + 1) if used.size else []
+        return Block(raw.size, tuple((int(run[0]), raw[run[0] : run[-1] + 1]) for run in runs))
+
+    def made(self) -> Array:
+        block = np.zeros(self.size, np.uint8)
+        for start, piece in self.pieces:
+            block[start : start + piece.size] = piece
+        return block
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """`function` takes a table of the blocks' addresses and `arguments`. It fails with nonzero."""
+
+    code: bytes
+    function: str
+    blocks: tuple[Block, ...]
+    arguments: tuple[int, ...]
+    memory: int  # the block that is the device's main memory
+    operands: tuple[int | None, ...]  # their addresses there; None for one that is in the commands
+    result: int
+    type: TensorType
+    clocks: tuple[int, ...]  # blocks of int64s, the largest of which is the count of cycles
+
+    def run(self, library: Library, operands: Sequence[Array]) -> tuple[Array, int]:
+        """The result, and the simulated cycles."""
+        blocks = [each.made() for each in self.blocks]
+        main = blocks[self.memory]
+        for start, operand in zip(self.operands, operands, strict=True):
+            if start is not None:
+                main[start : start + operand.nbytes] = memory.bytes_of(operand)
+        table = np.array(list(map(memory.address, blocks)), np.int64)
+        kind = ctypes.CFUNCTYPE(*[ctypes.c_int64] * (len(self.arguments) + 2))
+        if status := kind(library.address(self.function))(memory.address(table), *self.arguments):
+            raise Error(f"The simulator rejected a launch, with its complaint number {status}")
+        shape = tuple(map(dims.example, self.type.shape))
+        result = np.ndarray(shape, self.type.dtype.numpy, main.data, self.result)
+        return result, max(int(blocks[each].view(np.int64).max()) for each in self.clocks)
