@@ -17,7 +17,6 @@ from eggfuse.pipeline import Compiled
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Symbol
 from eggfuse.runtime.errors import InputError
-from eggfuse.runtime.executable import Executable
 from eggfuse.weights import Weights
 
 # What Inductor allocates with. It takes a fifth of the time of torch.empty.
@@ -30,7 +29,7 @@ class Runner:
         self._imported = imported = compiled.imported
         self.has_state = bool(imported.state)
         self.arguments = Arguments(imported, signature)
-        self.executable = Executable(compiled.lowered.program)
+        self.executable = compiled.lowered.load()
         self.weights = Weights(imported.weights, compiled.lowered.weights, compiled.is_baked)
         self.weights.prepare(self.executable)
         graph = imported.graph

@@ -237,6 +237,15 @@ class _Writer:
     def _allocate(self, type: Type, detail: tuple[int, int]) -> str:
         return f"alloca [{detail[0]} x {_element(_in_memory(type).dtype)}], align {CACHE_LINE}"
 
+    def _data(self, type: Type, detail: tuple[str, bytes]) -> str:
+        """Bytes that all who name them share, and may write."""
+        name, data = detail
+        text = "\\" + data.hex("\\")
+        self._declarations[name] = (
+            f'@{name} = internal global [{len(data)} x i8] c"{text}", align {CACHE_LINE}'
+        )
+        return f"getelementptr i8, ptr @{name}, i64 0"
+
     def _zeros(self, type: Type, count: int) -> str:
         size = max(count * type.dtype.size, 4 * CACHE_LINE)
         name = f"zeros{size}"

@@ -9,7 +9,6 @@ from eggfuse.egraph.graph import Graph
 from eggfuse.egraph.term import Term
 from eggfuse.lower.target import Lowered, prepare
 from eggfuse.runtime import dims, memory
-from eggfuse.runtime.executable import Executable
 from eggfuse.runtime.types import Array
 
 _LEAST_RUNS = 3
@@ -19,7 +18,7 @@ class Stopwatch:
     """Runs on copies of the inputs, at the example's sizes."""
 
     def __init__(self, graph: Graph, lowered: Lowered, values: Mapping[Term, Array]) -> None:
-        self._lowered, self._executable = lowered, Executable(lowered.program)
+        self._lowered, self._executable = lowered, lowered.load()
         prepare(self._executable, lowered.weights, values)
         self._originals = [values[term] for term in graph.inputs]
         self._arrays = [np.array(original, order="C") for original in self._originals]

@@ -37,6 +37,13 @@ class Lowered:
     weights: tuple[Term, ...]  # how to make each of the program's weight buffers
     notes: tuple[StepNote, ...]
     device: "Activity | None" = None  # what an accelerator does, if there is one
+    loaded: Callable[[Executable], None] | None = None  # is told where the program runs
+
+    def load(self) -> Executable:
+        executable = Executable(self.program)
+        if self.loaded:
+            self.loaded(executable)
+        return executable
 
 
 def prepare(executable: Executable, recipes: Sequence[Term], weights: Mapping[Term, Array]) -> None:

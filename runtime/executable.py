@@ -47,6 +47,9 @@ class Executable:
     def weights(self) -> list[Array]:
         return self._weights.arrays
 
+    def address(self, function: str) -> int:
+        return self._library.address(function)
+
     def set_weights(self, values: Iterable[Array], shared: Sequence[bool]) -> None:
         """Takes the weight buffers' values, in order.
 
