@@ -8,6 +8,7 @@ from random import Random
 import numpy as np
 
 from eggfuse.egraph import interpreter, ops
+from eggfuse.egraph.operators import contractions
 from eggfuse.egraph.patterns import Head
 from eggfuse.egraph.term import Stage, Term
 from eggfuse.rules.heads import Attention, Broadcast, Rearrange, Reshape, Softmax
@@ -70,6 +71,27 @@ def fuse_transposed_attention(weights: Term, v: Term) -> Sides:
         return result and result.mT
 
     return v @ weights, fused
+
+
+def _cleared(weights: Term) -> Term:
+    return ops.where(weights.isnan(), 0, weights)
+
+
+@rule(
+    family="fusion",
+    numerics="rounding",
+    examples=lambda random: [_cleared(_weights(random)) @ given("v", 3, 5, 7)],
+)
+def fuse_cleared_attention(scores: Term, v: Term, softmax: Softmax) -> Sides:
+    """The same where NaN weights become zeros, which is how ONNX spells a fully masked row."""
+
+    def fused() -> Term | None:
+        result = attended(softmax(scores), v)
+        if result is None or result.op is not contractions.attention:
+            return None
+        return result.op(*result.operands, **{**result.attrs, "zero_empty": True})
+
+    return _cleared(softmax(scores)) @ v, fused
 
 
 @functools.lru_cache(maxsize=16)
@@ -175,6 +197,7 @@ RULES = (
     fuse_attention,
     fuse_viewed_attention,
     fuse_transposed_attention,
+    fuse_cleared_attention,
     know_literal_mask,
     group_heads,
     group_masked_heads,
