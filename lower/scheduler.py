@@ -198,3 +198,6 @@ def _worker() -> Function:
                 b.ordered("call", INDEX, job, thread, detail=_WORK)
         _atomic(b, "sub", pool, Pool.INSIDE, 1)
     return b.function()
+
+
+peek, atomic, libc, MASK_WORDS = _peek, _atomic, _libc, _MASK_WORDS

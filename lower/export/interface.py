@@ -1,0 +1,135 @@
+"""The C names and parameters of an exported model, which its header and its code both follow."""
+
+import enum
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from eggfuse.runtime import dims, memory, shapes
+from eggfuse.runtime.dims import Dim, Shape, Symbol
+from eggfuse.runtime.errors import UnsupportedError
+from eggfuse.runtime.program import Launch
+from eggfuse.runtime.saved.records import MAIN, Model, Routine
+
+LARGEST_EXTENT = 2**31 - 1
+
+
+class Status(enum.IntEnum):
+    """The model's own checks have the numbers that follow."""
+
+    OK = 0
+    UNSUPPORTED_CPU = 1
+    BAD_SIZES = 2
+    NO_MEMORY = 3
+    NULL_STATE = 4
+
+
+_MESSAGES = {
+    Status.OK: "Success",
+    Status.UNSUPPORTED_CPU: "This CPU lacks features that the model needs: {features}",
+    Status.BAD_SIZES: "The model was not compiled for these sizes",
+    Status.NO_MEMORY: "There is no memory for the workspace",
+    Status.NULL_STATE: "The model has state, so that argument must not be null",
+}
+
+
+class Parameter(NamedTuple):
+    name: str
+    dtype: str
+    shape: Shape
+    is_written: bool
+
+
+@dataclass(frozen=True)
+class EntryPoint:
+    """Its functions take the `extents` that may vary, and `run` then takes the `pointers`."""
+
+    name: str
+    prefix: str
+    extents: dict[Dim, Dim]  # from an extent of the first routine's, to the symbol of a parameter
+    pointers: tuple[Parameter, ...]
+    first: Routine
+
+    @property
+    def symbols(self) -> list[Symbol]:
+        return [symbol for each in self.extents.values() for symbol in dims.symbols(each)]
+
+    @property
+    def shapes(self) -> list[Shape]:
+        """Those of the arguments, in terms of the parameters."""
+        return [tuple(self.extents.get(x, x) for x in shape) for _, shape in self.first.shapes]
+
+    def sizes(self, routine: Routine) -> dict[Symbol, Dim]:
+        return shapes.solve([shape for _, shape in routine.shapes], self.shapes)
+
+
+class Interface:
+    def __init__(self, model: Model, name: str) -> None:
+        self.model, self.name = model, name
+        self.entries = [self._entry_point(each) for each in model.variants[0].entries]
+        self.state_starts = [0]
+        for state in model.state:
+            self.state_starts.append(self.state_starts[-1] + memory.aligned(state.value.nbytes))
+        steps = [
+            step
+            for entry in self.entries
+            for routine in self.routines(entry)
+            for step in routine.program.steps
+        ]
+        if not all(isinstance(step, Launch) for step in steps):
+            raise UnsupportedError(
+                "A model with launches of an accelerator cannot be exported. Save it to run it"
+                " on the simulator, or give its traces() to the target's export()."
+            )
+        least = ", ".join(model.variants[-1].needs.features)
+        checks = [
+            step.failure.message for step in steps if isinstance(step, Launch) and step.failure
+        ]
+        self.messages = [_MESSAGES[status].format(features=least) for status in Status]
+        self.messages += dict.fromkeys(checks)
+
+    def routines(self, entry: EntryPoint) -> list[Routine]:
+        return [r for variant in self.model.variants for r in variant.entries[entry.name].routines]
+
+    def _entry_point(self, name: str) -> EntryPoint:
+        first = self.model.variants[0].entries[name].routines[0]
+        taken = ["result", "shape", "state", "workspace"]
+        extents: dict[Dim, Dim] = {}
+        tensors = {each.name for each in first.tensors}
+        for argument, shape in first.shapes:
+            for axis, extent in enumerate(shape):
+                if not isinstance(extent, int) and extent not in extents:
+                    text = f"{argument}_dim{axis}" if argument in tensors else f"in_{argument}"
+                    word = _identifier(text, taken)
+                    extents[extent] = dims.symbol(word, -LARGEST_EXTENT, LARGEST_EXTENT)
+        pointers = [
+            Parameter(_identifier(f"in_{x.name}", taken), x.type.dtype.name, x.type.shape, written)
+            for at, x in enumerate(first.tensors)
+            for written in [at in first.written]
+        ]
+        for result in first.outputs:
+            word = _identifier(f"out_{re.sub(r'^output(?![^.])', '', result.name)}", taken)
+            pointers.append(Parameter(word, first.dtype_of(result), first.shape_of(result), True))
+        prefix = self.name if name == MAIN else f"{self.name}_{name}"
+        entry = EntryPoint(name, prefix, extents, tuple(pointers), first)
+        for routine in self.routines(entry):
+            if _dtypes(routine) != _dtypes(first):
+                raise UnsupportedError(
+                    f"The results of {name} are of other types at other sizes, which C cannot say"
+                )
+        return entry
+
+
+def _dtypes(routine: Routine) -> Sequence[str]:
+    return list(map(routine.dtype_of, routine.outputs))
+
+
+def _identifier(text: str, taken: list[str]) -> str:
+    """Unlike any that is `taken`, in upper case too."""
+    word = "_".join(re.findall("[a-z0-9]+", text.lower()))
+    word = f"in_{word}" if word[0].isdigit() else word
+    while word in taken:
+        word += "_"
+    taken.append(word)
+    return word
