@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from eggfuse.lower.accelerator.launch import Launch, Recording
 from eggfuse.lower.usage import Usage
+from eggfuse.runtime.saved.simulation import Saveable
 from eggfuse.runtime.types import Array
 
 if TYPE_CHECKING:
@@ -81,7 +82,7 @@ class Activity:
                 heard.append((launch.target, f"launch{place:03}", recording))
             return result
 
-        return simulate
+        return Saveable(simulate, launch.saved)
 
     def traces(self, call: Callable[[], object]) -> list[dict[str, Any]]:
         """The launches that `call` makes."""

@@ -12,8 +12,8 @@ class Image:
 
     def __init__(self, alignment: int, operand_bytes: Sequence[int], result_bytes: int) -> None:
         self._alignment = self._size = alignment
-        self._operands = list(map(self._reserve, operand_bytes))
-        self.left, self.right, self.bias = (*self._operands, 0)[:3]
+        self.operands = list(map(self._reserve, operand_bytes))
+        self.left, self.right, self.bias = (*self.operands, 0)[:3]
         self.result = self._reserve(result_bytes)
         self._tables: dict[bytes, int] = {}
 
@@ -25,7 +25,7 @@ class Image:
 
     def filled(self, operands: Sequence[Array]) -> Array:
         memory = np.zeros(self._size, np.uint8)
-        pieces = [*zip(map(np.ndarray.tobytes, operands), self._operands, strict=True)]
+        pieces = [*zip(map(np.ndarray.tobytes, operands), self.operands, strict=True)]
         for raw, address in (*pieces, *self._tables.items()):
             memory[address : address + len(raw)] = np.frombuffer(raw, np.uint8)
         return memory

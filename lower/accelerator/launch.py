@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +18,9 @@ from eggfuse.lower.accelerator.image import Image
 from eggfuse.lower.accelerator.layer import Layer
 from eggfuse.lower.accelerator.simulator import Run
 from eggfuse.lower.accelerator.tiling import Tiling
-from eggfuse.runtime.types import Array
+from eggfuse.runtime.errors import UnsupportedError
+from eggfuse.runtime.saved.simulation import Simulation
+from eggfuse.runtime.types import Array, TensorType
 
 if TYPE_CHECKING:
     from eggfuse.lower.accelerator.target import Accelerator
@@ -76,6 +79,19 @@ class Launch:
             run.memory, self.layer.dtype.numpy, math.prod(self.shape), image.result
         )
         return result.reshape(self.shape).copy(), Recording(words, before, run)
+
+    def saved(self, operands: Sequence[Array], are_weights: Sequence[bool]) -> Simulation:
+        count = 2 + self.layer.has_bias
+        if not all(are_weights[count:]):
+            raise UnsupportedError(
+                f"The commands of {self.layer} depend on the arguments, so they cannot be saved"
+            )
+        blanks = list(map(np.zeros_like, operands[:count]))
+        words, image = self._make(blanks, tuple(operands[count:]))
+        addresses = (*image.operands, *[None] * len(operands[count:]))
+        type = TensorType(self.layer.dtype, self.shape)
+        simulator = self.target.simulator
+        return simulator.saved(words, image.filled(blanks), addresses, image.result, type)
 
     def _make(self, tensors: list[Array], parameters: tuple[Array, ...]) -> tuple[Array, Image]:
         layer, operations = self.layer, self.target.operations

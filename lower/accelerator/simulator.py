@@ -15,7 +15,8 @@ from eggfuse.lower.accelerator.state import PER_BYTE, PER_COMMAND
 from eggfuse.lower.accelerator.timing import trace_simulator
 from eggfuse.lower.machine import Machine
 from eggfuse.runtime.native import Library
-from eggfuse.runtime.types import Array
+from eggfuse.runtime.saved.simulation import Block, Simulation
+from eggfuse.runtime.types import Array, TensorType
 
 _SIMULATE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 
@@ -41,10 +42,38 @@ class Simulator:
         self._trace = trace_simulator(isa)
 
     @functools.cached_property
-    def _library(self) -> Library:
-        return Library(llvm.object_code([self._trace.builder.function()], self._machine))
+    def _code(self) -> bytes:
+        return llvm.object_code([self._trace.builder.function()], self._machine)
 
-    def run(self, words: Array, memory: bytes | Array) -> Run:
+    @functools.cached_property
+    def _library(self) -> Library:
+        return Library(self._code)
+
+    def saved(
+        self,
+        words: Array,
+        memory: Array,
+        operands: tuple[int | None, ...],
+        result: int,
+        type: TensorType,
+    ) -> Simulation:
+        """The run of `words`, for a saved model to repeat with operands at these addresses."""
+        arrays, keys = self._arrays(words, memory), list(self._trace.arrays)
+        clocks = ["issued", *((unit, "drained") for unit in self._isa.units)]
+        return Simulation(
+            self._code,
+            self._trace.builder.function().name,
+            tuple(Block.holding(arrays[key]) for key in keys),
+            (len(words), len(memory)),
+            keys.index("memory"),
+            operands,
+            result,
+            type,
+            tuple(map(keys.index, clocks)),
+        )
+
+    def _arrays(self, words: Array, memory: bytes | Array) -> dict[Hashable, Array]:
+        """All that the simulator works on, as it is before a run."""
         isa, trace = self._isa, self._trace
         kinds = assembly.identify(isa, words)
         self._check_ending(kinds)
@@ -59,6 +88,11 @@ class Simulator:
         arrays["words"], arrays["kinds"] = np.ascontiguousarray(words, np.uint64), kinds
         arrays["order"] = tokens.running_order(isa, kinds, senders)
         arrays.update({("sender", number): each for number, each in enumerate(senders)})
+        return arrays
+
+    def run(self, words: Array, memory: bytes | Array) -> Run:
+        isa, trace, arrays = self._isa, self._trace, self._arrays(words, memory)
+        image = np.frombuffer(memory, np.int8)
         table = np.array([arrays[key].ctypes.data for key in trace.arrays], np.int64)
         simulate = _SIMULATE(self._library.address(trace.builder.function().name))
         if failed := simulate(table.ctypes.data, len(words), len(image)):
