@@ -2,10 +2,10 @@
 
 import enum
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from eggfuse.egraph.graph import Graph, Origin
+from eggfuse.egraph.graph import Graph, Origin, Region
 from eggfuse.egraph.term import Role, Term, spell_call
 from eggfuse.runtime.dims import Shape
 
@@ -83,6 +83,7 @@ class Alternatives:
     graph: Graph
     classes: Mapping[int, EClass]
     class_of: Mapping[Term, int]
+    regions: Mapping[Region, "Alternatives"] = field(default_factory=dict)
 
     def __str__(self) -> str:
         lines = []

@@ -1,10 +1,13 @@
 """A whole model in the tensor language."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from textwrap import indent
 from typing import NamedTuple
 
 from eggfuse.egraph.term import Term, spell_call, subterms
+from eggfuse.runtime.dims import Symbol
 from eggfuse.runtime.program import Failure
 
 
@@ -47,6 +50,19 @@ class Graph:
         effects = [each.failed if isinstance(each, Check) else each for each in self.effects]
         return [*effects, *self.outputs, *(update.value for update in self.updates)]
 
+    @property
+    def terms(self) -> list[Term]:
+        """Its own, and then those inside its loops and branches."""
+        own = subterms([*self.inputs, *self.roots])
+        inner = [(*each.parameters, *each.graph.terms) for each in self.regions]
+        return list(dict.fromkeys(itertools.chain(own, *inner)))
+
+    @property
+    def regions(self) -> list["Region"]:
+        """The bodies of its loops and branches, but not those nested in them."""
+        held = [each.attrs.get("regions", ()) for each in self.effects if isinstance(each, Term)]
+        return list(itertools.chain(*held))
+
     def with_roots(self, made: Mapping[Term, Term]) -> "Graph":
         """The same graph, with what `made` gives in place of each root."""
         return replace(
@@ -71,4 +87,17 @@ class Graph:
                 lines.append(f"raise {effect.failure.error.__name__} if {names[effect.failed]}")
         lines += [f"{names[target]} <- {names[value]}" for target, value in self.updates]
         lines.append(f"return {', '.join(names[output] for output in self.outputs)}")
+        lines += [f"{each}:\n{indent(str(each.graph), '    ')}" for each in self.regions]
         return "\n".join(lines)
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """The body of a loop or a branch. It reads nothing but its parameters."""
+
+    graph: Graph
+    parameters: tuple[Term, ...]  # its inputs and weights, in the order of the operands
+    symbols: tuple[Symbol, ...]  # the sizes that it needs
+
+    def __repr__(self) -> str:
+        return f"region@{id(self):x}"

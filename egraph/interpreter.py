@@ -13,9 +13,14 @@ from eggfuse.runtime.dims import Symbol
 from eggfuse.runtime.types import Array, DType
 
 
-def evaluate(roots: Sequence[Term], given: Mapping[Term, Array]) -> Iterator[Array]:
-    """Yields each root's value in turn, holding no other value longer than it is needed."""
-    sizes = {
+def evaluate(
+    roots: Sequence[Term], given: Mapping[Term, Array], known: Mapping[Symbol, int] | None = None
+) -> Iterator[Array]:
+    """Yields each root's value in turn, holding no other value longer than it is needed.
+
+    `known` has any sizes that cannot be read from the shapes of what is given.
+    """
+    sizes = dict(known or {}) | {
         size: extent
         for term, array in given.items()
         for dim, extent in zip(term.shape, np.shape(array), strict=False)
@@ -50,9 +55,11 @@ def evaluate(roots: Sequence[Term], given: Mapping[Term, Array]) -> Iterator[Arr
         yield take(root)
 
 
-def run(graph: Graph, given: Mapping[Term, Array]) -> list[Array]:
+def run(
+    graph: Graph, given: Mapping[Term, Array], sizes: Mapping[Symbol, int] | None = None
+) -> list[Array]:
     """The graph's outputs. Raises if a check fails, and applies the updates to `given`."""
-    values = evaluate(graph.roots, given)
+    values = evaluate(graph.roots, given, sizes)
     for effect in graph.effects:
         value = next(values)
         if isinstance(effect, Check) and value:

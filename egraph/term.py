@@ -29,6 +29,7 @@ class Role(enum.IntEnum):
     CONTRACTION = enum.auto()
     ATTENTION = enum.auto()
     WHOLE = enum.auto()  # its elements are made in turn, by a kernel that holds nothing else
+    CONTROL = enum.auto()  # a loop, a branch, or one of their results
     OPAQUE = enum.auto()  # run by PyTorch
 
 

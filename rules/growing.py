@@ -153,7 +153,7 @@ def _is_redundant(piece: Term) -> bool:
         if piece.is_constant or piece.op in (indexing.broadcast, indexing.pad):
             return True
         sources_ = [operand for operand in piece.operands if not operand.is_constant]
-        if len(sources_) != 1 or piece.op.role is Role.OPAQUE:
+        if len(sources_) != 1 or piece.op.role >= Role.CONTROL:
             break
         (piece,) = sources_
     return False

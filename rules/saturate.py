@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from eggfuse.egraph.alternatives import ROW_MAJOR, Alternatives, EClass, ENode
 from eggfuse.egraph.engine import EGraph
@@ -151,6 +151,11 @@ def saturate(graph: Graph, rules: Sequence[Rule], budget: Budget | None = None) 
         stopped = dict.fromkeys(r.name for r in equations if r in busy or search.is_spent(r))
         alternatives, placed = _freeze(graph, search, rules)
     applied = search.applied + placed
+    bodies = {region: saturate(region.graph, rules, budget) for region in graph.regions}
+    for body in bodies.values():
+        applied.update(body.applied)
+        stopped.update(dict.fromkeys(body.over_budget))
+    alternatives = replace(alternatives, regions={k: v.alternatives for k, v in bodies.items()})
     counts = {rule.name: applied[rule.name] for rule in rules}
     return Saturation(alternatives, counts, tuple(stopped), iterations, search.known)
 

@@ -151,7 +151,7 @@ def _hull(samples: Sequence[Any]) -> Bounds:
 
 
 def _apply(term: Term, operands: Sequence[Bounds], leeway: Leeway) -> Bounds:
-    if term.op.role is Role.OPAQUE:
+    if term.op.role >= Role.CONTROL:
         return _foreign(term, operands)
     if term.op.role is Role.ELEMENTWISE:
         found = _elementwise(term, operands, leeway)

@@ -1,0 +1,161 @@
+"""Builds loops and branches from terms, closing their bodies over what they read from outside."""
+
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from eggfuse.egraph import ops
+from eggfuse.egraph.graph import Check, Graph, Origin, Region, Update
+from eggfuse.egraph.operators import control, sources
+from eggfuse.egraph.term import Operator, Role, Term, flat, in_order, subterms
+from eggfuse.runtime import dims
+from eggfuse.runtime.types import DType, TensorType
+
+_LOOPS = itertools.count()  # tells apart what nested loops carry, until their bodies are closed
+
+
+class Body(NamedTuple):
+    """Some results, and the checks, loops and branches that lead to them, in program order."""
+
+    results: Sequence[Term]
+    effects: Sequence[Check | Term] = ()
+
+    @property
+    def graph(self) -> Graph:
+        return Graph((), tuple(self.results), tuple(dict.fromkeys(self.effects)))
+
+
+def loop(
+    go: Term,
+    initial: Sequence[Term],
+    step: Callable[[list[Term]], Body],
+    outer: Collection[Term] = (),
+    origins: Mapping[Term, Origin] | None = None,
+) -> Body:
+    """`while go: go, *carried = step(carried).results`, which gives what was last carried.
+
+    `outer` has the terms that the body was given from outside. What does not change from one turn
+    to the next is computed before the loop, which is safe because operators never fail.
+    """
+    number = next(_LOOPS)
+    carried = [_parameter(f"loop {number}.{at}", each) for at, each in enumerate(initial)]
+    (again, *values), effects = step(list(carried))
+    updates = [
+        Update(*pair) for pair in zip(carried, values, strict=True) if pair[0] is not pair[1]
+    ]
+    graph = Graph((), (_truth(again),), tuple(dict.fromkeys(effects)), tuple(updates))
+    varying = {*carried, *(each for each in effects if isinstance(each, Term))}
+    for term in _own_terms([graph], outer):
+        if not varying.isdisjoint(term.operands):
+            varying.add(term)
+
+    def is_outside(term: Term) -> bool:
+        is_work = term.op.role is not Role.VIEW and bool(term.operands)
+        return term not in varying and (is_work or term in outer)
+
+    regions, captured = _closed([graph], carried, is_outside, origins or {})
+    types = [each.type for each in initial]
+    return _results(control.loop, [_truth(go), *initial, *captured], regions, types)
+
+
+def branch(
+    condition: Term,
+    then: Body,
+    otherwise: Body,
+    outer: Collection[Term] = (),
+    origins: Mapping[Term, Origin] | None = None,
+) -> Body:
+    """One of two bodies. `outer` has the terms that they were given from outside.
+
+    If both are pointwise, both are computed: that fuses with what is around, where a jump cannot.
+    """
+    condition, graphs = _truth(condition), [then.graph, otherwise.graph]
+    own = _own_terms(graphs, outer)
+    if all(term.op.role <= Role.MOVE or term.is_constant for term in own):
+        checks = [
+            check._replace(failed=check.failed & taken)
+            for body, taken in ((then, condition), (otherwise, ~condition))
+            for check in body.effects
+            if isinstance(check, Check)
+        ]
+        pairs = zip(then.results, otherwise.results, strict=True)
+        return Body([ops.where(condition, *pair) for pair in pairs], checks)
+    inner = {each for graph in graphs for each in graph.effects}
+
+    def is_outside(term: Term) -> bool:
+        return term in outer or (term.op is control.result and term.operands[0] not in inner)
+
+    regions, captured = _closed(graphs, [], is_outside, origins or {})
+    return _results(control.branch, [condition, *captured], regions, [x.type for x in then.results])
+
+
+def _truth(condition: Term) -> Term:
+    return ops.to(condition, DType.bool).reshape(())
+
+
+def _parameter(name: str, like: Term, source: Operator = sources.input_) -> Term:
+    return source(name=name, dtype=like.dtype, shape=like.shape)
+
+
+def _own_terms(graphs: Sequence[Graph], outer: Collection[Term]) -> list[Term]:
+    roots = [root for graph in graphs for root in graph.roots]
+    terms = in_order(roots, lambda term: () if term in outer else term.operands)
+    own = [term for term in terms if term not in outer]
+    for term in own:
+        if term.op.role is Role.OPAQUE:
+            raise NotImplementedError(f"its body needs {term.attrs['call']}, which PyTorch runs")
+    return own
+
+
+def _closed(
+    graphs: Sequence[Graph],
+    carried: Sequence[Term],
+    is_outside: Callable[[Term], bool],
+    origins: Mapping[Term, Origin],
+) -> tuple[list[Region], list[Term]]:
+    """The graphs as regions, and the terms to pass them after those that are carried.
+
+    Weights are passed as they are, so that a body can fold and pack them as it likes.
+    """
+
+    def is_passed(term: Term) -> bool:
+        return term.op.role is Role.SOURCE or (not term.is_constant and is_outside(term))
+
+    roots = [root for graph in graphs for root in graph.roots]
+    terms = in_order([*carried, *roots], lambda term: () if is_passed(term) else term.operands)
+    passed = list(filter(is_passed, terms))
+    made = {
+        term: _parameter(f"passed {at}", term, term.op if term.is_constant else sources.input_)
+        for at, term in enumerate(passed)
+    }
+    parameters = tuple(made.values())
+    for term in terms:
+        if term not in made:
+            made[term] = term.with_operands(made[x] for x in term.operands)
+    extents = flat([(term.shape, *term.attrs.values()) for term in subterms(made.values())])
+    symbols = {s for each in extents if isinstance(each, dims.Expr) for s in each.symbols}
+    regions = []
+    for graph in (each.with_roots(made) for each in graphs):
+        held = set(subterms(graph.roots))
+        closed = Graph(
+            tuple(each for each in parameters if not each.is_constant),
+            graph.outputs,
+            graph.effects,
+            tuple(each._replace(target=made[each.target]) for each in graph.updates),
+            {made[x]: origins[x] for x in terms if x in origins and made[x] in held},
+        )
+        regions.append(Region(closed, parameters, tuple(sorted(symbols))))
+    return regions, passed[len(carried) :]
+
+
+def _results(
+    op: Operator, operands: Sequence[Term], regions: Sequence[Region], types: Sequence[TensorType]
+) -> Body:
+    """It is an effect, since it may raise, or never end if the checks before it would have."""
+    sizes = tuple(map(dims.of, regions[0].symbols))
+    whole = op(*operands, regions=regions, types=types, sizes=sizes)
+    results = [
+        control.result(whole, place=place, dtype=dtype, shape=shape)
+        for place, (dtype, shape) in enumerate(types)
+    ]
+    return Body(results, [whole])
