@@ -337,7 +337,7 @@ class Candidates:
     ) -> list[_Trial]:
         """Operands lie as the result does, or each as is cheapest, or all in one other layout."""
         role = group.node.term.op.role
-        if role is Role.OPAQUE:
+        if role in (Role.CONTROL, Role.OPAQUE):
             return self._as_called(group, layout)
         fits = [fit for each in (group, *inner) for fit in self._fits.get(each, ())]
         wanted: list[Layout | None] = [layout, None]
@@ -366,7 +366,8 @@ class Candidates:
     def _as_called(self, group: Group, layout: Layout) -> list[_Trial]:
         """An opaque call dictates its layouts. It gets a weight as that is, packed or not."""
         term, children, _ = group.node
-        orders = itertools.chain(term.attrs["call"].orders, itertools.repeat(()))
+        asked = term.attrs["call"].orders if "call" in term.attrs else ()
+        orders = itertools.chain(asked, itertools.repeat(()))
         pairs = zip((term, *term.operands), orders, strict=False)
         result, *wanted = (Layout.of(order, each.shape) for each, order in pairs)
         lying = dict(zip(children, wanted, strict=True))

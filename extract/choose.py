@@ -1,6 +1,8 @@
 """Picks a kernel for each tensor that the results need, and puts the kernels in order."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 
 from eggfuse.egraph.alternatives import ROW_MAJOR, Alternatives
 from eggfuse.egraph.operators import sources
@@ -8,7 +10,7 @@ from eggfuse.egraph.term import Term, in_order
 from eggfuse.extract.candidates import Candidate, Candidates, Place
 from eggfuse.extract.groups import fusions
 from eggfuse.extract.overlap import HOST, balance
-from eggfuse.extract.plan import CostModel, Plan, Rival, Step, Stored
+from eggfuse.extract.plan import CostModel, Kernel, Plan, Rival, Step, Stored
 from eggfuse.extract.problem import Node, Problem, Unsolvable
 from eggfuse.extract.rivals import Rivals
 from eggfuse.extract.solver import solve
@@ -55,11 +57,28 @@ def extract(
     }
     order = in_order(roots, lambda place: chosen[place].operands if place in chosen else ())
     maker = _Steps(alternatives, Rivals(candidates, chosen, roots) if explained else None)
-    steps = [maker.step(place, chosen[place]) for place in order if place in chosen]
+    steps = []
+    for step in (maker.step(place, chosen[place]) for place in order if place in chosen):
+        regions = step.kernel.body.attrs.get("regions", ())
+        inner = [alternatives.regions[each] for each in regions]
+        bodies = tuple(extract(each, _Native(costs), solver, explained) for each in inner)
+        # Their classes are those of another e-graph.
+        steps += [replace(x, members={}, nested=True) for body in bodies for x in body.steps]
+        steps.append(replace(step, bodies=bodies))
     stored = {
         t: _stored(alternatives, (class_of[t], ROW_MAJOR)) for t in (*graph.inputs, *graph.roots)
     }
     return Plan(graph, tuple(steps), stored)
+
+
+@dataclass(frozen=True)
+class _Native:
+    """A jump cannot cross a call to Python, so a loop or a branch holds none."""
+
+    costs: CostModel
+
+    def price(self, kernel: Kernel) -> float:
+        return math.inf if kernel.is_fallback else self.costs.price(kernel)
 
 
 def _stored(alternatives: Alternatives, place: Place) -> Stored:

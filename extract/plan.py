@@ -24,6 +24,11 @@ class Kernel(NamedTuple):
         return self.body.op.role is Role.OPAQUE
 
     @property
+    def is_control(self) -> bool:
+        """Whether it is a loop, a branch or one of their results, which compute nothing."""
+        return self.body.op.role is Role.CONTROL
+
+    @property
     def operators(self) -> tuple[str, ...]:
         return tuple(term.op.name for term in subterms([self.body]) if term.operands)
 
@@ -77,6 +82,8 @@ class Step:
     members: Mapping[int, ENode] = field(default_factory=dict)  # the e-node chosen in each class
     rewrites: tuple[str, ...] = ()  # those of its rules that changed the model's operators
     rivals: tuple[Rival, ...] = ()
+    bodies: tuple["Plan", ...] = ()  # of a loop or a branch; their steps are listed just before it
+    nested: bool = False  # whether it is one of those
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from eggfuse.egraph.graph import Check
-from eggfuse.egraph.operators import ordering, sources
-from eggfuse.egraph.term import Role, Term, subterms
+from eggfuse.egraph.graph import Check, Region
+from eggfuse.egraph.operators import control, ordering, sources
+from eggfuse.egraph.term import Role, Term, replace, subterms
 from eggfuse.extract.plan import Kernel, Plan, Step, Stored, copy_kernel
 from eggfuse.lower import arena
 from eggfuse.lower.target import Lowered, StepNote
-from eggfuse.runtime import dims
+from eggfuse.runtime import abi, dims
 from eggfuse.runtime.dims import Dim, Symbol
 from eggfuse.runtime.features import Needs
 from eggfuse.runtime.program import Buffer, Callback, Home, Launch, Program
@@ -51,15 +51,19 @@ class Linked:
             if not stored.constant:
                 self._places.setdefault(stored, place)
 
-        self._last_read = {each: at for at, step in enumerate(plan.steps) for each in step.operands}
+        own = [(number, step) for number, step in enumerate(plan.steps) if not step.nested]
+        self._last_read = {each: at for at, step in own for each in step.operands}
         self._last_read.update({plan.stored[root]: len(plan.steps) for root in graph.roots})
         self._targets = {plan.stored[new]: plan.stored[target] for target, new in graph.updates}
         effects = list(graph.effects)
         done = {plan.stored[term] for term in graph.inputs}
-        for number, step in enumerate(plan.steps):
+        for number, step in own:
             self._check(effects, done)
-            self._overwrite(number, step, may_fail=bool(effects))
-            self._compute(number, step)
+            if step.bodies:
+                self._control(number, step, [x for _, x in own if x.operands == (step.result,)])
+            elif not step.kernel.is_control:
+                self._overwrite(number, step, may_fail=bool(effects))
+                self._compute(number, step)
             done.add(step.result)
         self._check(effects, done)
         for stored, place in outputs:
@@ -169,6 +173,70 @@ class Linked:
                 parameter: self._place(stored) for parameter, stored in pairs if not stored.constant
             }
             self._launch(number, step.kernel, operands_, places, self._place(step.result))
+
+    def _control(self, number: int, step: Step, parts: Sequence[Step]) -> None:
+        """Writes a loop or a branch as jumps around its bodies, which fill the parts' buffers."""
+        term, steps = step.kernel.body, self._steps
+        given = dict(zip(step.kernel.parameters, step.operands, strict=True))
+        operands = [given[each] for each in term.operands[1:]]
+        condition = self._place(given[term.operands[0]])
+        wanted = {part.kernel.body.attrs["place"]: part.result for part in parts}
+        results = [
+            self._place(wanted[at]) if at in wanted else self._buffer(Home.ARENA, type)
+            for at, type in enumerate(term.attrs["types"])
+        ]
+
+        def jump(at: int, function: str, flag: int, distance: int, *kept: int) -> None:
+            status = sources.full(value=abi.JUMP + distance, dtype=DType.int64, shape=())
+            buffers = (flag, self._place(Stored(status, constant=True)), *kept)
+            steps.insert(at, Launch(function, 1, buffers))
+            self._notes.insert(at, StepNote(number, "jump"))
+
+        first, regions = number - sum(len(x.steps) for x in step.bodies), term.attrs["regions"]
+        if term.op is control.loop:
+            for initial, place in zip(operands, results, strict=False):
+                self._copy(self._place(initial), place)
+            top, older = len(steps), set(self._places.values())
+            again = self._buffer(Home.ARENA, term.operands[0].type)
+            passed = [*results, *operands[len(results) :]]
+            self._splice(step.bodies[0], regions[0], first, passed, [again])
+            # What one turn hands to the next must keep its memory to the end of the turn.
+            read = {at for each in steps[top:] if isinstance(each, Launch) for at in each.buffers}
+            kept = sorted(read & {*older, *results})
+            jump(len(steps), abi.JUMP_IF, again, top - len(steps), *kept)
+            jump(top, abi.JUMP_UNLESS, condition, len(steps) + 1 - top)
+        else:
+            top = len(steps)
+            self._splice(step.bodies[0], regions[0], first, operands, results)
+            middle, first = len(steps), first + len(step.bodies[0].steps)
+            self._splice(step.bodies[1], regions[1], first, operands, results)
+            jump(middle, abi.JUMP_IF, condition, len(steps) + 1 - middle)
+            jump(top, abi.JUMP_UNLESS, condition, middle + 2 - top)
+
+    def _splice(
+        self,
+        body: Plan,
+        region: Region,
+        first: int,
+        operands: Sequence[Stored | int],
+        outputs: Sequence[int],
+    ) -> None:
+        """Links a body, whose steps are numbered from `first`, over this plan's buffers."""
+        inner = Linked(body, self._compile)
+        given = dict(zip(region.parameters, operands, strict=True))
+        weights = {x: each.term for x, each in given.items() if isinstance(each, Stored)}
+        recipes = {place: replace(recipe, weights) for recipe, place in inner._weights.items()}
+        inputs = map(given.__getitem__, body.graph.inputs)
+        places = [*(x if isinstance(x, int) else self._place(x) for x in inputs), *outputs]
+        for at, buffer in list(enumerate(inner._buffers))[len(places) :]:
+            ahead = Stored(recipes[at], constant=True) if at in recipes else None
+            places.append(self._place(ahead) if ahead else self._buffer(buffer.home, buffer.type))
+        for launch, note in zip(inner._steps, inner._notes, strict=True):
+            assert isinstance(launch, Launch)
+            buffers = tuple(places[at] for at in launch.buffers)
+            self._steps.append(dataclasses.replace(launch, buffers=buffers))
+            planned = None if note.planned is None else first + note.planned
+            self._notes.append(note._replace(planned=planned))
 
     def _copy(self, source: int, target: int) -> None:
         kernel = copy_kernel(self._buffers[source].type)

@@ -42,12 +42,14 @@ class NativeBackend:
     def price(self, kernel: Kernel) -> float:
         if kernel.is_fallback:
             return _FALLBACK_SECONDS
-        if 0 in kernel.body.shape:
+        if kernel.is_control or 0 in kernel.body.shape:
             return 0
         schedule = self.schedule(kernel)
         return schedule.cycles / self._setting.machine.rates.hertz if schedule else math.inf
 
     def schedule(self, kernel: Kernel) -> Schedule | None:
+        if kernel.is_control:
+            return None
         if kernel not in self._schedules:
             self._schedules[kernel] = best_of(GENERATORS, kernel, self._setting)
         return self._schedules[kernel]

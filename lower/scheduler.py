@@ -18,7 +18,7 @@ from eggfuse.runtime.types import DType
 WORDS = Type(DType.int64, 1, MAIN)
 BYTES = Type(DType.uint8, 1, MAIN)
 
-_WORK = "eggfuse_work"
+_WORK, _STRETCH = "eggfuse_work", "eggfuse_stretch"
 _SPINS_BEFORE_YIELD = 1000
 _SPINS_BEFORE_SLEEP = 2000  # counting those that yield: about a millisecond
 _MONOTONIC = 1
@@ -26,7 +26,8 @@ _MASK_WORDS = 16  # a cpu_set_t, which has 2**10 bits
 
 
 def functions() -> list[Function]:
-    return [_work(), _run(), _worker()]
+    jumps = _jump(abi.JUMP_IF, "ne"), _jump(abi.JUMP_UNLESS, "eq")
+    return [_work(), _stretch(), _run(), _worker(), *jumps]
 
 
 def _pointer(b: Builder, record: Value, field: Dim, type: Type = WORDS) -> Value:
@@ -137,8 +138,66 @@ def _work() -> Function:
     return b.function()
 
 
+def _jump(name: str, comparison: str) -> Function:
+    b = Builder(name)
+    slots, arguments, *_ = map(b.parameter, (WORDS, WORDS, INDEX, BYTES))
+    condition = b.load(_pointer(b, slots, _count(b, arguments, 0), BYTES))
+    status = b.load(_pointer(b, slots, _count(b, arguments, 1)))
+    b.effect("return", b.select(b.op(comparison, condition, 0), status, 0))
+    return b.function()
+
+
 def _run() -> Function:
+    """Runs stretches of the job's steps, from each jump to the next."""
     b = Builder(abi.RUN)
+    job, pool = b.parameter(WORDS), b.parameter(WORDS)
+    count, steps = _count(b, job, Job.COUNT), _pointer(b, job, Job.STEPS)
+    clock, timed = _pointer(b, job, Job.CLOCK), b.op("ne", b.load(job, Job.CLOCK), 0)
+    part = b.local(DType.int64, len(Job))
+    for field in Job:
+        b.store(part, int(field), b.load(job, field))
+    start, end = b.variable(b.index(0)), b.variable(b.index(count))
+    with b.repeat():
+        first, last = (b.name(each.get(), 0, None) for each in (start, end))
+        # The workers are left alone while a loop has nothing for them.
+        most = b.variable(b.select(b.holds(-first), b.index(2), 0))
+        for _ in b.only_if(b.holds(first - 1)):
+            with b.loop(first, last) as step:
+                most.set(b.op("or", most.get(), b.load(steps, step * len(Step) + Step.TASKS)))
+        line = abi.WORDS_PER_LINE
+        for field, value in {
+            Job.STEPS: b.bits(b.offset(steps, first * len(Step)), DType.int64),
+            Job.COUNT: b.index(last - first),
+            Job.COUNTER_ROW: b.op("and", b.index(last - first + line - 1), -line),
+            Job.THREADS: b.select(b.op("lt", 1, most.get()), b.load(job, Job.THREADS), 1),
+            Job.CLOCK: b.select(timed, b.bits(b.offset(clock, 2 * first), DType.int64), 0),
+        }.items():
+            b.store(part, int(field), value)
+        stopped = b.ordered("call", INDEX, b.bits(part, DType.int64), pool, detail=_STRETCH)
+        start.set(b.index(last))
+        end.set(b.index(count))
+        for _ in b.only_if(b.op("lt", stopped, 0)):
+            for _ in b.only_if(b.holds(last - count)):
+                b.effect("return", b.index(-1))
+        for _ in b.only_if(b.op("le", 0, stopped)):
+            at = b.name(stopped, 0, None)
+            status = _count(b, _pointer(b, job, Job.COUNTERS), at) - 1
+            for _ in b.only_if(b.holds(1 - status)):
+                b.effect("return", b.index(first + at))
+            target = first + at + status - abi.JUMP
+            start.set(b.index(target))
+            for _ in b.only_if(b.holds(abi.JUMP - status)):
+                end.set(b.index(first + at + 1))
+            for _ in b.only_if(b.op("and", timed, b.holds(status - abi.JUMP - 1))):
+                with b.loop(first + at + 1, target + 1, count) as skipped:
+                    now = b.offset(clock, 2 * skipped)
+                    _libc(b, "clock_gettime", b.constant(_MONOTONIC, DType.int32), now)
+    return b.function()
+
+
+def _stretch() -> Function:
+    """Runs a job's steps in order, until one returns a status."""
+    b = Builder(_STRETCH)
     address, pool = b.parameter(INDEX), b.parameter(WORDS)
     job = b.pure("bitcast", WORDS, address)
     threads, counters = _count(b, job, Job.THREADS), _pointer(b, job, Job.COUNTERS)

@@ -12,6 +12,10 @@ VERSION = 1
 RUN = "eggfuse_run"  # (job, pool) -> the index of the step that failed, or -1
 WORKER = "eggfuse_worker"  # (worker record), a thread's start routine
 
+# Steps on (condition, status) that return the status if, or unless, the condition holds.
+JUMP_IF, JUMP_UNLESS = "eggfuse_jump_if", "eggfuse_jump_unless"
+JUMP = 2**32  # a status of JUMP + n goes on n steps from this one, within its job; 1 is a failure
+
 CACHE_LINE = 64
 WORDS_PER_LINE = CACHE_LINE // 8
 MAX_THREADS = 256

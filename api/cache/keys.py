@@ -12,7 +12,7 @@ from pathlib import Path
 import eggfuse
 from eggfuse.egraph.graph import Graph
 from eggfuse.egraph.operators.sources import Foreign
-from eggfuse.egraph.term import Term, subterms
+from eggfuse.egraph.term import Term
 from eggfuse.options import Options
 from eggfuse.rules import BUILTIN
 from eggfuse.rules.rule import Rule
@@ -29,7 +29,7 @@ class Uncacheable(Exception):
 
 def terms_of(graph: Graph) -> list[Term]:
     """In an order that depends on the graph alone."""
-    return subterms([*graph.inputs, *graph.roots])
+    return graph.terms
 
 
 def key(graph: Graph, options: Options) -> str:
