@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from eggfuse.egraph.operators.declare import (
+    OPERATORS,
     Typed,
     broadcast_shapes,
     computable,
@@ -16,7 +17,7 @@ from eggfuse.egraph.operators.declare import (
 )
 from eggfuse.egraph.operators.indexing import Padding, pad, window
 from eggfuse.egraph.operators.reductions import padded_windows, reduce
-from eggfuse.egraph.operators.sources import iota
+from eggfuse.egraph.operators.sources import full, iota
 from eggfuse.egraph.term import Role, Term
 from eggfuse.runtime.types import Array, DType, TensorType
 
@@ -87,28 +88,47 @@ def conv(
     return TensorType(x.dtype, shape), {**geometry, "groups": groups}
 
 
+# An elementwise operator's name, with its second operand, its dtype or None; or "mask" and a fill.
+ScoreStep = tuple[str, Any]
+
+
 def masked_scores(
-    scores: Term, mask: Sequence[Term], scale: float, causal: bool, fill: float
+    scores: Term,
+    mask: Sequence[Term],
+    scale: float,
+    causal: bool,
+    fill: float,
+    steps: Sequence[ScoreStep] = (),
 ) -> Term:
     """Attention's logits, from the products of queries and keys."""
     if scale != 1:
         scores = scores * scale
-    for each in mask:
-        scores = scores.where(each, fill) if each.dtype is DType.bool else scores + each
+    masks = iter(mask)
+    for name, given in (*steps, *[("mask", fill)] * len(mask)):
+        if name == "mask":
+            if each := next(masks, None):
+                scores = scores.where(each, given) if each.dtype is DType.bool else scores + each
+        elif name == "cast":
+            scores = scores.to(given)
+        else:
+            second = [] if given is None else [full(value=given, dtype=scores.dtype, shape=())]
+            scores = OPERATORS[name](scores, *second)
     if causal:
         queries, keys = (iota(length=extent) for extent in scores.shape[-2:])
         scores = scores.where(keys <= queries.unsqueeze(-1), -math.inf)
     return scores
 
 
-def _attention(q: Term, k: Term, v: Term, *mask: Term, zero_empty: bool, **form: Any) -> Term:
+def _attention(
+    q: Term, k: Term, v: Term, *mask: Term, zero_empty: bool, narrowed: DType | None, **form: Any
+) -> Term:
     scores = masked_scores(matmul(q, k.mT), mask, **form)
     weights = scores.softmax(-1)
     if zero_empty:
         weights = weights.masked_fill(
             reduce(scores, kind="max", axes=(-1,), keep=True).eq(-math.inf), 0
         )
-    return matmul(weights, v)
+    return matmul(weights.to(narrowed).to(v.dtype) if narrowed else weights, v)
 
 
 @operator(Role.ATTENTION, None, definition=_attention)
@@ -121,10 +141,14 @@ def attention(
     causal: bool,
     zero_empty: bool,
     fill: float = -math.inf,
+    steps: Sequence[ScoreStep] = (),
+    narrowed: DType | None = None,
 ) -> Typed:
     """`softmax(q @ k.mT * scale) @ v`. Masks apply in order.
 
     A bool mask selects the scores to keep, and the rest become `fill`; any other is added.
+    The scaled scores first go through `steps`, which may take the first masks and must end in the
+    dtype that they began in. The softmax is rounded to `narrowed` before it meets the values.
 
     A query with every key masked gives zeros if `zero_empty`, as PyTorch's built-in does, and
     otherwise NaN, as a written softmax does.
@@ -139,5 +163,6 @@ def attention(
             broadcast_shapes(scores, each.shape) == scores, "the mask is larger than the scores"
         )
     shape = (*broadcast_shapes(scores[:-2], v.shape[:-2]), q.shape[-2], v.shape[-1])
+    form = {"fill": float(fill), "steps": tuple(steps), "narrowed": narrowed}
     attributes = {"scale": float(scale), "causal": bool(causal), "zero_empty": bool(zero_empty)}
-    return TensorType(dtype, shape), {**attributes, "fill": float(fill)}
+    return TensorType(dtype, shape), {**attributes, **form}

@@ -17,7 +17,7 @@ from eggfuse.lower.kernels.attention_tiling import Parts, Tiling
 from eggfuse.lower.kernels.evaluator import Evaluator, Point
 from eggfuse.lower.kernels.schedule import Schedule, Setting
 from eggfuse.lower.kernels.signature import Signature
-from eggfuse.lower.primitives import primitive
+from eggfuse.lower.primitives import cast, primitive
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim
 from eggfuse.runtime.types import DType
@@ -166,7 +166,7 @@ class _Writer:
             if self.dtype is DType.float32
             else primitive(elementwise.exp, self.dtype).emit
         )
-        zero_empty = self.parts.term.attrs["zero_empty"]
+        zero_empty, narrowed = (self.parts.term.attrs[x] for x in ("zero_empty", "narrowed"))
         if zero_empty:
             largest = [b.select(b.op("eq", top, -math.inf), 0, top) for top in largest]
         totals = [b.variable(b.constant(0, self.dtype, width)) for width in self.widths]
@@ -182,7 +182,10 @@ class _Writer:
         for key in b.range(self.seen):
             for at, scale in zip(self.offsets, scales, strict=True):
                 place = key * self.pitch + at
-                b.store(self.scores, place, b.op("mul", b.load(self.scores, place), scale))
+                weight = b.op("mul", b.load(self.scores, place), scale)
+                for dtype in (narrowed, self.dtype) if narrowed else ():
+                    weight = cast(b, weight, dtype, self.parts.effort.machine)
+                b.store(self.scores, place, weight)
 
     def _mix(self) -> None:
         b, height = self.b, self.tiling.mixing.rows

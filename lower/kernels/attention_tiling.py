@@ -59,9 +59,8 @@ def parts_of(kernel: Kernel, setting: Setting) -> Parts:
     *batch, query, key, feature, channel = (index for index, _ in axes)
     *outer, queries, keys, features, channels = (Nest(variables) for _, variables in axes)
     products = sources.input_(name="products", dtype=term.dtype, shape=sizes[:-2])
-    scores = contractions.masked_scores(
-        products, mask, term.attrs["scale"], term.attrs["causal"], term.attrs["fill"]
-    )
+    form = (term.attrs[name] for name in ("scale", "causal", "fill", "steps"))
+    scores = contractions.masked_scores(products, mask, *form)
     nodes = (
         elements.at(q, (*batch, query, feature)),
         elements.at(k, (*batch, key, feature)),
