@@ -25,6 +25,7 @@ _DTYPES = (
     *(DType.float16, DType.bfloat16),
 )
 _NUMBERS = (2, 1, 0, -1, 0.5, 3, 0.1, -2.5, -0.0, 0.25, 1e-5, 1e4, -math.inf)
+_ROUNDED_SCORES = (("mask", -2.0), ("cast", DType.float16), ("cast", DType.float32))
 
 
 class Proposer:
@@ -117,6 +118,10 @@ class Proposer:
                 return draw.of((1, 0.5, 0.3, 2))
             case "fill":
                 return draw.of((-math.inf, -1e9, -2))
+            case "steps":
+                return draw.of(((), (), (("tanh", None), ("mul", 3.0)), _ROUNDED_SCORES))
+            case "narrowed":
+                return draw.of((None, None, None, DType.float16))
             case "shape":
                 return shape
             case "padding":

@@ -11,7 +11,7 @@ from eggfuse.egraph import interpreter, ops
 from eggfuse.egraph.operators import contractions
 from eggfuse.egraph.patterns import Head
 from eggfuse.egraph.term import Stage, Term
-from eggfuse.rules.heads import Attention, Broadcast, Rearrange, Reshape, Softmax
+from eggfuse.rules.heads import Attention, Broadcast, Cast, Rearrange, Reshape, Softmax
 from eggfuse.rules.rewrite import Sides, rule
 from eggfuse.rules.samples import given
 from eggfuse.rules.scores import attended
@@ -28,6 +28,8 @@ def _weights(random: Random) -> Term:
     scores = random.choice([q @ k.mT, q * 0.5 @ k.mT, (k / 2 @ q.mT).mT])
     steps: list[Callable[[Term], Term]] = [
         lambda s: s / 3,
+        lambda s: (s / 2).tanh() * 2,
+        lambda s: s.half().float(),
         lambda s: given("bias", 3, 1, 5) + s,
         lambda s: s.masked_fill(given("drop", 2, 1, 4, 5, dtype=DType.bool), -1e4),
         lambda s: s.reshape(6, 4, 5).reshape(2, 3, 4, 5),
@@ -94,6 +96,16 @@ def fuse_cleared_attention(scores: Term, v: Term, softmax: Softmax) -> Sides:
     return _cleared(softmax(scores)) @ v, fused
 
 
+def _rounded_weights(random: Random) -> list[Term]:
+    return [_weights(random).half().float() @ given("v", 3, 5, 7)]
+
+
+@rule(family="fusion", numerics="rounding", examples=_rounded_weights)
+def fuse_rounded_attention(weights: Term, v: Term, widen: Cast) -> Sides:
+    """The same in a half type, with every rounding kept."""
+    return widen(weights) @ v, lambda: attended(widen(weights), v)
+
+
 @functools.lru_cache(maxsize=16)
 def _effect(mask: Term, queries: int, keys: int) -> str | None:
     """What a mask made of literals does, if it does nothing or is the causal one."""
@@ -121,6 +133,8 @@ def know_literal_mask(q: Term, k: Term, v: Term, mask: Term, attend: Attention) 
         if mask.stage is not Stage.LITERAL or not (
             isinstance(queries, int) and isinstance(keys, int)
         ):
+            return None
+        if any(name == "mask" for name, _ in attend.steps):
             return None
         if max(dims.example(mask.type.elements), queries * keys) > _LARGEST_MASK_READ:
             return None
@@ -198,6 +212,7 @@ RULES = (
     fuse_viewed_attention,
     fuse_transposed_attention,
     fuse_cleared_attention,
+    fuse_rounded_attention,
     know_literal_mask,
     group_heads,
     group_masked_heads,

@@ -1,11 +1,11 @@
-"""Reads attention's operands out of a softmax, through the views, scales and masks on the way."""
+"""Reads attention out of a softmax, through the views, masks and functions on the way."""
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from eggfuse.egraph.operators import contractions, elementwise, indexing, reductions, sources
-from eggfuse.egraph.term import Term
+from eggfuse.egraph.term import Role, Term
 from eggfuse.rules.axes import along
 from eggfuse.rules.cuts import sunk
 from eggfuse.rules.folding import is_ordinary
@@ -13,6 +13,7 @@ from eggfuse.runtime.dims import Shape
 from eggfuse.runtime.types import DType
 
 _MOST_STEPS = 8  # of arithmetic between the product and the softmax
+_A_CAST = 0.25  # of a step, since a half type has two around each operator
 _MOST_VIEWS = 16  # in a row
 _REARRANGING = (indexing.reshape, indexing.permute)
 
@@ -76,18 +77,35 @@ class _Scores(NamedTuple):
     k: Term
     scale: float = 1
     masks: tuple[Term, ...] = ()
-    fill: float | None = None
+    fill: float | None = None  # for the masks that no step takes
+    steps: tuple[contractions.ScoreStep, ...] = ()
+
+    def then(self, name: str, given: object) -> "_Scores":
+        """The masks so far become steps too, to stay ahead of this one."""
+        waiting = len(self.masks) - sum(each == "mask" for each, _ in self.steps)
+        masks = [("mask", -math.inf if self.fill is None else self.fill)] * waiting
+        return self._replace(fill=None, steps=(*self.steps, *masks, (name, given)))
 
 
 def attended(weights: Term, v: Term) -> Term | None:
     """`weights @ v` as attention, if the weights are a softmax of scaled and masked products."""
     softmax, moves = _under_views(_Matrices(weights, weights.ndim - 2, weights.ndim - 1))
+    narrowed = None
+    if softmax.term.op is elementwise.cast:
+        narrowed = softmax.term.operands[0].dtype
+        for _ in range(2):
+            if softmax.term.op is not elementwise.cast or not narrowed.is_half:
+                return None
+            softmax, earlier = _under_views(softmax._replace(term=softmax.term.operands[0]))
+            moves = earlier + moves
     term = softmax.term
     if term.op is not reductions.softmax or term.attrs["axis"] != softmax.keys:
         return None
     scores = _scores(softmax._replace(term=term.operands[0]), _MOST_STEPS)
     shape = (weights @ v).shape
     if scores is None or (moves and shape[:-2] != weights.shape[:-2]):
+        return None
+    if not scores.q.dtype is term.dtype is v.dtype:
         return None
     for move in reversed(moves):
         v = move.inverse().by_key(v)
@@ -101,6 +119,8 @@ def attended(weights: Term, v: Term) -> Term | None:
         causal=False,
         zero_empty=False,
         fill=-math.inf if scores.fill is None else scores.fill,
+        steps=scores.steps,
+        narrowed=narrowed,
     )
     for move in moves:
         result = move.by_query(result)
@@ -142,7 +162,7 @@ def _regrouped_queries(reshaped: _Matrices, keys: int) -> int | None:
     return innermost(term.operands[0].shape, keys) if is_innermost else None
 
 
-def _scores(matrices: _Matrices, steps: int) -> _Scores | None:
+def _scores(matrices: _Matrices, steps: float) -> _Scores | None:
     matrices, moves = _under_views(matrices)
     scores = _unviewed_scores(matrices, steps)
     for move in moves:
@@ -154,7 +174,7 @@ def _scores(matrices: _Matrices, steps: int) -> _Scores | None:
     return scores
 
 
-def _unviewed_scores(matrices: _Matrices, steps: int) -> _Scores | None:
+def _unviewed_scores(matrices: _Matrices, steps: float) -> _Scores | None:
     term = matrices.term
     if term.op is contractions.matmul and {*matrices[1:]} == {term.ndim - 2, term.ndim - 1}:
         a, b = term.operands
@@ -162,14 +182,14 @@ def _unviewed_scores(matrices: _Matrices, steps: int) -> _Scores | None:
     places: Sequence[int] = {
         elementwise.add: (0, 1),
         elementwise.mul: (0, 1),
-        elementwise.sub: (0,),
-        elementwise.div: (0,),
         elementwise.where: (1, 2),
-    }.get(term.op, ())
-    for place in places if steps else ():
+    }.get(term.op, (0,))
+    steps -= _A_CAST if term.op is elementwise.cast else 1
+    is_step = term.op.role is Role.ELEMENTWISE and term.dtype.is_float and steps >= 0
+    for place in places if is_step else ():
         inner = term.operands[place]
         if inner.shape == term.shape and not inner.is_constant:
-            scores = _scores(matrices._replace(term=inner), steps - 1)
+            scores = _scores(matrices._replace(term=inner), steps)
             if scores and (found := _applied(matrices, place, scores)):
                 return found
     return None
@@ -184,10 +204,15 @@ def _applied(matrices: _Matrices, place: int, scores: _Scores) -> _Scores | None
             return None
         keep = matrices.framed(operands[0] if place == 1 else ~operands[0])
         return scores._replace(masks=(*scores.masks, keep), fill=fill)
+    if len(operands) == 1:
+        return scores.then(op.name, matrices.term.attrs.get("dtype"))
     other = operands[1 - place]
     if op in (elementwise.add, elementwise.sub):
         mask = matrices.framed(other if op is elementwise.add else -other)
         return scores._replace(masks=(*scores.masks, mask))
+    is_scale = op in (elementwise.mul, elementwise.div) and not scores.steps
+    if not is_scale:
+        return None if _literal(other) is None else scores.then(op.name, _literal(other))
     if (value := _literal(other)) is not None:
         if not is_ordinary(other):
             return None

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import eggfuse
 from support.models import checked
 from support.search import compiled, count, used
 
@@ -50,6 +51,8 @@ SPELLINGS = {
     "finite fill": lambda q, k, v: torch.where(keep(k), q @ k.mT - bias(k), -1e4).softmax(-1) @ v,
     "keys first": lambda q, k, v: (v.mT @ (k @ q.mT).softmax(-2)).mT,
     "softmax by hand": lambda q, k, v: by_hand(q @ k.mT) @ v,
+    "soft cap": lambda q, k, v: ((q @ k.mT / 4 / 3).tanh() * 3 + bias(k)).softmax(-1) @ v,
+    "clamped": lambda q, k, v: (q @ k.mT).where(keep(k), -9).clamp(-5, 5).softmax(-1) @ v,
     "bmm": with_bmm,
     "einsum": with_einsum,
     "grouped heads": grouped,
@@ -60,6 +63,19 @@ SPELLINGS = {
 def test_attention_is_found_however_it_is_spelled(spelling):
     fast = compiled(spelling, SHAPE, SHAPE, SHAPE)
     assert count(fast, "attention") == 1 and count(fast, "matmul") == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_attention_in_a_half_type_is_fused_and_rounds_where_eager_does(dtype):
+    def written(q, k, v):
+        scores = (q @ k.mT * 0.25 + bias(k)).masked_fill(~keep(k), -1e4)
+        return scores.softmax(-1, dtype=torch.float32).to(dtype) @ v
+
+    args = tuple(torch.randn(3, *SHAPE).to(dtype))
+    fast = eggfuse.optimize(written, args, strict=True)
+    assert count(fast, "attention") == 1 and count(fast, "matmul") == 0
+    # Without those roundings, most elements differ. With them, only the order of sums does.
+    assert (fast(*args) == written(*args)).float().mean() > 0.97
 
 
 def test_a_softmax_over_the_queries_is_not_attention():
