@@ -207,7 +207,8 @@ def _as_stored(node: fx.Node, value: Any) -> tuple[Term, tuple[Callable[[Any], A
     """A program's outputs are real tensors. Gives one, and the way back from it to the value."""
     if isinstance(value, Complex):
         return value.pairs(), (tensors.complex_of,)
-    is_scalar = isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool)
+    example = node.meta.get("val")
+    is_scalar = isinstance(example, int | torch.SymInt | torch.SymFloat | torch.SymBool)
     term = value if isinstance(value, Term) else ops.to(value, DType.int64)
     return term, (torch.Tensor.item,) if is_scalar and term.dtype is not DType.object else ()
 

@@ -31,12 +31,13 @@ class Results(list[Term]):
 
 @dataclass(frozen=True)
 class _Number:
-    """A term that stands for a Python float or bool."""
+    """A term that stands for a Python number."""
 
     term: Term
 
 
 _VARYING = (Term, Expr, Complex, _Number)
+_NUMBERS = (int, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def fall_back(node: fx.Node, values: Mapping[fx.Node, Any], reason: str) -> Any:
@@ -49,7 +50,7 @@ def fall_back(node: fx.Node, values: Mapping[fx.Node, Any], reason: str) -> Any:
 
     def passed(operand: fx.Node) -> Any:
         value = values[operand]
-        is_number = isinstance(operand.meta.get("val"), torch.SymFloat | torch.SymBool)
+        is_number = isinstance(operand.meta.get("val"), _NUMBERS) and isinstance(value, Term)
         if is_number and value.dtype is not DType.object:
             return _Number(value)
         return list(value) if isinstance(value, list) else value

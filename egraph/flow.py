@@ -16,7 +16,7 @@ from eggfuse.runtime.dims import Expr
 from eggfuse.runtime.errors import IllTyped
 from eggfuse.runtime.types import DType, Kind
 
-_ITEM = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default)
+ITEM = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default)
 _ON_NUMBERS: dict[Any, Callable[..., Term]] = {
     **{
         getattr(operator, name): getattr(ops, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")
@@ -31,7 +31,7 @@ _ON_NUMBERS: dict[Any, Callable[..., Term]] = {
 
 def number(target: Any, args: Sequence[Any]) -> Term:
     """A Python int or bool that comes from data, as a term with no axes."""
-    if target in _ITEM and args[0].dtype.kind in (Kind.INTEGER, Kind.BOOL):
+    if target in ITEM and args[0].dtype.kind in (Kind.INTEGER, Kind.BOOL):
         x: Term = args[0].reshape(())
         return x if x.dtype is DType.bool else x.to(DType.int64)
     if target in _ON_NUMBERS and all(isinstance(each, Term | Expr | int) for each in args):

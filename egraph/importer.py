@@ -8,12 +8,13 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
-from eggfuse.egraph import assumptions, aten, limits, ops, sizes, strides, tensors
+from eggfuse.egraph import assumptions, aten, flow, limits, ops, sizes, strides, tensors
 from eggfuse.egraph.capture import origin_of, refuse_in_a_layer
 from eggfuse.egraph.decompose import Decomposer, argument_nodes
 from eggfuse.egraph.fallback import Results, fall_back, is_impure
 from eggfuse.egraph.graph import Check, Origin
 from eggfuse.egraph.operators import sources
+from eggfuse.egraph.regions import Body
 from eggfuse.egraph.term import Term, flat, in_order
 from eggfuse.egraph.writes import named_arguments, sees_strides, written_by
 from eggfuse.runtime import dims
@@ -28,6 +29,7 @@ _DEEPEST_DECOMPOSITION = 12
 _PLUMBING = (torch.ops.aten.sym_size.int, torch.ops.aten._assert_scalar.default)
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 _HIGHER = torch.ops.higher_order
+_TAKE_NUMBERS = ("index", "other", "s", "fill_value")  # as terms, where the schema has no tensor
 
 
 class _Nested(NotImplementedError):
@@ -37,6 +39,7 @@ class _Nested(NotImplementedError):
 class _Scope(NamedTuple):
     may_fall_back: bool = True
     decompositions: int = 0  # how many enclose it
+    line: str = ""  # of the loop or branch that it is in: capture keeps none inside
 
 
 _MODEL = _Scope()
@@ -51,6 +54,7 @@ class Importer:
         self.origins: dict[Term, Origin] = {}
         self.constants: dict[Term, torch.Tensor] = {}
         self._decomposer = Decomposer()
+        self._located: set[Failure] = set()  # those whose messages name a line already
 
     def read(
         self, module: fx.GraphModule, arguments: Sequence[Any], scope: _Scope = _MODEL
@@ -70,12 +74,15 @@ class Importer:
             elif scope.may_fall_back:
                 values[node] = self._call_or_fall_back(node, values)
             else:
+                effects = len(self.effects)
                 try:
                     values[node] = self._call(node, values, scope)
                 except NotImplementedError as error:
                     if isinstance(error, _Nested | aten.InTraining):
                         raise
                     raise _Nested(f"it needs {origin_of(node).operator}, and {error}") from error
+                if not scope.decompositions:
+                    self._locate(origin_of(node)._replace(line=scope.line), values[node], effects)
         return values
 
     def _attribute(self, value: Any) -> Any:
@@ -98,15 +105,20 @@ class Importer:
                 result = self._fall_back(node, values, error)
         except UnsupportedError as error:
             raise UnsupportedError(f"Cannot compile {origin}: {error}") from None
+        self._locate(origin, result, effects)
+        return result
+
+    def _locate(self, origin: Origin, result: Any, effects: int) -> None:
+        """Notes where a result came from, and the effects after the first so many."""
         made = [term for term in _leaves(result) if isinstance(term, Term)]
         for place, effect in enumerate(self.effects[effects:], effects):
-            if isinstance(effect, Check):
-                error_type, message = effect.failure.error, f"{effect.failure.message} ({origin})"
-                self.effects[place] = Check(effect.failed, Failure(error_type, message))
+            if isinstance(effect, Check) and effect.failure not in self._located:
+                failure = Failure(effect.failure.error, f"{effect.failure.message} ({origin})")
+                self.effects[place] = Check(effect.failed, failure)
+                self._located.add(failure)
             made.append(effect.failed if isinstance(effect, Check) else effect)
         for term in in_order(made, lambda term: () if term in self.origins else term.operands):
             self.origins.setdefault(term, origin)
-        return result
 
     def _fall_back(self, node: fx.Node, values: Values, error: NotImplementedError) -> Any:
         if isinstance(error, aten.InTraining):
@@ -127,9 +139,19 @@ class Importer:
         operands = [x.type for x in flat([*args, *kwargs.values()]) if isinstance(x, Term)]
         # Capture may have replaced a number from data by what a later assertion says that it is.
         from_data = tensors.OBJECT in operands or any(map(_is_tensor, node.all_input_nodes))
+        is_counted = tensors.OBJECT not in operands and any(
+            _is_counted(each, values) for each in node.all_input_nodes
+        )
         if node.target is torch.ops.aten._assert_scalar.default:
+            if is_counted:
+                return self.effects.append(Check(~args[0], Failure(RuntimeError, args[1])))
             return self._assume(node.args[0], from_data)
+        if flow.is_flow(node.target) and tensors.OBJECT not in operands and not kwargs:
+            return self._flow(node, args, scope)
         if isinstance(value, _NUMBERS):
+            is_item = node.target in flow.ITEM and tensors.OBJECT not in operands
+            if is_counted or is_item:
+                return flow.number(node.target, args)
             if from_data and not str(node.target).startswith("aten.sym_"):
                 raise NotImplementedError("its value depends on data")
             if isinstance(value, torch.SymInt):
@@ -140,8 +162,6 @@ class Importer:
             raise NotImplementedError("a size depends on data, or a type is not supported")
         for each in expected:
             limits.check_tensor(each)
-        if node.target is _HIGHER.cond:
-            return self._verified(self._choose(*args, scope=scope), value)
         if not isinstance(node.target, torch._ops.OpOverload):
             raise NotImplementedError("it has no translation")
         is_empty = expected and all(0 in each.shape for each in expected)
@@ -175,20 +195,21 @@ class Importer:
         elif not (_is_mistaken_bound(asserted) if from_data else truth):
             raise NotImplementedError("its condition depends on data")
 
-    def _choose(self, condition: Any, *rest: Any, scope: _Scope) -> list[Term]:
-        """Computes both branches. That is safe because operators never fail: only checks do."""
-        *branches, operands = rest
-        condition = ops.to(condition, DType.bool).reshape(())
-        results = []
-        for branch, taken in zip(branches, (condition, ~condition), strict=True):
+    def _flow(self, node: fx.Node, args: Sequence[Any], scope: _Scope) -> list[Term]:
+        inner = scope._replace(may_fall_back=False, line=scope.line or origin_of(node).line)
+
+        def read(module: fx.GraphModule, arguments: Sequence[Any]) -> Body:
             first = len(self.effects)
-            results.append(self._inline(branch, operands, scope._replace(may_fall_back=False)))
-            for place, check in enumerate(self.effects[first:], first):
-                assert isinstance(check, Check)
-                self.effects[place] = check._replace(failed=check.failed & taken)
-        if not all(isinstance(each, Term) for each in flat(results)):
-            raise NotImplementedError("a branch returns something other than real tensors")
-        return [ops.where(condition, *pair) for pair in zip(*results, strict=True)]
+            results = self._inline(module, arguments, inner)
+            effects, self.effects[first:] = self.effects[first:], []
+            return Body(results, effects)
+
+        results, effects = flow.Flow(read, self.origins).translate(node.target.__name__, args)  # type: ignore[union-attr]
+        self.effects += effects
+        return [
+            self._verified(result, value) if isinstance(value, torch.Tensor) else result
+            for result, value in zip(results, node.meta["val"], strict=True)
+        ]
 
     def _translate(
         self, node: fx.Node, target: Any, values: Values, expected: list[TensorType]
@@ -196,7 +217,7 @@ class Importer:
         if target.namespace not in ("aten", "prims", "quantized_decomposed"):
             raise NotImplementedError("it has no translation")
         args, kwargs = _arguments(node, values)
-        _require_plain_scalars(node)
+        _require_plain_scalars(node, values)
         if sees_strides(node) and not target.__name__.startswith("as_strided"):
             strides.require_contiguous(node.all_input_nodes[0])
         keywords = {key: value for key, value in kwargs.items() if key not in _PLACEMENT}
@@ -280,14 +301,24 @@ def _empty(value: torch.Tensor) -> Term | aten.Complex:
     return aten.Complex(term, term) if tensors.is_complex(value) else term
 
 
-def _require_plain_scalars(node: fx.Node) -> None:
-    """A float that is computed from sizes is a term, so it can stand only where a tensor can."""
+def _is_counted(node: fx.Node, values: Values) -> bool:
+    """Whether it is a Python int or bool that the program computes from data."""
+    held = values[node]
+    if _is_tensor(node) or not isinstance(held, Term) or held.dtype is DType.object:
+        return False
+    return held.dtype is DType.int64 or not sizes.is_from_sizes(node.meta.get("val"))
+
+
+def _require_plain_scalars(node: fx.Node, values: Values) -> None:
+    """A number that is computed in the call is a term, so it stands only where a tensor can."""
     kinds = {each.name: each.type for each in node.target._schema.arguments}  # type: ignore[union-attr]
     for name, given in named_arguments(node).items():
         for each in flat([given]) if not isinstance(kinds[name], torch.TensorType) else ():
             value = each.meta.get("val") if isinstance(each, fx.Node) else None
             if isinstance(value, torch.SymFloat | torch.SymBool):
                 raise NotImplementedError(f"its {name} is computed from a symbolic size")
+            if value is not None and name not in _TAKE_NUMBERS and _is_counted(each, values):
+                raise NotImplementedError(f"its {name} depends on data")
 
 
 def _out_of_place(target: Any) -> Any:

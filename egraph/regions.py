@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from eggfuse.egraph import ops
 from eggfuse.egraph.graph import Check, Graph, Origin, Region, Update
-from eggfuse.egraph.operators import control, sources
+from eggfuse.egraph.operators import control, indexing, ordering, sources
 from eggfuse.egraph.term import Operator, Role, Term, flat, in_order, subterms
 from eggfuse.runtime import dims
+from eggfuse.runtime.dims import Dim
 from eggfuse.runtime.types import DType, TensorType
 
 _LOOPS = itertools.count()  # tells apart what nested loops carry, until their bodies are closed
@@ -39,7 +40,18 @@ def loop(
     """
     number = next(_LOOPS)
     carried = [_parameter(f"loop {number}.{at}", each) for at, each in enumerate(initial)]
-    (again, *values), effects = step(list(carried))
+    return _loop(go, initial, carried, step(list(carried)), outer, origins or {})
+
+
+def _loop(
+    go: Term,
+    initial: Sequence[Term],
+    carried: Sequence[Term],
+    body: Body,
+    outer: Collection[Term],
+    origins: Mapping[Term, Origin],
+) -> Body:
+    (again, *values), effects = body
     updates = [
         Update(*pair) for pair in zip(carried, values, strict=True) if pair[0] is not pair[1]
     ]
@@ -53,9 +65,45 @@ def loop(
         is_work = term.op.role is not Role.VIEW and bool(term.operands)
         return term not in varying and (is_work or term in outer)
 
-    regions, captured = _closed([graph], carried, is_outside, origins or {})
+    regions, captured = _closed([graph], carried, is_outside, origins)
     types = [each.type for each in initial]
     return _results(control.loop, [_truth(go), *initial, *captured], regions, types)
+
+
+def scan(
+    length: Dim,
+    initial: Sequence[Term],
+    step: Callable[[list[Term], Term], Body],
+    outer: Collection[Term] = (),
+    origins: Mapping[Term, Origin] | None = None,
+    backwards: bool = False,
+) -> Body:
+    """A loop over `range(length)`. `step(carried, at)` gives what to carry, and then some rows.
+
+    The results are what was last carried, and then those rows, each stacked in place.
+    """
+    zero, count = ops.to(0, DType.int64), len(initial)
+    name = f"scan {next(_LOOPS)}"
+    place, *given = (_parameter(f"{name}.{at}", x) for at, x in enumerate([zero, *initial]))
+    results, effects = step(list(given), place)
+    rows = results[count:]
+    stacks = [ops.full((length, *each.shape), 0, dtype=each.dtype) for each in rows]
+    first, following = (zero + (length - 1), place - 1) if backwards else (zero, place + 1)
+    filling = [_parameter(f"{name} stack {at}", each) for at, each in enumerate(stacks)]
+    filled = [
+        ordering.scatter(stack, place.reshape(1), each.unsqueeze(0), kind="set", axis=0)
+        for stack, each in zip(filling, rows, strict=True)
+    ]
+    again = following >= 0 if backwards else following < length
+    body = Body([again, following, *results[:count], *filled], effects)
+    start, carried = [first, *initial, *stacks], [place, *given, *filling]
+    looped = _loop(zero < length, start, carried, body, outer, origins or {})
+    return looped._replace(results=looped.results[1:])
+
+
+def row(x: Term, at: Term) -> Term:
+    """`x[at]`, for a step of a `scan`."""
+    return indexing.gather(x, at)
 
 
 def branch(

@@ -117,6 +117,14 @@ def margin_of(condition: Any, environment: Any) -> Dim:
     return _MARGINS[kind](a * d - c * b)
 
 
+def is_from_sizes(value: Any) -> bool:
+    """Whether it is a symbolic number that depends on sizes, and on no data."""
+    if not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return False
+    symbols = value.node._expr.free_symbols
+    return bool(symbols and symbols <= value.node.shape_env.backed_var_to_val.keys())
+
+
 def scalar_of(value: torch.SymFloat | torch.SymBool) -> Term:
     """A Python float or bool that is computed from sizes, as a term with no axes."""
 

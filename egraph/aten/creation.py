@@ -27,7 +27,9 @@ def _ones(call: Call, *_: Any, **__: Any) -> Term:
 
 @translates("full", "full_like", "new_full", "scalar_tensor")
 def _full(call: Call, *arguments: Any, **_: Any) -> Term:
-    return _filled(call, arguments[-1])
+    if isinstance(value := arguments[-1], Term):
+        return value.to(call.result.dtype).expand(call.result.shape)
+    return _filled(call, value)
 
 
 @translates("eye")

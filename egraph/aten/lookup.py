@@ -37,6 +37,14 @@ def _index_select(call: Call, x: Term, dim: int, index: Term) -> Term:
     return ops.index_select(x, dim, rows).reshape(call.result.shape)
 
 
+@translates("select.int")
+def _select(call: Call, x: Term, dim: int, index: Dim | Term) -> Term:
+    if not isinstance(index, Term):
+        return x.select(dim, index)
+    place = checked(call, index, x.shape[dim], IndexError, wraps=True)
+    return indexing.gather(x.movedim(dim, 0), place)
+
+
 @translates("gather")
 def _gather(call: Call, x: Term, dim: int, index: Term, **_: Any) -> Term:
     if 0 in index.shape:

@@ -1,14 +1,14 @@
-"""Recurrent layers, unrolled over time. All steps' inputs are projected by one matrix product."""
+"""Recurrent layers, as loops or unrolled. All steps' inputs are projected by one matrix product."""
 
 import functools
 from collections.abc import Callable, Sequence
 
-from eggfuse.egraph import ops
-from eggfuse.egraph.aten.table import InTraining, same_as
+from eggfuse.egraph import ops, regions
+from eggfuse.egraph.aten.table import Call, InTraining, translates
 from eggfuse.egraph.operators.sources import iota
 from eggfuse.egraph.term import Term
 
-MOST_STEPS = 1024  # over all layers and directions
+_MOST_UNROLLED = 32  # steps of one layer in one direction
 
 State = tuple[Term, ...]  # the hidden state comes first
 Cell = Callable[[Term, Term, State], State]
@@ -33,22 +33,39 @@ def _gru(fed: Term, recurred: Term, state: State) -> State:
 
 
 def _direction(
-    cell: Cell, x: Term, state: State, weights: Sequence[Term], has_biases: bool, backwards: bool
+    call: Call,
+    cell: Cell,
+    x: Term,
+    state: State,
+    weights: Sequence[Term],
+    has_biases: bool,
+    backwards: bool,
 ) -> tuple[Term, State]:
     biases = weights[2:4] if has_biases else (None, None)
     fed = ops.linear(x, weights[0], biases[0])
-    times, outputs = iota(length=x.shape[0]), {}
-    for time in range(x.shape[0])[:: -1 if backwards else 1]:
+
+    def step(old: Sequence[Term], time: Term) -> regions.Body:
+        recurred = ops.linear(old[0], weights[1], biases[1])
+        hidden, *rest = cell(regions.row(fed, time), recurred, tuple(old))
+        hidden = ops.linear(hidden, weights[-1]) if len(weights) % 2 else hidden
+        return regions.Body([hidden, *rest, hidden])
+
+    length = x.shape[0]
+    if not isinstance(length, int) or length > _MOST_UNROLLED:
+        looped = regions.scan(length, state, step, {fed, *weights}, backwards=backwards)
+        call.checks += looped.effects
+        return looped.results[-1], tuple(looped.results[:-1])
+    times, outputs = iota(length=length), {}
+    for time in range(length)[:: -1 if backwards else 1]:
         # The time is data, not a slice's attribute, so that all steps can share their kernels.
-        state = cell(times[time].embedding(fed), ops.linear(state[0], weights[1], biases[1]), state)
-        if len(weights) % 2:
-            state = (ops.linear(state[0], weights[-1]), *state[1:])
-        outputs[time] = state[0]
+        *new, outputs[time] = step(state, times[time]).results
+        state = tuple(new)
     return ops.stack([outputs[time] for time in sorted(outputs)]), state
 
 
 def _recurrent(
     cell: Cell,
+    call: Call,
     x: Term,
     initial: Term | Sequence[Term],
     weights: Sequence[Term],
@@ -62,8 +79,6 @@ def _recurrent(
     if train and dropout > 0 and layers > 1:
         raise InTraining("The dropout between recurrent layers")
     x, ways = x.transpose(0, 1) if batch_first else x, 1 + bidirectional
-    if x.shape[0] * layers * ways > MOST_STEPS:
-        raise NotImplementedError(f"it takes more than {MOST_STEPS} steps")
     each = len(weights) // (layers * ways)
     initial = [initial] if isinstance(initial, Term) else initial
     finals: list[State] = []
@@ -72,7 +87,7 @@ def _recurrent(
         for backwards in (False, True)[:ways]:
             place = len(finals)
             own, state = weights[place * each :][:each], tuple(part[place] for part in initial)
-            output, state = _direction(cell, x, state, own, has_biases, backwards)
+            output, state = _direction(call, cell, x, state, own, has_biases, backwards)
             outputs.append(output)
             finals.append(state)
         x = ops.cat(outputs, -1)
@@ -86,4 +101,4 @@ _CELLS: dict[str, Cell] = {
     "rnn_relu": lambda fed, recurred, _: ((recurred + fed).relu(),),
 }
 for _name, _cell in _CELLS.items():
-    same_as(functools.partial(_recurrent, _cell), f"{_name}.input")
+    translates(f"{_name}.input")(functools.partial(_recurrent, _cell))

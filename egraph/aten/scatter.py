@@ -179,7 +179,10 @@ def _slice_scatter(
 
 
 @translates("select_scatter")
-def _select_scatter(call: Call, x: Term, part: Term, dim: int, index: int) -> Term:
+def _select_scatter(call: Call, x: Term, part: Term, dim: int, index: int | Term) -> Term:
+    if isinstance(index, Term):
+        place = checked(call, index.reshape(1), x.shape[dim], IndexError, wraps=True)
+        return _scattered(x, dim, place, part.to(x.dtype).unsqueeze(dim))
     return _slice_scatter(call, x, part.unsqueeze(dim), dim, index, None, 1)
 
 

@@ -23,7 +23,7 @@ class Call:
 
     results: list[TensorType]  # as PyTorch inferred them; of a complex one, its real part's
     memory: Callable[[], Memory]  # under the first argument
-    checks: list[Check] = field(default_factory=list)
+    checks: list[Check | Term] = field(default_factory=list)  # and loops, in program order
     assumptions: list[Assumption] = field(default_factory=list)
 
     @property

@@ -14,8 +14,7 @@ from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim
 
 as_in_ops("""
-    cat flip movedim.int narrow.default pad permute repeat select.int stack t transpose.int tril
-    triu unfold
+    cat flip movedim.int narrow.default pad permute repeat stack t transpose.int tril triu unfold
 """)
 same_as(ops.cat, "concat", "concatenate")
 same_as(slice_axis, "slice.Tensor")

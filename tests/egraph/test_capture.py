@@ -75,13 +75,14 @@ def test_assigning_through_a_mask_needs_no_fallback():
     checked(body, randn(4, 6))
 
 
-def test_while_loop_runs_in_pytorch_and_is_reported():
-    def body(x):
-        return torch.while_loop(lambda x: x.sum() < 99, lambda x: (x * 2,), (x.abs() + 1,))[0] - 1
+def test_an_integer_from_data_is_computed_natively():
+    def body(x, at):
+        place = at.item() * 2 - 1
+        return x[place] + place, place
 
-    fast = eggfuse.optimize(body, randn(3))
-    assert_agrees(fast, body, randn(3))
-    assert [each.operator for each in fast.report.fallbacks] == ["while_loop"]
+    fast = checked(body, randn(4, 6), torch.tensor(2))
+    with pytest.raises((IndexError, RuntimeError)):
+        fast(randn(4, 6), torch.tensor(3))
 
 
 @pytest.mark.parametrize("layer", [nn.Dropout(), nn.BatchNorm1d(3)])
