@@ -186,6 +186,8 @@ def _probes(bounds: Bounds) -> list[Array]:
 
 def _elementwise(term: Term, operands: Sequence[Bounds], leeway: Leeway) -> Bounds:
     name = term.op.name
+    if name in ("eq", "ne") and term.operands[0] is term.operands[1]:  # a test for NaN
+        return Bounds.at(_meaning(term, [each.low for each in operands])).freed(operands[0].free)
     found = _hull([_meaning(term, each) for each in itertools.product(*map(_probes, operands))])
     wide = [each for each in operands if not each.is_point]
     if term.op is elementwise.where:
