@@ -9,7 +9,6 @@ from eggfuse.lower.accelerator.errors import DescriptionError
 from eggfuse.lower.accelerator.isa import WORD_BITS, Field, Instruction, InstructionSet, Unit
 from eggfuse.lower.accelerator.state import PER_COMMAND, Access, State, Trace
 from eggfuse.lower.accelerator.symbolic import Symbolic, count_to
-from eggfuse.runtime.types import DType
 
 
 def trace_simulator(isa: InstructionSet) -> Trace:
@@ -117,8 +116,8 @@ class _Command:
             )
             for bank in m.range(memory.banks):
                 with m.when(read.get(bank) > 0):
-                    overlaps = (written_until.get(bank) > start).to(DType.int64)
-                    cells("cycles").add(0, owed.get(bank) + pending.get(bank) * overlaps)
+                    unwritten = (written_until.get(bank) - start).clamp(0, pending.get(bank))
+                    cells("cycles").add(0, owed.get(bank) + unwritten)
                     read_until.set(bank, start + cells("cycles").get(0))
                     for each in (owed, pending, read):
                         each.set(bank, 0)
