@@ -22,7 +22,7 @@ _WORK, _STRETCH = "eggfuse_work", "eggfuse_stretch"
 _SPINS_BEFORE_YIELD = 1000
 _SPINS_BEFORE_SLEEP = 2000  # counting those that yield: about a millisecond
 _MONOTONIC = 1
-_MASK_WORDS = 16  # a cpu_set_t, which has 2**10 bits
+MASK_WORDS = 16  # a cpu_set_t, which has 2**10 bits
 
 
 def functions() -> list[Function]:
@@ -38,33 +38,33 @@ def _count(b: Builder, record: Value, field: Dim) -> Dim:
     return b.name(b.load(record, field), 0, None)
 
 
-def _peek(b: Builder, record: Value, field: Dim) -> Value:
+def peek(b: Builder, record: Value, field: Dim) -> Value:
     return b.ordered("atomic_load", INDEX, b.offset(record, field))
 
 
-def _atomic(b: Builder, operation: str, record: Value, field: Dim, value: Value | int) -> Value:
+def atomic(b: Builder, operation: str, record: Value, field: Dim, value: Value | int) -> Value:
     operand = b.index(value) if isinstance(value, int) else value
     return b.ordered("atomic", INDEX, b.offset(record, field), operand, detail=operation)
 
 
-def _libc(b: Builder, name: str, *arguments: Value) -> Value:
+def libc(b: Builder, name: str, *arguments: Value) -> Value:
     status = b.ordered("call", Type(DType.int32), *arguments, detail=name)
     return b.convert(status, DType.int64)
 
 
 def _move_off(b: Builder, cpu: Value) -> None:
     """Linux may wake a worker on the caller's CPU, and take seconds to part the two."""
-    shares = b.op("eq", _libc(b, "sched_getcpu"), cpu)
+    shares = b.op("eq", libc(b, "sched_getcpu"), cpu)
     for _ in b.only_if(b.op("and", shares, b.op("eq", b.op("shift_right", cpu, 10), 0))):
-        mask, this_thread = b.local(DType.int64, _MASK_WORDS), b.constant(0, DType.int32)
-        arguments = this_thread, b.index(8 * _MASK_WORDS), mask
-        for _ in b.only_if(b.op("eq", _libc(b, "sched_getaffinity", *arguments), 0)):
-            word = b.name(b.op("shift_right", cpu, 6), 0, _MASK_WORDS - 1)
+        mask, this_thread = b.local(DType.int64, MASK_WORDS), b.constant(0, DType.int32)
+        arguments = this_thread, b.index(8 * MASK_WORDS), mask
+        for _ in b.only_if(b.op("eq", libc(b, "sched_getaffinity", *arguments), 0)):
+            word = b.name(b.op("shift_right", cpu, 6), 0, MASK_WORDS - 1)
             allowed = b.load(mask, word)
             others = b.op("xor", b.op("shift_left", 1, b.op("and", cpu, 63)), -1)
             for bits in (b.op("and", allowed, others), allowed):
                 b.store(mask, word, bits)
-                _libc(b, "sched_setaffinity", *arguments)
+                libc(b, "sched_setaffinity", *arguments)
 
 
 @contextlib.contextmanager
@@ -77,7 +77,7 @@ def _spinning(b: Builder) -> Iterator[Value]:
         spins.set(b.op("add", count, 1))
         b.effect("pause")
         for _ in b.only_if(b.op("lt", _SPINS_BEFORE_YIELD, count)):
-            _libc(b, "sched_yield")
+            libc(b, "sched_yield")
 
 
 def _work() -> Function:
@@ -95,7 +95,7 @@ def _work() -> Function:
 
     def note_time(place: Dim) -> None:
         for _ in b.only_if(timed):
-            _libc(
+            libc(
                 b, "clock_gettime", b.constant(_MONOTONIC, DType.int32), b.offset(clock, 2 * place)
             )
 
@@ -121,15 +121,15 @@ def _work() -> Function:
                 claims = (owner + 1) * row + step
                 done = b.variable(b.index(0))
                 with b.repeat():
-                    b.break_if(b.op("le", b.index(end - first), _peek(b, counters, claims)))
-                    task = b.op("add", b.index(first), _atomic(b, "add", counters, claims, 1))
+                    b.break_if(b.op("le", b.index(end - first), peek(b, counters, claims)))
+                    task = b.op("add", b.index(first), atomic(b, "add", counters, claims, 1))
                     b.break_if(b.op("le", b.index(end), task))
                     b.ordered("call_address", INDEX, function, slots, arguments, task, scratch)
                     done.set(b.op("add", done.get(), 1))
                 for _ in b.only_if(b.op("lt", 0, done.get())):
-                    _atomic(b, "add", counters, step, done.get())
+                    atomic(b, "add", counters, step, done.get())
         with _spinning(b):
-            finished = _peek(b, counters, step)
+            finished = peek(b, counters, step)
             for _ in b.only_if(b.op("lt", b.index(tasks), finished)):
                 b.effect("return", b.index(step))
             b.break_if(b.op("eq", finished, b.index(tasks)))
@@ -191,7 +191,7 @@ def _run() -> Function:
             for _ in b.only_if(b.op("and", timed, b.holds(status - abi.JUMP - 1))):
                 with b.loop(first + at + 1, target + 1, count) as skipped:
                     now = b.offset(clock, 2 * skipped)
-                    _libc(b, "clock_gettime", b.constant(_MONOTONIC, DType.int32), now)
+                    libc(b, "clock_gettime", b.constant(_MONOTONIC, DType.int32), now)
     return b.function()
 
 
@@ -209,19 +209,22 @@ def _stretch() -> Function:
 
     for _ in b.only_if(b.holds(threads - 2)):
         # If another call has the pool, this one does all of its own work.
-        for _ in b.only_if(b.op("eq", _atomic(b, "xchg", pool, Pool.TAKEN, 1), 0)):
-            b.effect("release", b.offset(pool, Pool.CALLERS_CPU), _libc(b, "sched_getcpu"))
-            _atomic(b, "xchg", pool, Pool.JOB, address)
-            _atomic(b, "add", pool, Pool.GENERATION, 1)
+        for _ in b.only_if(b.op("eq", atomic(b, "xchg", pool, Pool.TAKEN, 1), 0)):
+            b.effect("release", b.offset(pool, Pool.CALLERS_CPU), libc(b, "sched_getcpu"))
+            # The workers may be running the code of a model that another release saved.
+            routine = b.bits(b.pure("symbol", WORDS, detail=_WORK), DType.int64)
+            b.effect("release", b.offset(pool, Pool.WORK), routine)
+            atomic(b, "xchg", pool, Pool.JOB, address)
+            atomic(b, "add", pool, Pool.GENERATION, 1)
             with b.loop(1, threads) as thread:
                 worker = b.offset(pool, thread * abi.WORKER_WORDS + Pool.WORKERS)
-                for _ in b.only_if(b.op("ne", _atomic(b, "xchg", worker, Worker.ASLEEP, 0), 0)):
-                    _libc(b, "sem_post", b.offset(worker, Worker.SEMAPHORE))
+                for _ in b.only_if(b.op("ne", atomic(b, "xchg", worker, Worker.ASLEEP, 0), 0)):
+                    libc(b, "sem_post", b.offset(worker, Worker.SEMAPHORE))
             result = work()
-            _atomic(b, "xchg", pool, Pool.JOB, 0)
+            atomic(b, "xchg", pool, Pool.JOB, 0)
             with _spinning(b):
-                b.break_if(b.op("eq", _peek(b, pool, Pool.INSIDE), 0))
-            _atomic(b, "xchg", pool, Pool.TAKEN, 0)
+                b.break_if(b.op("eq", peek(b, pool, Pool.INSIDE), 0))
+            atomic(b, "xchg", pool, Pool.TAKEN, 0)
             b.effect("return", result)
     b.effect("return", work())
     return b.function()
@@ -235,28 +238,25 @@ def _worker() -> Function:
     unwanted = b.variable(b.index(0))  # a worker that the last job had no use for does not spin
 
     def idle() -> Value:
-        return b.op("eq", _peek(b, pool, Pool.GENERATION), seen.get())
+        return b.op("eq", peek(b, pool, Pool.GENERATION), seen.get())
 
     with b.repeat():
         with _spinning(b) as spins:
             b.break_if(b.op("xor", idle(), 1))
             for _ in b.only_if(b.op("le", _SPINS_BEFORE_SLEEP, b.op("add", spins, unwanted.get()))):
-                _atomic(b, "xchg", worker, Worker.ASLEEP, 1)
+                atomic(b, "xchg", worker, Worker.ASLEEP, 1)
                 for _ in b.only_if(idle()):
-                    _libc(b, "sem_wait", b.offset(worker, Worker.SEMAPHORE))
-        seen.set(_peek(b, pool, Pool.GENERATION))
+                    libc(b, "sem_wait", b.offset(worker, Worker.SEMAPHORE))
+        seen.set(peek(b, pool, Pool.GENERATION))
         unwanted.set(b.index(0))
-        _move_off(b, _peek(b, pool, Pool.CALLERS_CPU))
-        _atomic(b, "add", pool, Pool.INSIDE, 1)
-        address = _peek(b, pool, Pool.JOB)
+        _move_off(b, peek(b, pool, Pool.CALLERS_CPU))
+        atomic(b, "add", pool, Pool.INSIDE, 1)
+        address = peek(b, pool, Pool.JOB)
         for _ in b.only_if(b.op("ne", address, 0)):
             job = b.pure("bitcast", WORDS, address)
             wanted = b.op("lt", thread, b.load(job, Job.THREADS))
             unwanted.set(b.select(wanted, b.index(0), _SPINS_BEFORE_SLEEP))
             for _ in b.only_if(wanted):
-                b.ordered("call", INDEX, job, thread, detail=_WORK)
-        _atomic(b, "sub", pool, Pool.INSIDE, 1)
+                b.ordered("call_address", INDEX, _pointer(b, pool, Pool.WORK), job, thread)
+        atomic(b, "sub", pool, Pool.INSIDE, 1)
     return b.function()
-
-
-peek, atomic, libc, MASK_WORDS = _peek, _atomic, _libc, _MASK_WORDS

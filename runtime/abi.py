@@ -46,6 +46,7 @@ class Pool(enum.IntEnum):
     GENERATION = WORDS_PER_LINE
     JOB = WORDS_PER_LINE + 1
     CALLERS_CPU = WORDS_PER_LINE + 2
+    WORK = WORDS_PER_LINE + 3  # (job, thread), which does a thread's share of the job
     INSIDE = 2 * WORDS_PER_LINE
     WORKERS = 3 * WORDS_PER_LINE
 

@@ -1,7 +1,7 @@
 """The CPU features that code may use, and how a machine shows that it has each.
 
-A machine is described by a few words: x86's `cpuid` leaves, or the kernel's `AT_HWCAP`. A feature is
-some bits of them. Python and exported code test the same bits.
+A machine is described by a few words: x86's `cpuid` leaves, or the kernel's `AT_HWCAP`. A feature
+is some bits of them. Python and exported code test the same bits.
 """
 
 import ctypes

@@ -13,6 +13,7 @@ from eggfuse.runtime.errors import UnsupportedError
 
 _STUB_BYTES = 16  # for each symbol: a jump through its address, then that address
 _STUB_ADDRESS = 8
+_MOST_BYTES = 2**31
 
 
 class _Site(NamedTuple):
@@ -78,6 +79,8 @@ class Library:
             raise UnsupportedError(f"Python on {os.uname().machine} cannot run {architecture} code")
         jump, fields = _RELOCATIONS[architecture]
         starts, fixed_bytes, size = _lay_out(parsed)
+        if size > _MOST_BYTES:
+            raise ValueError(f"the code takes {size} bytes, which is further than it can reach")
         self._pages = pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         base = _address(pages)
         addresses = []
@@ -137,7 +140,7 @@ def _fill(pages: mmap.mmap, at: int, field: _Field, site: _Site) -> None:
         word = word & ~(mask << position) | (value & mask) << position
         value >>= width
     if value not in (0, -1):
-        raise UnsupportedError("The code refers to something that is out of its reach")
+        raise ValueError("the code refers to something that is out of its reach")
     pages[at : at + size] = word.to_bytes(size, "little")
 
 

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
@@ -15,7 +16,7 @@ from eggfuse.egraph.term import Term
 from eggfuse.runner import Runner
 from eggfuse.runtime import dims, memory
 from eggfuse.runtime.errors import UnsupportedError
-from eggfuse.runtime.program import Callback, Home, Launch
+from eggfuse.runtime.program import Callback, Home, Launch, Program
 from eggfuse.runtime.saved.records import (
     Assumption,
     Constant,
@@ -30,6 +31,7 @@ from eggfuse.runtime.saved.records import (
     Tensor,
     Tree,
 )
+from eggfuse.runtime.saved.simulation import Saveable
 from eggfuse.runtime.types import Array
 
 Names = Sequence[str] | None
@@ -81,10 +83,7 @@ def routine_of(runner: Runner, state: tuple[int, ...], inputs: Names, outputs: N
     known = dict(zip(program.at_home(Home.WEIGHT), runner.executable.weights, strict=True))
     names = [*(inputs or ()), *runner.arguments.tops[len(inputs or ()) :]]
     specs = [spec for half in imported.argument_structure.children() for spec in half.children()]
-    steps = (
-        _step(step, [known.get(at) for at in step.operands]) if isinstance(step, Callback) else step
-        for step in program.steps
-    )
+    steps = (_step(step, program, known) for step in program.steps)
     return Routine(
         {name: _tree(spec, (name,), argument) for name, spec in zip(names, specs, strict=False)},
         _tree(imported.result_structure, (), result),
@@ -97,11 +96,18 @@ def routine_of(runner: Runner, state: tuple[int, ...], inputs: Names, outputs: N
     )
 
 
-def _step(step: Callback, operands: list[Array | None]) -> Launch | Callback:
-    save = getattr(step.function, "saved", None)
-    if save is None:
+def _step(step: Launch | Callback, program: Program, weights: dict[int, Array]) -> Launch | Callback:
+    if isinstance(step, Launch):
+        return step
+    if not isinstance(step.function, Saveable):
         raise UnsupportedError("This target runs a step in Python, which cannot be saved")
-    return dataclasses.replace(step, function=save(operands))
+    operands = []
+    for place in step.operands:
+        dtype, shape = program.buffers[place].type
+        zeros = np.zeros(list(map(dims.example, shape)), dtype.numpy)
+        operands.append(weights.get(place, zeros).reshape(zeros.shape))
+    saved: Any = step.function.saved(operands, [place in weights for place in step.operands])
+    return dataclasses.replace(step, function=saved)
 
 
 def _result(name: str, result: boundary.Result | boundary.Fixed) -> Leaf:

@@ -34,7 +34,7 @@ class _Blob(NamedTuple):
 
 
 class Writer:
-    """Equal blobs are written once, so variants and entry points share the weights that they can."""
+    """Equal blobs are written once, so variants and entry points share what weights they can."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Iterator
 
 from eggfuse.runtime import abi, dims, store
-from eggfuse.runtime.errors import LoadError
+from eggfuse.runtime.errors import LoadError, UnsupportedError
 from eggfuse.runtime.features import Needs
 from eggfuse.runtime.program import Callback, Home
 from eggfuse.runtime.saved import codec
@@ -24,7 +24,7 @@ def write(model: Model, path: FilePath) -> None:
 
 def read(path: FilePath, verify_weights: bool = True) -> Model:
     """The model with that one variant. Its weights are views of the mapped file."""
-    with open(os.fspath(path), "rb") as file, sound(path):
+    with open(os.fspath(path), "rb", opener=_without_waiting) as file, sound(path):
         reader = Reader(file)
         manifest = {key: value for key, value in reader.manifest.items() if key != "blobs"}
         variants = manifest["variants"]
@@ -48,6 +48,11 @@ def read(path: FilePath, verify_weights: bool = True) -> Model:
     return model
 
 
+def _without_waiting(path: str, flags: int) -> int:
+    """Opening a pipe would wait for its writer."""
+    return os.open(path, flags | os.O_NONBLOCK)
+
+
 @contextlib.contextmanager
 def sound(path: FilePath) -> Iterator[None]:
     """Reports whatever goes wrong with contents that have passed their checksums."""
@@ -55,10 +60,13 @@ def sound(path: FilePath) -> Iterator[None]:
         yield
     except LoadError:
         raise
+    except UnsupportedError as error:
+        raise LoadError(f"{os.fsdecode(path)} cannot be loaded. {error}") from error
     except (
         ArithmeticError,
         AttributeError,
         LookupError,
+        MemoryError,
         RecursionError,
         TypeError,
         ValueError,

@@ -1,5 +1,6 @@
 """`eggfuse.load`, and the model that it returns."""
 
+import ctypes
 import dataclasses
 import functools
 import sys
@@ -184,6 +185,10 @@ class _Routine:
         self._device.cycles = 0
         values = [sizes[size] for size in self.saved.program.sizes]
         self._executable.run([x.ctypes.data for x in plain], values)
+        if counters := self.saved.counters:
+            find = self._executable.address(counters.function)
+            words = ctypes.CFUNCTYPE(ctypes.POINTER(ctypes.c_int64))(find)()
+            self._device.cycles += sum(words[place] for place in counters.words)
         for place in written:
             if plain[place] is not arrays[place]:
                 arrays[place][...] = plain[place]
@@ -206,7 +211,7 @@ class _Routine:
         """The program reads everything before it writes, as eager does not if they overlap."""
         count = len(self._names)
         names = self._names + ["the model's state"] * len(self._state)
-        for place in self.saved.written:
+        for place in sorted(self.saved.written):
             x, writes = arrays[place], f"The model writes to {names[place]}"
             if not x.flags.writeable:
                 raise InputError(f"{writes}, which is read-only")

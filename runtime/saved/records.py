@@ -14,9 +14,11 @@ from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim, Shape
 from eggfuse.runtime.features import Needs
 from eggfuse.runtime.program import Program
-from eggfuse.runtime.types import Array, TensorType
+from eggfuse.runtime.types import Array, DType, TensorType
 
 MAIN = "forward"  # the entry point that a call of the model takes
+
+_VIEW_DTYPES = {"complex64", "complex128", *DType.__members__} - {"object"}
 
 Literal = None | bool | int | float | str
 
@@ -53,6 +55,10 @@ class View:
     strides: Shape
     offset: Dim = 0
     base_strides: Shape | None = None  # None if row-major
+
+    def __post_init__(self) -> None:
+        if self.dtype not in _VIEW_DTYPES:
+            raise ValueError(f"no view has elements of {self.dtype!r}")
 
 
 @dataclass(frozen=True)
@@ -98,6 +104,14 @@ class Assumption:
 
 
 @dataclass(frozen=True)
+class Counters:
+    """Where a simulator that is part of a program's own code leaves each launch's cycles."""
+
+    function: str  # returns the address of some words
+    words: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Routine:
     """One program, for the sizes at which its assumptions hold."""
 
@@ -110,6 +124,7 @@ class Routine:
     ranges: dict[str, tuple[float, float]] = field(default_factory=dict)  # of sizes, as asked for
     assumptions: tuple[Assumption, ...] = ()
     pinned: tuple[tuple[int, Array], ...] = ()  # inputs whose bytes were compiled in
+    counters: Counters | None = None
 
     @property
     def tensors(self) -> list[Tensor]:

@@ -1,7 +1,7 @@
 """A launch of an accelerator, with the compiled simulator that runs it."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -62,3 +62,17 @@ class Simulation:
         shape = tuple(map(dims.example, self.type.shape))
         result = np.ndarray(shape, self.type.dtype.numpy, main.data, self.result)
         return result, max(int(blocks[each].view(np.int64).max()) for each in self.clocks)
+
+
+@dataclass(frozen=True)
+class Saveable:
+    """The function of a `Callback` that a file can hold.
+
+    `saved` takes example operands, and for each whether it is a weight, which has its real value.
+    """
+
+    run: Callable[..., Array]
+    saved: Callable[[Sequence[Array], Sequence[bool]], Simulation]
+
+    def __call__(self, *operands: Array) -> Array:
+        return self.run(*operands)
