@@ -15,7 +15,7 @@ from eggfuse.extract.problem import ExtractionError, Problem
 HOST = ""
 
 _DEEPEST_DETOUR = 4  # kernels, such as the pads and changes of layout around a launch
-_MOST_JOBS_SCHEDULED = 1_000_000  # over all trials
+_MOST_JOBS_SCHEDULED = 500_000  # over all trials
 
 
 class Job(NamedTuple):
@@ -27,39 +27,53 @@ class Job(NamedTuple):
 def schedule(jobs: Sequence[Job]) -> tuple[list[int], float]:
     """The order in which the host takes the jobs up, and when the last one ends.
 
-    The host starts a job on each idle unit, and only then does one of its own. Jobs with the
-    longest path still ahead of them go first.
+    It is the best of three list schedules. The host cannot start a device while it is at work
+    itself, so it may do better to feed the devices first, or even to stand idle for them.
     """
     readers: list[list[int]] = [[] for _ in jobs]
-    ahead = [0.0] * len(jobs)
+    ahead, feeding = [0.0] * len(jobs), [0.0] * len(jobs)  # paths, in all and on devices alone
     for number, job in reversed(list(enumerate(jobs))):
-        ahead[number] = job.seconds + max((ahead[each] for each in readers[number]), default=0)
+        for paths, own in ((ahead, job.seconds), (feeding, job.seconds * (job.unit != HOST))):
+            paths[number] = own + max((paths[each] for each in readers[number]), default=0)
         for need in job.needs:
             readers[need].append(number)
+    longest_first = [(-each, 0.0) for each in ahead]
+    devices_first = [(-a, -b) for a, b in zip(feeding, ahead, strict=True)]
+    ways = (longest_first, False), (devices_first, False), (devices_first, True)
+    return min((_listed(jobs, readers, *each) for each in ways), key=lambda found: found[1])
+
+
+def _listed(
+    jobs: Sequence[Job],
+    readers: Sequence[Sequence[int]],
+    ranks: Sequence[tuple[float, float]],
+    patient: bool,
+) -> tuple[list[int], float]:
+    """The host starts a job on each idle device, and only then does one of its own."""
     missing = [len(job.needs) for job in jobs]
-    ready: dict[str, list[tuple[float, int]]] = defaultdict(list)
+    ready: dict[str, list[tuple[tuple[float, float], int]]] = defaultdict(list)
     running: dict[str, tuple[float, int]] = {}
-
-    def offer(number: int) -> None:
-        heapq.heappush(ready[jobs[number].unit], (-ahead[number], number))
-
-    for number, job in enumerate(jobs):
-        if not job.needs:
-            offer(number)
-    order, now = [], 0.0
+    order, now, unstarted = list[int](), 0.0, sum(job.unit != HOST for job in jobs)
+    freed = [number for number, job in enumerate(jobs) if not job.needs]
     while True:
+        for number in freed:
+            heapq.heappush(ready[jobs[number].unit], (ranks[number], number))
         idle = [unit for unit, waiting in ready.items() if waiting and unit not in running]
         for unit in sorted(idle, key=lambda unit: (unit == HOST, ready[unit][0])):
-            order.append(number := heapq.heappop(ready[unit])[1])
-            running[unit] = now + jobs[number].seconds, number
+            number = ready[unit][0][1]
+            end = now + jobs[number].seconds
+            starves = running and unstarted and min(running.values())[0] < (now + end) / 2
+            if not (patient and unit == HOST and starves):
+                order.append(heapq.heappop(ready[unit])[1])
+                running[unit], unstarted = (end, number), unstarted - (unit != HOST)
         if not running:
             return order, now
         now, _ = running[HOST] if HOST in running else min(running.values())
+        freed = []
         for unit in [unit for unit, (end, _) in running.items() if end <= now]:
             for reader in readers[running.pop(unit)[1]]:
                 missing[reader] -= 1
-                if not missing[reader]:
-                    offer(reader)
+                freed += [reader] * (not missing[reader])
 
 
 def balance(

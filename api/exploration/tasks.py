@@ -14,7 +14,7 @@ from eggfuse.extract.choose import extract
 from eggfuse.extract.plan import Plan
 from eggfuse.lower.stopwatch import Stopwatch
 from eggfuse.lower.target import Backend, Target
-from eggfuse.pipeline import announce_fallbacks, rare_collections
+from eggfuse.progress import rare_collections
 from eggfuse.rules import BUILTIN
 from eggfuse.rules.rule import Numerics, Rule, select
 from eggfuse.rules.saturate import saturate
@@ -100,7 +100,9 @@ def _planned(packed: bytes, target: Target) -> tuple[Plan, Backend]:
     alternatives, backend = _searched(shared, target, _KEPT.searches)
     costs = with_custom_costs(backend, [*getattr(target, "own_rules", ()), *shared.rules])
     plan = extract(alternatives, costs, explained=False)
-    if shared.strict:
+    if shared.strict and any(step.kernel.is_fallback for step in plan.steps):
+        from eggfuse.pipeline import announce_fallbacks  # which imports torch
+
         announce_fallbacks(plan, strict=True)
     return plan, backend
 

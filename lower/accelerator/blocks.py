@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from eggfuse.lower.accelerator.estimate import ceil_div
 from eggfuse.lower.accelerator.image import Image
 from eggfuse.lower.accelerator.isa import Commands
 from eggfuse.lower.accelerator.layer import Axis, Layer
 from eggfuse.lower.accelerator.operations import Operations
 from eggfuse.lower.accelerator.tiles import Buffer, Products, Region, Sums, Window
-from eggfuse.lower.accelerator.tiling import Tiling, ceil_div
+from eggfuse.lower.accelerator.tiling import Tiling
 from eggfuse.runtime.types import Array
 
 Slot = tuple[Buffer, int]  # one half of a buffer, by its first row

@@ -12,10 +12,10 @@ from eggfuse.egraph.operators import contractions, indexing, sources
 from eggfuse.egraph.patterns import Head
 from eggfuse.egraph.quantise.structure import channel_axis, varies_only_along
 from eggfuse.egraph.term import Role, Term
+from eggfuse.lower.accelerator.estimate import ceil_div
 from eggfuse.lower.accelerator.host import multiply_adds
 from eggfuse.lower.accelerator.layer import Axis, Layer
 from eggfuse.lower.accelerator.tiles import Finish, Product
-from eggfuse.lower.accelerator.tiling import ceil_div
 from eggfuse.runtime import dims
 from eggfuse.runtime.types import DType, TensorType
 

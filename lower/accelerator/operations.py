@@ -18,6 +18,7 @@ class Operations:
     add: Add | None = None
     opening: Sequence[Commands] = ()
     closing: Sequence[Commands] = ()
+    latency: int = 0  # an estimate of the cycles that a launch spends filling its pipelines
 
     def __post_init__(self) -> None:
         demand(self.finishes, "A machine needs a Finish, to store its results")

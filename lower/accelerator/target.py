@@ -171,7 +171,7 @@ class Accelerator(Hosted):
         """None if the layer does not fit on the chip."""
         layer = self.own(layer)
         if layer not in self.tilings:
-            self.tilings[layer] = choose(layer, self.operations)
+            self.tilings[layer] = choose(layer, self.operations, self.isa.issue_cycles)
         return self.tilings[layer]
 
     def launch(

@@ -19,12 +19,13 @@ from eggfuse.lower.accelerator.isa import Commands, Memory
 from eggfuse.runtime.types import Array, DType
 
 Pair = tuple[int, int]
-# The cost model's estimate for `lines` runs of `rows` rows of `blocks` blocks. It gets arrays.
+# The cost model's estimate for `lines` runs of `rows` rows of `blocks` blocks: the cycles, or a pair
+# of those and the number of commands. It gets arrays, and a partly filled block is a fraction.
 Cycles = Callable[[Any, Any, Any], Any]
 
 
 def _one_a_cycle(lines: Any, rows: Any, blocks: Any) -> Any:
-    return lines * rows * blocks
+    return lines * rows * np.ceil(blocks)
 
 
 def _cuts(extent: int, most: int | None) -> tuple[Array, Array]:

@@ -162,7 +162,7 @@ class Shell:
         **array: Any,
     ) -> hw.Accelerator:
         def each_row(cycles: float) -> Any:
-            return lambda lines, rows, blocks: lines * rows * blocks * cycles
+            return lambda lines, rows, blocks: lines * rows * np.ceil(blocks) * cycles
 
         def load(memory: Memory) -> hw.Load:
             emit = functools.partial(_move, self._loads[memory])

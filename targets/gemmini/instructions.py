@@ -27,9 +27,9 @@ COUNTER = 126
 _ROCC, _FENCE = 0x00B5307B, 0x0FF0000F
 _RETURNS = 1 << 14 | 10 << 7  # a result, in a0
 _ROW = (1 << 26) - 1
-_REQUESTS_IN_FLIGHT = 16
-_SCALING_LANES, _LOAD_SCALE_LATENCY, _STORE_SCALE_LATENCY = 4, 4, 8
-_SHORTEST_TILE, _READ_AND_WRITE_LATENCY = 4, 6
+REQUESTS_IN_FLIGHT = 16
+_SCALING_LANES, _LOAD_SCALE_LATENCY, STORE_SCALE_LATENCY = 4, 4, 8
+SHORTEST_TILE, READ_AND_WRITE_LATENCY = 4, 6
 
 
 @dataclass(frozen=True)
@@ -176,8 +176,8 @@ class _Transfer:
 
     def cycles(self, requests_overlap: bool = False) -> Any:
         """Requests past the first few wait for a reply to free a slot."""
-        requests = self._counts[0] - (0 if requests_overlap else _REQUESTS_IN_FLIGHT)
-        return self._counts[1].clamp(low=requests * self._p.memory_latency // _REQUESTS_IN_FLIGHT)
+        requests = self._counts[0] - (0 if requests_overlap else REQUESTS_IN_FLIGHT)
+        return self._counts[1].clamp(low=requests * self._p.memory_latency // REQUESTS_IN_FLIGHT)
 
 
 class Gemmini:
@@ -340,7 +340,7 @@ class Gemmini:
         with m.when(pools & from_accumulator):
             m.claim(self.accumulator, first, bank - first % bank)
         reading = m.where(pools, st["porows"] * st["pocols"] * size * size, f.local_rows * blocks)
-        latency = self.p.memory_latency + (from_accumulator & ~wide) * _STORE_SCALE_LATENCY
+        latency = self.p.memory_latency + (from_accumulator & ~wide) * STORE_SCALE_LATENCY
         m.takes(transfer.cycles().clamp(low=reading), latency)
 
     def _operand(self, m: Any, local: Any, cols: Any, rows: Any, transposed: Any, step: Any) -> Any:
@@ -399,7 +399,7 @@ class Gemmini:
         """New weights shift in behind the previous compute, unless that is reading their bank."""
         dim, bank_rows = self.p.dim, self.scratchpad.rows // self.scratchpad.banks
         a_bank, has_second = (f.a & _ROW) // bank_rows, f.bd != GARBAGE
-        rows = f.a_rows.clamp(low=m.where(has_second, f.bd_rows, 0)).clamp(low=_SHORTEST_TILE)
+        rows = f.a_rows.clamp(low=m.where(has_second, f.bd_rows, 0)).clamp(low=SHORTEST_TILE)
         streaming = m.where(may_be_short, rows.clamp(high=dim), dim)
         streaming *= m.where(has_second & ((f.bd & _ROW) // bank_rows == a_bank), 2, 1)
         waits = ((first & _ROW) // bank_rows == m.get(_ARRAY, "bank")) | (twice == 1)
@@ -409,4 +409,4 @@ class Gemmini:
         )
         started = m.start.clamp(low=loaded)
         m.set(_ARRAY, preloaded=0, started=started, ended=started + streaming, bank=a_bank)
-        m.takes(started + streaming - m.start, 2 * dim + _READ_AND_WRITE_LATENCY)
+        m.takes(started + streaming - m.start, 2 * dim + READ_AND_WRITE_LATENCY)

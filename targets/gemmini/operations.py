@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from eggfuse.egraph import ops
+from eggfuse.targets.gemmini import costs
 from eggfuse.targets.gemmini.instructions import (
     ACCUMULATOR,
     ADDS,
@@ -36,10 +37,6 @@ from eggfuse.targets.hardware import (
 _LEFT, _RIGHT, _BIAS = range(3)  # the load set that each uses
 _LARGEST_WINDOW, _LONGEST_POOLED = 3, 255
 _BLOCK_STRIDES = 1 << 14
-
-
-def _tiles(extent: Any, most: int) -> Any:
-    return -(-extent // most)
 
 
 def _move_in(g: Gemmini, which: int, flags: int, region: Region) -> list[Commands]:
@@ -106,24 +103,8 @@ def _can_pool(pool: Any, sums: Any) -> bool:
 
 
 def operations(g: Gemmini) -> Operations:
-    p, dim, half = g.p, g.p.dim, g.scratchpad.rows // 2
-
-    def moving_in(lines: Any, rows: Any, blocks: Any) -> Any:
-        moves = _tiles(blocks * dim, g.widest)
-        each = np.maximum(blocks * _tiles(dim, p.bus_bytes), moves * p.memory_latency / 16)
-        return lines * np.maximum(
-            rows * each, _tiles(rows, dim) * moves * (p.memory_latency + dim) / 2
-        )
-
-    def multiplying(lines: Any, rows: Any, tiles: Any) -> Any:
-        short = np.maximum((rows - 1) % dim + 1, 2 * p.issue_cycles)
-        return tiles * (
-            lines * ((rows - 1) // dim * dim + short) + np.where(rows < dim, dim - short, 0)
-        )
-
-    def moving_out(lines: Any, rows: Any, blocks: Any, size: int = 1) -> Any:
-        beats = _tiles(dim * size, p.bus_bytes)
-        return lines * blocks * (rows * beats + _tiles(rows, dim) * (p.memory_latency + 8))
+    dim, half = g.p.dim, g.scratchpad.rows // 2
+    moving_in, moving_out = (functools.partial(f, g) for f in (costs.moving_in, costs.moving_out))
 
     def finish(name: str, meaning: Any, relu: bool, **fields: Any) -> Finish:
         emit = functools.partial(_move_out, g, relu=relu)
@@ -140,7 +121,7 @@ def operations(g: Gemmini) -> Operations:
             right=load(_RIGHT, range(half, 2 * half)),
             result=Buffer(g.accumulator),
             emit=functools.partial(_multiply, g),
-            cycles=multiplying,
+            cycles=functools.partial(costs.multiplying, g),
             ragged=True,
         ),
         finishes=[
@@ -164,14 +145,12 @@ def operations(g: Gemmini) -> Operations:
                 **scaled,
                 when=_can_pool,
                 longest=_LONGEST_POOLED,
-                cycles=lambda lines, rows, blocks: blocks * (2 * lines * rows + p.memory_latency),
+                cycles=functools.partial(costs.pooling, g),
             ),
         ],
         bias=Bias(
             functools.partial(_add_bias, g),
-            cycles=lambda _, rows, blocks: (
-                blocks * _tiles(rows, dim) * (dim + p.memory_latency) / 2
-            ),
+            cycles=functools.partial(costs.adding_bias, g),
         ),
         add=Add(
             lambda region, adds: _move_in(g, int(adds), ACCUMULATOR | ADDS * adds, region),
@@ -179,4 +158,5 @@ def operations(g: Gemmini) -> Operations:
         ),
         opening=[g.flush()],
         closing=[g.fence()],
+        latency=costs.latency(g),
     )
