@@ -1,9 +1,12 @@
 """What `optimize` returns for an ONNX model: programs for it, and the choice among them."""
 
 import dataclasses
+import itertools
 import logging
+import os
 from collections.abc import Mapping, Sequence
 from operator import ne
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +23,8 @@ from eggfuse.profiling import Profile
 from eggfuse.report import Report
 from eggfuse.runtime import dims
 from eggfuse.runtime.errors import CaptureError, InputError
+from eggfuse.runtime.types import Array
+from eggfuse.saving import Targets
 
 _LOG = logging.getLogger("eggfuse")
 _MOST_KINDS = 4096
@@ -45,6 +50,24 @@ class _Program(Optimized):
         self._is_plain = not found.pinned and not any(
             form.is_sequence or form.is_optional or form.element.is_widened for form in forms
         )
+
+    def _with(self, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> "_Program":
+        """For other sizes or another target. Only the shapes of `args` mean anything."""
+        pinned, places = self._found.pinned, itertools.count()
+        example = pytree.tree_map_only(
+            torch.Tensor, lambda x: pinned.get(next(places), to_array(x)), args
+        )
+        bounds = self._options.dynamic_shapes
+        return _Program(self._source, example, dataclasses.replace(options, dynamic_shapes=bounds))
+
+    def _names(self) -> tuple[Sequence[str], Sequence[str] | None]:
+        is_flat = all(form == onnx.Form(form.element) for form in self._found.results)
+        return [
+            port.name for port in self._source.inputs
+        ], self._source.outputs if is_flat else None
+
+    def _pinned(self) -> Mapping[int, Array]:
+        return self._found.pinned
 
     def _serves(self, tensors: tuple[Any, ...]) -> bool:
         try:
@@ -132,6 +155,44 @@ class OptimizedOnnx:
         """Makes a call, and returns each launch of the accelerator as a trace."""
         program, tensors = self._choose(args, kwargs)
         return program.traces(*tensors)
+
+    def save(self, path: str | os.PathLike[str], *, targets: Targets = None) -> None:
+        """Writes one file for `eggfuse.load`, as `Optimized.save` does."""
+        with COMPILING:
+            self._for_saving().save(path, targets=targets)
+
+    def export(
+        self, path: str | os.PathLike[str], *, name: str | None = None, targets: Targets = None
+    ) -> Path:
+        """Writes an .o or .so file and returns its C header's path, as `Optimized.export` does."""
+        with COMPILING:
+            return self._for_saving().export(path, name=name, targets=targets)
+
+    def _for_saving(self) -> _Program:
+        """The most general program, with the others that differ from the first in sizes alone."""
+
+        def key(program: _Program) -> object:
+            pins = {place: value.tobytes() for place, value in program._pinned().items()}
+            return pins, program._found.imported.argument_structure
+
+        first = self._first
+        alike = [each for each in self._programs if key(each) == key(first)]
+        # An empty input, such as a cache at the first step, says nothing of the usual sizes.
+        if len(alike) == 1 and (grown := self._without_empty_sizes(first)):
+            alike.append(first._with(grown, {}, first._options))
+        main = max(alike, key=lambda each: len(each._found.imported.ranges))
+        main._variants._known = [each for each in alike if each is not main]
+        return main
+
+    def _without_empty_sizes(self, program: _Program) -> tuple[Any, ...] | None:
+        example, bounds = list(program._runner.examples()[0]), self._options.dynamic_shapes
+        is_grown = False
+        for place, (port, x) in enumerate(zip(self._model.inputs, example, strict=True)):
+            if isinstance(x, torch.Tensor) and port.shape and not x.numel():
+                varies = [isinstance(n, str) and bounds.get(n) != (0, 0) for n in port.shape]
+                example[place] = x.new_zeros(list(map(max, x.shape, map(int, varies))))
+                is_grown |= example[place].shape != x.shape
+        return tuple(example) if is_grown else None
 
     @property
     def _first(self) -> _Program:

@@ -25,6 +25,7 @@ from onnx.backend.test.case import node as node_cases
 from onnx.backend.test.case.test_case import TestCase
 from onnx.backend.test.runner import Runner
 from onnx.reference import ReferenceEvaluator
+from torch.utils._pytree import tree_flatten
 
 import eggfuse
 from eggfuse import onnx_arguments
@@ -114,7 +115,9 @@ def outcome(case: TestCase, engine: Engine = compiled) -> Outcome:
             is_type = isinstance(error, eggfuse.InputError) and "is not supported" in str(error)
             return Outcome(Status.REFUSED if is_type else Status.CRASHED, f"{error!r}")
         try:
-            Runner.assert_similar_outputs(_plain(list(expected)), results, case.rtol, case.atol)
+            (want, shape), (got, found) = map(tree_flatten, (_plain(list(expected)), list(results)))
+            assert found == shape, f"{found} is not {shape}"
+            Runner.assert_similar_outputs(want, got, case.rtol, case.atol)
         except AssertionError as error:
             status = Status.CLOSER if _is_exact(case, inputs, results) else Status.WRONG
             return Outcome(status, " ".join(str(error).split()))
