@@ -57,6 +57,9 @@ def propose(kernel: Kernel, setting: Setting) -> Schedule | None:
     def emit(signature: Signature) -> None:
         if product.rows_lead:
             rows, batch, columns = dims.unflatten(signature.task, (grid[1], grid[0], grid[2]))
+        elif blocks.right is Feed.AHEAD and dims.example(grid[1]) == 1:
+            # More rows than the example's then meet each block of weights while it is in cache.
+            batch, columns, rows = dims.unflatten(signature.task, (grid[0], grid[2], grid[1]))
         else:
             batch, rows, columns = dims.unflatten(signature.task, grid)
         _Writer(signature, product, blocks, batch, rows, columns).task()
@@ -92,8 +95,10 @@ class _Writer:
         block_rows = self.height * blocks.tiles_down
         # A lone tile waits on memory, which serves a few sequential streams faster than one.
         self.strip = self.width
-        if product.rows.extent == self.height and self.width % (_STREAMS * product.lanes) == 0:
-            self.strip = self.width // _STREAMS
+        if product.rows.size <= self.height:
+            across = blocks.tile.vectors
+            counts = [count for count in range(1, across + 1) if across % count == 0]
+            self.strip //= min(counts, key=lambda count: abs(math.log(count / _STREAMS)))
         if blocks.left is Feed.SCRATCH:
             self.lefts = signature.scratch(product.left_dtype, block_rows * self.pitch)
         if blocks.left is Feed.AHEAD:
@@ -293,7 +298,8 @@ class _Writer:
             pointers = [self._row_pointer(row, part, done, point(0)) for row in rows]
             if product.dot:
                 pointers = [b.pure("bitcast", Type(dots.WORD, 1, MAIN), each) for each in pointers]
-            for word, leads in tiles.unrolled(b, self.counts[-1] // group, product.effort.machine):
+            words = self.counts[-1] // group
+            for word, leads in tiles.unrolled(b, words, product.effort.machine, product.step):
                 step = done + word * group
                 if feed is Feed.DIRECT:
                     places = [product.columns.at(panel * self.width + at) for at in offsets]
@@ -369,7 +375,7 @@ class _Writer:
         cycles = sum(
             math.inf
             if isinstance(node, Reduce)
-            else primitives.primitive(node.op, node.operands[-1].dtype).cycles
+            else primitives.cycles(node.op, node.operands[-1].dtype)
             for node in formula.nodes
             if node not in inside and isinstance(node, Apply | Reduce)
         )
@@ -389,6 +395,9 @@ class _Writer:
             for column in b.range(columns):
                 finish(lane(dims.example(rows)), column)
             return
+        # Narrow results are cheaper to pack two vectors at a time.
+        is_narrow = formula.root.dtype.size < self.dtype.size and len(product.columns) == 1
+        widths = [2 * product.lanes] * is_narrow + [product.lanes]
         for row in b.range(rows, unrolled=cycles <= _UNROLLED_EPILOGUE_CYCLES):
-            for column in vectors.sweep(b, columns, [product.lanes], unrolled=True):
+            for column in vectors.sweep(b, columns, widths, unrolled=True):
                 finish(row, column)
