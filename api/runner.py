@@ -1,8 +1,10 @@
 """Calls a compiled program on torch tensors, and builds the model's results from its outputs."""
 
+import bisect
 import functools
 import inspect
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 from eggfuse.arguments import Arguments
 from eggfuse.egraph.boundary import Fixed, Result
-from eggfuse.egraph.tensors import TORCH_DTYPES, type_of
+from eggfuse.egraph.tensors import TORCH_DTYPES
 from eggfuse.outputs import LARGE_BYTES, Recycler
 from eggfuse.pipeline import Compiled
 from eggfuse.runtime import dims
@@ -21,6 +23,7 @@ from eggfuse.weights import Weights
 
 # What Inductor allocates with. It takes a fifth of the time of torch.empty.
 _EMPTY = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+_TYPE = operator.attrgetter("dtype", "shape", "is_cpu")
 
 
 class Runner:
@@ -34,6 +37,9 @@ class Runner:
         self.weights.prepare(self.executable)
         graph = imported.graph
         self.written = [graph.inputs.index(update.target) for update in graph.updates]
+        self._state_types = list(map(_TYPE, imported.state))
+        # Where the state and weights were when last found apart, and the spans that are written.
+        self._apart: tuple[object, list[tuple[int, int]]] = None, []
         self._sizes = compiled.lowered.program.sizes
         self._recyclers = [Recycler() for _ in graph.outputs]
         self._outputs = [] if self._sizes else self._allocators({})
@@ -52,7 +58,7 @@ class Runner:
         values = self.arguments.tensors(args, kwargs, sizes)
         if self.has_state:
             values += self._imported.state
-        if self.written:
+        if self.written and not self._is_apart_still(values):
             self._check_writes(values)
         copies: dict[int, torch.Tensor] = {}
         addresses: list[int] = []
@@ -68,11 +74,10 @@ class Runner:
         objects = self.executable.run(
             addresses, [sizes[size] for size in self._sizes] if sizes else (), seconds
         )
-        for place in self.written:
-            if place in copies:
+        if self.written:
+            for place in copies.keys() & self.written:
                 values[place].detach().copy_(copies[place])
-            else:
-                torch.autograd.graph.increment_version(values[place])
+            torch.autograd.graph.increment_version([values[place] for place in self.written])
         if self._places is None or objects:
             results = [self._result(each, values, objects) for each in self._imported.results]
         elif self._is_one_tensor:
@@ -102,9 +107,7 @@ class Runner:
         return value
 
     def state_changed_type(self) -> bool:
-        state = self._imported.state
-        terms = self._imported.graph.inputs[len(self._imported.graph.inputs) - len(state) :]
-        return any(type_of(value) != term.type for term, value in zip(terms, state, strict=True))
+        return self._state_types != list(map(_TYPE, self._imported.state))
 
     def examples(
         self, sizes: dict[Symbol, int] | None = None
@@ -131,6 +134,22 @@ class Runner:
                 name = self.arguments.name_of(place)
                 raise InputError(f"Argument {name} has no memory: its storage was freed")
 
+    def _places_of_own(self) -> object:
+        state = self._imported.state
+        strides = list(map(torch.Tensor.stride, state))
+        return self.weights.stamp, list(map(torch.Tensor.data_ptr, state)), strides
+
+    def _is_apart_still(self, inputs: list[torch.Tensor]) -> bool:
+        """Whether only state is written, it has not moved, and no argument overlaps it."""
+        (places, written), count = self._apart, len(inputs) - len(self._imported.state)
+        if min(self.written) < count or places != self._places_of_own():
+            return False
+        for start, end in map(span_of, inputs[:count]):
+            before = bisect.bisect_left(written, (end, 0))
+            if before and start < written[before - 1][1]:
+                return False
+        return True
+
     def _check_writes(self, inputs: list[torch.Tensor]) -> None:
         """The program reads everything before it writes, as eager does not if they overlap."""
         spans = [span_of(x) for x in (*inputs, *self.weights.tensors)]
@@ -153,6 +172,7 @@ class Runner:
             furthest = max(furthest, (end, place))
             if place in written:
                 furthest_written = max(furthest_written, (end, place))
+        self._apart = self._places_of_own(), sorted(spans[place] for place in written)
 
 
 def span_of(x: torch.Tensor) -> tuple[int, int]:

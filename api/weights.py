@@ -36,6 +36,11 @@ class Weights:
     def tensors(self) -> list[torch.Tensor]:
         return self._tensors
 
+    @property
+    def stamp(self) -> Sequence[int]:
+        """It differs after a prepare if any weight has moved."""
+        return self._stamp
+
     def changed(self) -> bool:
         return self._stamp != self._read_stamp()
 
