@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from eggfuse.egraph.operators import contractions, elementwise, indexing
+from eggfuse.egraph.operators import contractions, elementwise, indexing, narrow
 from eggfuse.egraph.term import Role, Term, subterms
 from eggfuse.extract.plan import Kernel
 from eggfuse.runtime import dims
@@ -16,10 +16,10 @@ def multiply_adds(term: Term, sizes: Mapping[dims.Symbol, int] | None = None) ->
     """Of the term's own operator, at these sizes or else at the example's."""
     if term.op is contractions.attention:
         return sum(multiply_adds(each, sizes) for each in _outermost(term.defined(), term.operands))
-    if term.op is contractions.conv:
+    if term.op in narrow.CONVOLUTIONS:
         depth = dims.product(term.operands[1].shape[1:])
     else:
-        depth = term.operands[0].shape[-1] if term.op is contractions.matmul else 0
+        depth = term.operands[0].shape[-1] if term.op.role is Role.CONTRACTION else 0
     return dims.example(dims.substitute(term.type.elements * depth, sizes or {}))
 
 
