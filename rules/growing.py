@@ -50,7 +50,9 @@ def _runs(x: Term) -> list[_Run] | None:
         end = next((end for end in ends if dims.product(after[start:end]) == extent), None)
         if end is None:
             return None
-        runs.append(_Run(before[start:end], after[start:end]))
+        # Axes of extent 1 are left out, or each move would add another.
+        long = [axis for axis in range(start, end) if after[axis] != 1]
+        runs.append(_Run(*(tuple(shape[axis] for axis in long) for shape in (before, after))))
         start = end
     return runs
 

@@ -112,6 +112,14 @@ def test_one_query_of_grouped_heads_reads_each_key_once():
     assert "group_masked_heads" in used(fast) and count(fast, "broadcast") == 0
 
 
+def test_repeated_heads_in_a_batch_of_one_saturate():
+    def written(q, k):
+        k = k[:, :, None].expand(1, 2, 3, 40, 8).reshape(1, 6, 40, 8)
+        return (q @ k.mT).softmax(-1) @ k
+
+    compiled(written, (1, 6, 1, 8), (1, 2, 40, 8))
+
+
 def layer_norm(x, g):
     centred = x - x.mean(-1, keepdim=True)
     return centred / (centred.pow(2).mean(-1, keepdim=True) + 1e-5).sqrt() * g
