@@ -69,9 +69,11 @@ def import_program(program: ExportedProgram, shared: Collection[int] = ()) -> Im
     limits.check_graph(program.graph_module)
     assumed, ranges = assumptions.of_program(program), _ranges(program)
     strided = any(map(sees_strides, program.graph.nodes))
-    program = without_visible_writes(program)
+    program, changes = without_visible_writes(program)
     signature = program.graph_signature
-    written = {spec.target for spec in signature.output_specs if spec.kind in _WRITES}
+    returned = list(zip(program.graph.output_node().args[0], signature.output_specs, strict=True))
+    changes |= {spec.target: node for node, spec in returned if spec.kind in _WRITES}
+    written = set(changes)
     owned = {**program.state_dict, **program.constants}
     written |= {name for name, x in owned.items() if shared and x.data_ptr() in shared}
     placeholders = program.graph.find_nodes(op="placeholder")
@@ -105,8 +107,7 @@ def import_program(program: ExportedProgram, shared: Collection[int] = ()) -> Im
     importer = Importer()
     values = importer.read(program.graph_module, list(given.values()))
     inputs = (*(each for each in arguments if isinstance(each, Term)), *state)
-    returned = list(zip(program.graph.output_node().args[0], signature.output_specs, strict=True))
-    writes = {named[spec.target]: node for node, spec in returned if spec.kind in _WRITES}
+    writes = {named[name]: node for name, node in changes.items()}
     updates = [
         Update(given[target], ops.to(values[node], given[target].dtype).expand(given[target].shape))
         for target, node in writes.items()

@@ -18,11 +18,12 @@ import torch
 from torch import fx, nn
 from torch._dynamo.exc import UserError
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from eggfuse.egraph import assumptions, dynamic
 from eggfuse.egraph.graph import Origin
-from eggfuse.egraph.writes import gathers_statistics, has_visible_write
+from eggfuse.egraph.writes import gathers_statistics, has_visible_write, overwritten
 from eggfuse.runtime.errors import CaptureError, OptionError
 
 _TORCH = f"{Path(torch.__file__).parent}/"
@@ -30,6 +31,7 @@ _STANDARD = Path(sysconfig.get_path("stdlib"))
 _NOT_THE_MODEL = (_TORCH, f"{Path(__file__).parent}/", "<eval_with_key", "<frozen")
 _ASSIGNED = re.compile(r"The tensor attributes? (.+) (?:was|were) assigned during export")
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
+_WRITABLE = (InputKind.USER_INPUT, InputKind.BUFFER)
 
 
 class _Function(nn.Module):
@@ -210,10 +212,16 @@ def refuse_in_a_layer(node: fx.Node, complaint: str) -> None:
         raise CaptureError(f"{origin_of(node)}: {complaint}.")
 
 
-def without_visible_writes(program: ExportedProgram) -> ExportedProgram:
-    """Functionalises the graph, which takes seconds, only if some write could be observed."""
-    if not has_visible_write(program.graph_module):
-        return program
+def without_visible_writes(program: ExportedProgram) -> tuple[ExportedProgram, dict[Any, fx.Node]]:
+    """A graph that can be read as pure, and the new value of each argument or buffer, by name.
+
+    Functionalising takes longer than capture, so it is left for writes through views.
+    """
+    last, specs = overwritten(program.graph_module), program.graph_signature.input_specs
+    pairs = zip(program.graph.find_nodes(op="placeholder"), specs, strict=True)
+    names = {x: spec.target or x.name for x, spec in pairs if x in last and spec.kind in _WRITABLE}
+    if not has_visible_write(program.graph_module, names):
+        return program, {name: last[node] for node, name in names.items()}
     hiding = set()  # operators whose writes show only once they are taken apart
     for node in filter(gathers_statistics, program.graph.nodes):
         refuse_in_a_layer(node, "A norm is in training mode. Call model.eval() first")
@@ -224,4 +232,4 @@ def without_visible_writes(program: ExportedProgram) -> ExportedProgram:
             program = program.run_decompositions({op: usual[op] for op in hiding if op in usual})
     except Exception as error:
         raise CaptureError(f"Cannot follow the model's writes: {_summary(error)}") from error
-    return program
+    return program, {}

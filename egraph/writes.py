@@ -1,6 +1,8 @@
 """Finds which memory FX nodes share and write, and whether a write could be observed."""
 
 import math
+from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -59,8 +61,26 @@ def sees_strides(node: fx.Node) -> bool:
     return name.startswith("as_strided") or name.rstrip("_") in ("resize", "resize_as", "set")
 
 
-def has_visible_write(module: fx.GraphModule) -> bool:
-    """Whether a write reaches anything but the readers of its own result."""
+def overwritten(module: fx.GraphModule) -> dict[fx.Node, fx.Node]:
+    """The last write to each placeholder that is only ever written as itself, never as a view."""
+    placeholders = module.graph.find_nodes(op="placeholder")
+    owners = Counter(each for node in placeholders for each in storages(node))
+    latest = {node: node for node in placeholders if all(owners[x] == 1 for x in storages(node))}
+    by_storage = {each: node for node in latest for each in storages(node)}
+    for node in module.graph.nodes:
+        for first in pytree.tree_leaves(written_by(node)) if not _changes_nothing(node) else ():
+            for owner in filter(None, map(by_storage.get, storages(first) if first else ())):
+                is_whole = latest.get(owner) is first and written_by(node) == [node.args[0]]
+                is_value = torch.Tag.inplace_view not in node.target.tags
+                if is_whole and is_value and storages(node) == storages(first):
+                    latest[owner] = node
+                else:
+                    latest.pop(owner, None)
+    return {owner: node for owner, node in latest.items() if node is not owner}
+
+
+def has_visible_write(module: fx.GraphModule, followed: Collection[fx.Node] = ()) -> bool:
+    """Whether a write reaches anything but its result's readers and a `followed` placeholder."""
     if any(has_visible_write(x) for x in module.children() if isinstance(x, fx.GraphModule)):
         return True
     position = {node: place for place, node in enumerate(module.graph.nodes)}
@@ -76,7 +96,7 @@ def has_visible_write(module: fx.GraphModule) -> bool:
                 return True
         last = max((position[user] for user in node.users), default=place)
         for storage in storages(node):
-            until = math.inf if node.op == "placeholder" else last
+            until = math.inf if node.op == "placeholder" and node not in followed else last
             needed_until[storage] = max(needed_until.get(storage, 0), until)
     return False
 
