@@ -1,13 +1,12 @@
-"""Compiles small configurations of transformers' architectures with `strict=True`.
+"""Compiles transformers' architectures with `strict=True`, in small configurations or whole.
 
 python -m benchmarks.architectures                  # checks each against eager
 python -m benchmarks.architectures --time gpt2 t5   # and compares their times
+python -m benchmarks.architectures --time --full    # five models at their published sizes
 """
 
 import argparse
-import statistics
 import sys
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 import eggfuse
+from benchmarks import generation, method
 
 Inputs = Callable[[], dict[str, torch.Tensor]]
 
@@ -119,56 +119,102 @@ ARCHITECTURES = {
 }
 
 
-def build(name: str) -> nn.Module:
+def _pretrained(name: str, kind: Any = transformers.AutoModel) -> Callable[[], Any]:
+    return lambda: kind.from_pretrained(name, dtype=torch.float32)
+
+
+def _detr() -> Any:
+    """With random weights: the published ones are for a backbone that needs timm."""
+    backbone = transformers.ResNetConfig(out_features=["stage4"])
+    config = transformers.DetrConfig(backbone_config=backbone, num_labels=91)
+    return transformers.DetrForObjectDetection(config)
+
+
+def _tokens(length: int) -> Inputs:
+    return lambda: {"input_ids": torch.randint(3, 50_000, (1, length))}
+
+
+def _pixels(height: int, width: int) -> Inputs:
+    return lambda: {"pixel_values": torch.randn(1, 3, height, width)}
+
+
+def _thirty_seconds() -> dict[str, torch.Tensor]:
+    return {"input_features": torch.randn(1, 80, 3000), "decoder_input_ids": _ids(32)[:1]}
+
+
+FULL_SIZE: dict[str, tuple[Callable[[], Any], Inputs]] = {
+    "whisper": (_pretrained("openai/whisper-base"), _thirty_seconds),
+    "gpt2": (_pretrained("openai-community/gpt2", transformers.AutoModelForCausalLM), _tokens(128)),
+    "dinov2": (_pretrained("facebook/dinov2-small"), _pixels(224, 224)),
+    "detr": (_detr, _pixels(480, 640)),
+    "qwen3": (lambda: generation.qwen3()[0], _tokens(64)),
+}
+
+
+class Checked(NamedTuple):
+    model: nn.Module
+    fast: eggfuse.Optimized
+    error: float  # the largest, on `inputs`, which are new to both
+    inputs: dict[str, torch.Tensor]
+
+
+def build(name: str, full: bool = False) -> tuple[nn.Module, Inputs]:
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(name, **ARCHITECTURES[name].settings)
-    config.use_cache = False
-    model: nn.Module = transformers.AutoModel.from_config(config)
-    return model.eval()
+    if full:
+        make, inputs = FULL_SIZE[name]
+        model = make()
+    else:
+        inputs, settings = ARCHITECTURES[name]
+        config = transformers.AutoConfig.for_model(name, **settings)
+        model = transformers.AutoModel.from_config(config)
+    for module in model.modules():
+        if hasattr(module, "config"):
+            module.config.use_cache = False
+    return model.eval(), inputs
 
 
 @torch.no_grad()
-def check(name: str) -> tuple[nn.Module, eggfuse.Optimized, float]:
-    """The model, its compiled form, and their largest difference on inputs new to both."""
-    model, inputs = build(name), ARCHITECTURES[name].inputs
+def check(name: str, full: bool = False) -> Checked:
+    model, inputs = build(name, full)
     fast = eggfuse.optimize(model, kwargs=inputs(), strict=True)
     given = inputs()
     pairs = zip(*(pytree.tree_leaves(each(**given)) for each in (fast, model)), strict=True)
-    errors = [(got - want).abs().max() / want.abs().max() for got, want in pairs]
-    return model, fast, float(torch.stack(errors).max())
+    return Checked(model, fast, max(method.error(*pair) for pair in pairs), given)
 
 
 @torch.no_grad()
-def _seconds(model: nn.Module, inputs: dict[str, torch.Tensor]) -> float:
-    time.sleep(0.1)  # the other's threads stop spinning
-    times = []
-    for _ in range(30):
-        start = time.perf_counter()
-        model(**inputs)
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+def _times(checked: Checked, rounds: int) -> str:
+    model, fast, _, inputs = checked
+    calls = {"ours": lambda: fast(**inputs), "eager": lambda: model(**inputs)}
+    ours, eager = method.median_seconds(calls, rounds, block_seconds=0.05).values()
+    return f"{ours * 1e3:.2f} ms, eager {eager * 1e3:.2f}: {eager / ours:.2f} times its speed"
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("names", nargs="*", metavar="name", help=", ".join(ARCHITECTURES))
     parser.add_argument("--time", action="store_true", help="compare the time with eager's")
+    parser.add_argument("--full", action="store_true", help=f"whole: {', '.join(FULL_SIZE)}")
+    parser.add_argument("--rounds", type=int, default=3, help="of timing")
     options = parser.parse_args()
-    if unknown := set(options.names) - ARCHITECTURES.keys():
+    known = FULL_SIZE if options.full else ARCHITECTURES
+    if unknown := set(options.names) - known.keys():
         parser.error(f"no architecture is named {', '.join(sorted(unknown))}")
     failures = 0
-    for name in options.names or ARCHITECTURES:
+    for name in options.names or known:
         try:
-            model, fast, error = check(name)
+            checked = check(name, options.full)
         except eggfuse.Error as refusal:
             failures += 1
             print(f"{name:18} FAILED: {refusal}", flush=True)
             continue
+        error, report = checked.error, checked.fast.report
         failures += not error <= ERROR_LIMIT
-        line = f"{name:18} {len(fast.report.kernels):4} kernels, error {error:.1e}"
+        line = f"{name:18} {len(report.kernels):4} kernels, error {error:.1e}"
         if options.time:
-            inputs = ARCHITECTURES[name].inputs()
-            line += f", {_seconds(model, inputs) / _seconds(fast, inputs):.1f} times eager's speed"
+            line += f", compiled in {sum(report.compile_seconds.values()):.0f} s"
+            line += f", {_times(checked, options.rounds)}"
+        del checked  # before the next model takes its memory
         print(line + ("" if error <= ERROR_LIMIT else " FAILED"), flush=True)
     return int(failures > 0)
 

@@ -1,0 +1,55 @@
+"""Times llama.cpp's decoding of a transformers model, through its `llama-bench`."""
+
+import json
+import statistics
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import gguf
+
+# The type of llama.cpp's matrices that stands beside each of eggfuse's precisions.
+COUNTERPARTS = {None: "F32", "int8-weights": "Q8_0", "bfloat16": "BF16"}
+_ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "qwen3": gguf.MODEL_ARCH.QWEN3}
+
+
+def write(model: Any, kind: str, path: Path) -> None:
+    """A GGUF file of the model's weights. It has no tokenizer, which timing does not need."""
+    config, architecture = model.config, _ARCHITECTURES[model.config.model_type]
+    partial = path.with_suffix(".partial")
+    writer = gguf.GGUFWriter(partial, gguf.MODEL_ARCH_NAMES[architecture])
+    writer.add_tokenizer_model("none")
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(config.head_dim)
+    writer.add_value_length(config.head_dim)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
+    for name, parameter in model.named_parameters():
+        values = parameter.detach().numpy()
+        if config.model_type == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
+            # Its rotary embedding pairs neighbours, where transformers' pairs the halves of a head.
+            halves = values.reshape(-1, 2, config.head_dim // 2, config.hidden_size)
+            values = halves.swapaxes(1, 2).reshape(values.shape)
+        stored = gguf.GGMLQuantizationType[kind if values.ndim == 2 else "F32"]
+        theirs = names.get_name(name, try_suffixes=(".weight", ".bias"))
+        writer.add_tensor(theirs, gguf.quants.quantize(values, stored), raw_dtype=stored)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    partial.replace(path)
+
+
+def token_seconds(program: str, path: Path, prompt: int, steps: int, threads: int) -> float:
+    """For one of `steps` tokens after a prompt, with its usual float16 key-value cache."""
+    options = {"-m": path, "-p": 0, "-d": prompt, "-n": steps, "-t": threads, "-r": 3, "-o": "json"}
+    command = [program, *(str(part) for pair in options.items() for part in pair)]
+    (result,) = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    return float(statistics.median(result["samples_ns"]) / 1e9 / steps)
