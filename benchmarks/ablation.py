@@ -62,7 +62,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int)
     arguments = parser.parse_args()
-    os.environ["EGGFUSE_CACHE"] = "off"  # it cannot tell the greedy order from the search
+    os.environ["EGGFUSE_DISABLE_CACHE"] = "1"  # it cannot tell the greedy order from the search
     torch.set_grad_enabled(False)
     variants = arguments.variants
     titles = [f"No {each}" if each in FAMILIES else "Greedy" for each in variants]
