@@ -13,6 +13,7 @@ _GROUP = "eggfuse.targets"
 _BUILT_IN = {
     "cpu": "eggfuse.targets.cpu:Cpu",
     "diana": "eggfuse.targets.diana:describe",
+    "ftmatrix": "eggfuse.targets.ftmatrix:describe",
     "gemmini": "eggfuse.targets.gemmini:describe",
     "vta": "eggfuse.targets.vta:describe",
     **{
