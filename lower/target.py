@@ -15,6 +15,7 @@ from eggfuse.extract.plan import CostModel, Plan
 from eggfuse.lower.usage import Resources, Usage
 from eggfuse.rules.rule import Rule
 from eggfuse.runtime import dims
+from eggfuse.runtime import dims
 from eggfuse.runtime.errors import OptionError
 from eggfuse.runtime.executable import Executable
 from eggfuse.runtime.program import Program
@@ -49,7 +50,12 @@ class Lowered:
 def prepare(executable: Executable, recipes: Sequence[Term], weights: Mapping[Term, Array]) -> None:
     """Makes a program's weights. Those that it reads as they are stay where they are."""
     untouched = [recipe.op is sources.weight for recipe in recipes]
-    executable.set_weights(interpreter.evaluate(recipes, weights), untouched)
+    # The largest go first, before the others have taken the room that their temporaries need.
+    sizes = [dims.example(recipe.type.bytes) for recipe in recipes]
+    large = sum(sizes) / 16
+    order = sorted(range(len(recipes)), key=lambda at: sizes[at] < large)
+    values = interpreter.evaluate([recipes[at] for at in order], weights)
+    executable.set_weights(values, untouched, order)
 
 
 class Backend(CostModel, Protocol):

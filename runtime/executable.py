@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import itertools
 import time
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -50,8 +51,10 @@ class Executable:
     def address(self, function: str) -> int:
         return self._library.address(function)
 
-    def set_weights(self, values: Iterable[Array], shared: Sequence[bool]) -> None:
-        """Takes the weight buffers' values, in order.
+    def set_weights(
+        self, values: Iterable[Array], shared: Sequence[bool], order: Sequence[int] = ()
+    ) -> None:
+        """Takes the weight buffers' values, in their own order or in the one given.
 
         Those marked `shared` are read where they lie. The others are copied into one block, in
         the order of use, so that prefetching runs on from one kernel's weights to the next's.
@@ -62,14 +65,13 @@ class Executable:
             0 if keep else memory.aligned(size) for size, keep in zip(sizes, shared, strict=True)
         ]
         block = memory.allocate(sum(spans))
-        arrays, start = [], 0
-        for value, keep, span in zip(values, shared, spans, strict=True):
-            if keep:
-                arrays.append(np.require(value, requirements=["C", "A"]))
+        arrays, starts = [block] * len(places), list(itertools.accumulate(spans, initial=0))
+        for at, value in zip(order or range(len(places)), values, strict=True):
+            if shared[at]:
+                arrays[at] = np.require(value, requirements=["C", "A"])
             else:
-                arrays.append(block[start : start + value.nbytes].view(value.dtype))
-                np.copyto(arrays[-1].reshape(value.shape), value)
-            start += span
+                arrays[at] = block[starts[at] : starts[at] + value.nbytes].view(value.dtype)
+                np.copyto(arrays[at].reshape(value.shape), value)
         self._weights = _Weights(
             dict(zip(places, map(memory.address, arrays), strict=True)), arrays
         )
