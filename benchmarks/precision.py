@@ -8,7 +8,6 @@ import dataclasses
 import functools
 import logging
 import os
-import statistics
 import sys
 import tempfile
 import warnings
@@ -115,7 +114,7 @@ def measure(name: str, precisions: Sequence[str], options: argparse.Namespace) -
             peer or "eggfuse",
             f"{time * 1e3:.3g}",
             f"{(time / seconds[precision, ''] if peer else seconds['float32', ''] / time):.2f}",
-            f"{statistics.mean(samples.similarity(*pair) for pair in pairs):.4f}",
+            f"{samples.similarity(torch.cat(results), torch.cat(wanted)):.4f}",
             f"{agree} of {len(pairs)}" if wanted[0].ndim == 2 else "",
             "" if peer else layers[precision],
         ]

@@ -15,6 +15,7 @@ from eggfuse.runtime.types import DType
 Emit = Callable[..., Value]
 
 _LIBRARY_CYCLES = 30
+_CAST_CYCLES = 0.5
 
 
 class Primitive(NamedTuple):
@@ -66,6 +67,22 @@ def _shift(opcode: str) -> Primitive:
     return Primitive(lambda b, x, n: b.op(opcode, x, b.op("and", n, 8 * x.dtype.size - 1)), 1)
 
 
+def _round_to(dtype: DType) -> Primitive:
+    low = -128 * dtype.is_signed
+
+    def emit(b: Builder, x: Value, high: Value) -> Value:
+        high = b.select(b.op("le", low, high), high, low)
+        high = b.select(b.op("lt", high, low + 255), high, low + 255)
+        x = b.select(b.op("lt", x, high), x, high)
+        # Every CPU turns a float below int32's range into its least value. LLVM makes one
+        # saturating pack of the rest.
+        whole = b.convert(b.op("rint", x), DType.int32)
+        whole = b.select(b.op("lt", whole, low), low, whole)
+        return b.convert(b.select(b.op("lt", whole, low + 255), whole, low + 255), dtype)
+
+    return Primitive(emit, 1.25)
+
+
 def _negate(b: Builder, x: Value) -> Value:
     return b.op("negate", x) if x.dtype.is_float else b.op("sub", 0, x)
 
@@ -97,6 +114,7 @@ _ON_ANY: dict[Operator, Primitive] = {
     op.neg: Primitive(_negate, 0.5),
     op.abs_: Primitive(_absolute, 0.5),
     op.where: Primitive(Builder.select, 0.5),
+    **{each: _round_to(dtype) for dtype, each in op.ROUND_TO.items()},
 }
 _ON_FLOAT32: dict[Operator, Primitive] = {
     op.exp: Primitive(transcendental.exp, 7),
@@ -104,6 +122,11 @@ _ON_FLOAT32: dict[Operator, Primitive] = {
     op.erf: Primitive(transcendental.erf, 9),
     op.tanh: Primitive(transcendental.tanh, 8),
 }
+
+
+def cycles(operator: Operator, dtype: DType) -> float:
+    """To issue one vector."""
+    return _CAST_CYCLES if operator is op.cast else primitive(operator, dtype).cycles
 
 
 def primitive(operator: Operator, dtype: DType) -> Primitive:

@@ -15,7 +15,6 @@ from eggfuse.extract.plan import CostModel, Plan
 from eggfuse.lower.usage import Resources, Usage
 from eggfuse.rules.rule import Rule
 from eggfuse.runtime import dims
-from eggfuse.runtime import dims
 from eggfuse.runtime.errors import OptionError
 from eggfuse.runtime.executable import Executable
 from eggfuse.runtime.program import Program

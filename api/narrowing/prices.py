@@ -4,6 +4,7 @@ Every distinct layer, in every form, goes into one graph, unconnected, and that 
 narrow form has to beat the best float32 program for its layer, Winograd's included.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -14,12 +15,13 @@ from eggfuse.egraph.quantise.layers import Fixed, Form
 from eggfuse.egraph.quantise.mixed import Calibration
 from eggfuse.egraph.term import Role, Term, in_order
 from eggfuse.extract.choose import extract
-from eggfuse.extract.plan import CostModel
+from eggfuse.extract.plan import CostModel, copy_kernel
 from eggfuse.rules.rule import Rule
 from eggfuse.rules.saturate import saturate
 from eggfuse.runtime.dims import Shape
 from eggfuse.runtime.types import DType
 
+_PROBE = (256, 256)
 _WORTH_THE_ERROR = 0.95  # of float32's price
 _WORTH_MORE_ERROR = 0.9  # of a more accurate form's
 
@@ -37,28 +39,49 @@ def cheapest_forms(
     graph: Graph, precision: str, calibration: Calibration, rules: Sequence[Rule], costs: CostModel
 ) -> dict[Term, Form]:
     """Layers that are best left in float32 are left out."""
-    kinds = {layer: _kind(layer, precision, calibration) for layer in mixed.layers_of(graph)}
-    trials = [
-        (kind, form) for kind in dict.fromkeys(kinds.values()) for form in (None, *kind.forms)
-    ]
+    rules = [rule for rule in rules if rule.family not in ("user", "merge", "narrow")]
+    forms, static = layers.FORMS[precision], layers.BY_CALIBRATION
+    if precision == "int8":  # which bytes suit the machine is the same for every layer
+        probe = _input("x", DType.float32, _PROBE) @ _weight("w", _PROBE)
+        kind = _Kind(probe, static, 0, False)
+        best = static.index(_cheapest([kind], rules, costs).get(kind, static[0]))
+        forms, static = (forms[best],), (static[best], layers.FOR_SHALLOW_LAYERS)
+    kinds = {layer: _kind(layer, forms, static, calibration) for layer in mixed.layers_of(graph)}
+    chosen = _cheapest(list(dict.fromkeys(kinds.values())), rules, costs)
+    return {layer: chosen[kind] for layer, kind in kinds.items() if kind in chosen}
+
+
+def _cheapest(kinds: Sequence[_Kind], rules: Sequence[Rule], costs: CostModel) -> dict[_Kind, Form]:
+    trials = [(kind, form) for kind in kinds for form in (None, *kind.forms)]
     sketches = {trial: _sketch(number, *trial) for number, trial in enumerate(trials)}
     built = {trial: sketch for trial, sketch in sketches.items() if sketch}
     prices = dict(zip(built, _prices(list(built.values()), rules, costs), strict=True))
     chosen = {}
-    for layer, kind in kinds.items():
+    for kind in kinds:
         limit = prices[kind, None] * _WORTH_THE_ERROR
         for form in kind.forms:
-            if (price := prices.get((kind, form), limit)) < limit:
-                chosen[layer], limit = form, price * _WORTH_MORE_ERROR
+            price = prices.get((kind, form), math.inf)
+            if form.takes and not kind.rounds_input:
+                price -= _saved_before(kind.layer.operands[0], form.takes, costs)
+            if price < limit:
+                chosen[kind], limit = form, price * _WORTH_MORE_ERROR
     return chosen
 
 
-def _kind(layer: Term, precision: str, calibration: Calibration) -> _Kind:
+def _saved_before(x: Term, dtype: DType, costs: CostModel) -> float:
+    """By the kernel that makes a layer's input, when that is narrow."""
+    wide, narrow = (copy_kernel(x.type._replace(dtype=each)) for each in (x.dtype, dtype))
+    return max(costs.price(wide) - costs.price(narrow), 0) / 2  # a copy also reads
+
+
+def _kind(
+    layer: Term, forms: tuple[Form, ...], static: tuple[Form, ...], calibration: Calibration
+) -> _Kind:
     channels, (x, w) = mixed.channels_of(layer), layer.operands
-    fixed, forms = calibration.fixed.get(channels), layers.FORMS[precision]
+    fixed = calibration.fixed.get(channels)
     is_image = layer.op is contractions.conv
     if fixed and (is_image or (w.ndim == 2 and channels not in calibration.coarse)):
-        forms = layers.BY_CALIBRATION
+        forms = static
     nameless = layer.with_operands([_input("x", x.dtype, x.shape), _weight("w", w.shape)])
     while x.op.role is Role.VIEW and x.operands:
         (x,) = x.operands

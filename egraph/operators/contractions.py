@@ -63,6 +63,11 @@ def _conv(
 def _conv_meaning(x: Array, w: Array, groups: int, padding: Padding, **geometry: Any) -> Array:
     assert pad.meaning and window.meaning
     windows = window.meaning(pad.meaning(x, ((0, 0), (0, 0), *padding), 0), w.shape[2:], **geometry)
+    if w.shape[:2] == (groups, 1):  # depthwise, where a product for each group would be slow
+        total = np.zeros(windows.shape[: x.ndim], x.dtype)
+        for tap in np.ndindex(w.shape[2:]):
+            total += windows[..., *tap] * w[:, 0, *tap].reshape(-1, *[1] * len(tap))
+        return total
     summed = ([1, *range(x.ndim, windows.ndim)], list(range(1, w.ndim)))
     pairs = zip(np.split(windows, groups, 1), np.split(w, groups), strict=True)
     return np.moveaxis(np.concatenate([np.tensordot(*pair, summed) for pair in pairs], -1), -1, 1)

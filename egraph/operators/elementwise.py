@@ -137,6 +137,20 @@ trunc = _declare("trunc", 1, _FLOATS, np.trunc)
 round_ = _declare("round", 1, _FLOATS, np.rint)
 
 
+def _rounding_to(dtype: DType) -> Operator:
+    """Takes the lesser of two floats, or the second if they are unordered; rounds; saturates."""
+    limits = np.iinfo(dtype.numpy)
+
+    def meaning(x: Array, high: Array) -> Array:
+        rounded = np.rint(np.where(x < high, x, high))
+        return np.asarray(np.fmin(np.fmax(rounded, limits.min), limits.max).astype(dtype.numpy))
+
+    return _declare(f"round_to_{dtype}", 2, _FLOATS, meaning, dtype)
+
+
+ROUND_TO = {dtype: _rounding_to(dtype) for dtype in (DType.uint8, DType.int8)}
+
+
 @operator(Role.ELEMENTWISE, 3, meaning=np.where)
 def where(condition: TensorType, a: TensorType, b: TensorType) -> Typed:
     require(condition.dtype is DType.bool, "the condition must be bool")

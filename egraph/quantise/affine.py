@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from eggfuse.egraph import ops
 from eggfuse.egraph.operators import elementwise
-from eggfuse.egraph.term import Term
+from eggfuse.egraph.term import Role, Term
 from eggfuse.runtime.types import DType
 
 LEVELS = 255
@@ -24,7 +24,9 @@ class Affine(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        return self.shift is None and all(scale is None for _, scale in self.parts)
+        """Whether it is the model's own arithmetic, which stays as it is written."""
+        (x, scale), *others = self.parts
+        return not others and not scale and not self.shift and x.op.role is not Role.CONTRACTION
 
     @property
     def term(self) -> Term:
@@ -54,20 +56,14 @@ class Affine(NamedTuple):
         shift = None if self.shift is None else self.shift * inverse
         if zero:
             shift = ops.to(zero, DType.float32) if shift is None else shift + zero
-        high: Term | int = least(dtype) + LEVELS
-        if self.ceiling is not None:
-            high = ops.clamp(inverse * self.ceiling + zero, None, high)
-        return to_integers(Affine(parts, shift).term, dtype, zero if self.rectified else None, high)
+        x = Affine(parts, shift).term
+        x = ops.clamp(x, zero) if self.rectified and zero != least(dtype) else x
+        return to_integers(x, dtype, inverse * self.ceiling + zero if self.ceiling else None)
 
 
 def least(dtype: DType) -> int:
     return -128 if dtype.is_signed else 0
 
 
-def to_integers(
-    x: Term, dtype: DType, low: int | None = None, high: Term | int | None = None
-) -> Term:
-    """Rounds ties to even, and saturates."""
-    low = least(dtype) if low is None else low
-    high = least(dtype) + LEVELS if high is None else high
-    return ops.to(elementwise.round_(ops.minimum(ops.clamp(x, low), ops.to(high, x.dtype))), dtype)
+def to_integers(x: Term, dtype: DType, high: Term | None = None) -> Term:
+    return elementwise.ROUND_TO[dtype](x, high or ops.to(least(dtype) + LEVELS, x.dtype))

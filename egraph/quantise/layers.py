@@ -154,15 +154,16 @@ def _int8_groups(product: Term, x: Term, fixed: Fixed | None) -> Affine | None:
     return Affine.of(narrow.grouped_matmul(x, rounded.reshape(w.shape), scales.squeeze(1)))
 
 
-def _can_pair(product: Term) -> bool:
-    return (product.operands[1].shape[narrow.depth_axis(product)] + _spare(product, 1)) % 2 == 0
+def _fills_words(product: Term) -> bool:
+    depth = product.operands[1].shape[narrow.depth_axis(product)]
+    return (depth + _spare(product, 1)) % _WORD_BYTES == 0
 
 
 def _by_rows(
     dtype: DType, paired: bool, product: Term, x: Term, fixed: Fixed | None
 ) -> Affine | None:
     """Each row's range, found at run time, spans the type. An image counts as one row."""
-    if paired and not _can_pair(product):
+    if not _fills_words(product):
         return None
     w = product.operands[1]
     if fixed:  # channels of unequal ranges are evened out first
@@ -186,7 +187,7 @@ def _by_rows(
 
 def _by_calibration(paired: bool, product: Term, q: Term, fixed: Fixed | None) -> Affine | None:
     assert fixed
-    if paired and not _can_pair(product):
+    if not _fills_words(product):
         return None
     w, zero = product.operands[1], fixed.zero_in(q.dtype)
     scaled = _weight_in_words(product, w * _by_input(product, fixed.scale), 1)
@@ -203,7 +204,7 @@ def _by_calibration(paired: bool, product: Term, q: Term, fixed: Fixed | None) -
 def _float_weights(product: Term, q: Term, fixed: Fixed | None) -> Affine | None:
     """For a layer with too little depth for a dot product, which still gains by reading less."""
     assert fixed
-    if fixed.zero_in(q.dtype):
+    if fixed.zero_in(q.dtype) or _fills_words(product):
         return None
     w = product.operands[1] * _by_input(product, fixed.scale)
     return Affine.of(_multiply(product, q, w, _FLOAT))
@@ -214,13 +215,11 @@ BY_ROWS = tuple(
     Form("int8", "a scale for each row at run time", partial(_by_rows, dtype, paired))
     for dtype, paired in _BYTES
 )
-BY_CALIBRATION = (
-    *(
-        Form("int8", "fixed scales", partial(_by_calibration, paired), dtype)
-        for dtype, paired in _BYTES
-    ),
-    Form("int8 inputs", "fixed scales", _float_weights, DType.uint8),
+BY_CALIBRATION = tuple(
+    Form("int8", "fixed scales", partial(_by_calibration, paired), dtype)
+    for dtype, paired in _BYTES
 )
+FOR_SHALLOW_LAYERS = Form("int8 inputs", "fixed scales", _float_weights, DType.uint8)
 
 # The forms that each precision allows without calibration, the more accurate first.
 FORMS = {

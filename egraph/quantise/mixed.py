@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from eggfuse.egraph.graph import Graph
-from eggfuse.egraph.operators import contractions, elementwise, reductions, sources
+from eggfuse.egraph.operators import contractions, elementwise, indexing, reductions, sources
 from eggfuse.egraph.quantise import ranges
 from eggfuse.egraph.quantise.affine import LEVELS, Affine
 from eggfuse.egraph.quantise.forms import LARGEST
@@ -150,13 +150,24 @@ class _Rewriter:
         return Affine(((q, fixed.scale),), fixed.scale * -zero if zero else None)
 
     def _rounded(self, product: Term) -> Term:
-        """The layer's input. Rounding keeps order, so it may come before a maximum."""
+        """The layer's input, rounded as early as can be: in the kernel that computes it."""
         (x, axis), dtype = channels_of(product), self._forms[product].takes
         assert dtype
         fixed = self._fixed[x, axis]
-        pool = x.operands[0] if is_relu(x) else x
-        if pool.op is not reductions.pool or not keeps_scales(pool, axis):
-            return self._values[x].rounded(fixed.scale, fixed.zero_in(dtype), dtype)
-        value = self._values[pool.operands[0]]
-        value = value._replace(rectified=value.rectified or is_relu(x))
-        return pool.with_operands([value.rounded(fixed.scale, fixed.zero_in(dtype), dtype)])
+        zero, passed, rectified = fixed.zero_in(dtype), [], False
+        while _commutes_with_rounding(move := x.operands[0] if is_relu(x) else x, axis):
+            passed.append(move)
+            x, rectified = move.operands[0], rectified or is_relu(x)
+        value = self._values[x]
+        q = value._replace(rectified=value.rectified or rectified).rounded(fixed.scale, zero, dtype)
+        for move in reversed(passed):
+            q = move.op(
+                q, **{**move.attrs, "value": zero} if move.op is indexing.pad else move.attrs
+            )
+        return q
+
+
+def _commutes_with_rounding(term: Term, axis: int) -> bool:
+    if term.op is indexing.pad:
+        return bool(term.attrs["value"] == 0 and term.attrs["padding"][axis] == (0, 0))
+    return term.op is reductions.pool and keeps_scales(term, axis)

@@ -51,8 +51,8 @@ def observe(
     seen: dict[Term, Seen] = {}
     for number, batch in enumerate(batches):
         for term, array in zip(axes, interpreter.evaluate(list(axes), batch), strict=True):
-            rows = by_channel(array, axes[term])
-            low, high = rows.min(0), rows.max(0)
+            others = tuple(axis for axis in range(array.ndim) if axis != axes[term])
+            low, high = array.min(others), array.max(others)
             if not np.isfinite(low).all() or not np.isfinite(high).all():
                 raise InputError(
                     f"On calibration[{number}], {graph.origins.get(term, term.op)} is not finite,"
@@ -60,8 +60,8 @@ def observe(
                 )
             each = seen.setdefault(term, Seen(low, high, np.zeros(len(low))))
             each.low, each.high = np.minimum(each.low, low), np.maximum(each.high, high)
-            each.total += rows.sum(0, np.float64)
-            each.rows += len(rows)
+            each.total += array.sum(others)
+            each.rows += array.size // len(low)
             each.samples.append(sample(array))
     return seen
 

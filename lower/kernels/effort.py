@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from eggfuse.egraph.operators import elementwise
 from eggfuse.egraph.term import Term
+from eggfuse.lower import primitives
 from eggfuse.lower.kernels import mixing
 from eggfuse.lower.kernels.addresses import Access, Addresses, Nest
 from eggfuse.lower.kernels.formula import Apply, Choice, Mix, Node, Position, Read, Reduce
 from eggfuse.lower.machine import PAGE_BYTES, Machine
-from eggfuse.lower.primitives import primitive
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim, Symbol
 
@@ -145,12 +145,29 @@ class Effort:
                 each = mixing.instructions(node.matrix) / (len(node.matrix) if unrolled else 0.5)
                 total += trips[depth] * copies * each  # with the spills that it causes
             else:
-                total += trips[depth] * copies * self._step(node, along, lanes)
+                each = self._step(node, along, lanes) * self._distinct(node, loops)
+                total += trips[depth] * copies * each
             for guard in node.guards if isinstance(node, Read | Choice) else ():
                 level = max([depths.get(symbol, 0) for symbol in dims.symbols(guard)], default=0)
                 total += trips[level] * copies * self._testing(guard, along, lanes)
             pending += self.formula.children(node)
         return total
+
+    def _distinct(self, node: Node, loops: Loops) -> float:
+        """Neighbouring windows overlap, and share what they read and widen."""
+        is_cast = isinstance(node, Apply) and node.op is elementwise.cast
+        read = node.operands[0] if is_cast else node
+        if not isinstance(read, Read) or len(loops.bundles) != 1:
+            return 1
+        ((nest, count),), taps = loops.bundles, loops.nests[-1]
+        address = self.addresses.of(read).address
+        if not taps or taps in (nest, loops.vector):
+            return 1
+        apart, step = (dims.coefficient(address, each[-1]) for each in (nest, taps))
+        if not isinstance(apart, int) or not isinstance(step, int) or not apart or not step:
+            return 1
+        span = ((count - 1) * abs(apart) + (taps.size - 1) * abs(step)) // math.gcd(apart, step)
+        return min((span + 1) / (count * taps.size), 1)
 
     def _moves(self, index: Dim, nest: Nest, count: int) -> bool:
         return self.addresses.access(index, nest, count) is not Access.SAME
@@ -188,8 +205,8 @@ class Effort:
             return cycles * self._share(node) + _GUARDED * bool(node.guards)
         if isinstance(node, Apply):
             if node.op is elementwise.cast:
-                return 1
-            _, cycles, by_lane = primitive(node.op, node.operands[-1].dtype)
+                return primitives.cycles(node.op, node.dtype)
+            _, cycles, by_lane = primitives.primitive(node.op, node.operands[-1].dtype)
             width = min(lanes, along.size) if along else 1
             return cycles * (
                 width if by_lane else max(1, width / self.machine.lanes(node.operands[-1].dtype))

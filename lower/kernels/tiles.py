@@ -116,10 +116,14 @@ def multiply(
     return [[total.get() for total in totals] for totals in sums]
 
 
-def unrolled(b: Builder, count: Dim, machine: Machine) -> Iterator[tuple[Dim, int]]:
+def unrolled(
+    b: Builder, count: Dim, machine: Machine, step: Step = PLAIN
+) -> Iterator[tuple[Dim, int]]:
     """Loops over `count` steps, a few at a time. Yields each, and how many it leads (or 0)."""
     if not machine.is_x86:
         group = 1  # LLVM would hoist the later steps' loads until the accumulators spill
+    elif step.registers:
+        group = 2  # LLVM would regroup longer chains of additions, and spill their terms
     elif isinstance(count, int) and count <= _FULLY_UNROLLED_STEPS:
         group = count
     else:
