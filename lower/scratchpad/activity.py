@@ -11,9 +11,10 @@ from eggfuse.lower.accelerator.activity import Activity, Launched
 from eggfuse.lower.scratchpad import listing
 from eggfuse.lower.scratchpad.kernel import DeviceKernel
 from eggfuse.lower.scratchpad.simulator import Run
-from eggfuse.lower.scratchpad.state import counter_count
+from eggfuse.lower.scratchpad.state import Counter, counter_count
 from eggfuse.runtime.errors import UnsupportedError
 from eggfuse.runtime.executable import Executable
+from eggfuse.runtime.saved.records import Counters
 
 if TYPE_CHECKING:
     from eggfuse.lower.scratchpad.target import ClusterTarget
@@ -51,6 +52,12 @@ class ClusterActivity(Activity):
     @layers.setter
     def layers(self, layers: list[Launched]) -> None:
         self._layers = layers
+
+    @property
+    def counters(self) -> Counters | None:
+        row = counter_count(self._cluster)
+        words = tuple(number * row + Counter.CYCLES for number in self.launches)
+        return Counters(COUNTERS, words) if words else None
 
     def watch(self, executable: Executable) -> None:
         self._executable = executable
