@@ -17,7 +17,7 @@ from eggfuse.egraph.alternatives import PACKED, ROW_MAJOR, Alternatives, ENode, 
 from eggfuse.egraph.operators import contractions, indexing, sources
 from eggfuse.egraph.term import Role, Term
 from eggfuse.extract.acyclic import usable_nodes
-from eggfuse.extract.groups import Group, Grouper
+from eggfuse.extract.groups import Group, Grouper, fusions
 from eggfuse.extract.parts import Parts
 from eggfuse.extract.plan import CostModel, Kernel, copy_kernel
 from eggfuse.extract.sharing import Sharing
@@ -275,7 +275,25 @@ class Candidates:
                         continue
                 if len(group.members) <= _LARGEST_GROUP or not inner:
                     found.setdefault((group.body, group.leaves), (group, inner))
+        for group, _ in list(found.values()):
+            for whole, producer in self._as_epilogue(group):
+                found.setdefault((whole.body, whole.leaves), (whole, [producer]))
         return found.values()
+
+    def _as_epilogue(self, group: Group) -> Iterator[tuple[Group, Group]]:
+        """With a contraction whose readers it has now gathered, as a written-out GELU does.
+
+        No part of such a group was worth keeping, since other readers still needed the result.
+        """
+        for leaf in group.leaves if group.kind is Fused.POINTWISE else ():
+            readers = self._sharing.readers[leaf]
+            if self._sharing.is_shared(leaf) and readers <= group.members.keys():
+                for producer in (x for x in self._kept[leaf] if x.kind is Fused.CONTRACTION):
+                    whole = self._grouper.group(group.result, producer.members | group.members)
+                    fits = all(x.term.op not in _REPEATING for x in group.members.values())
+                    fits = fits and len(whole.members) <= _LARGEST_GROUP
+                    if fits and fusions(self._classes, whole.members) is not None:
+                        yield whole, producer
 
     def _join(self, number: int, node: ENode, inner: Sequence[Group]) -> Group:
         """What one operand computes, the others use too, rather than load."""
