@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -151,36 +152,43 @@ class Instruction:
     def operands(self) -> dict[str, Field]:
         return {name: each for name, each in self.fields.items() if each.fixed is None}
 
-    @property
+    @functools.cached_property
     def signature(self) -> tuple[int, int]:
         """The bits that identify it, and their values."""
         fixed = [(f, f.fixed) for f in self.fields.values() if f.fixed is not None]
         return sum(f.mask for f, _ in fixed), sum(value << f.low & f.mask for f, value in fixed)
 
+    @functools.cached_property
+    def _encodings(self) -> dict[str, tuple[int, int, range]]:
+        return {name: (f.low, f.mask, f.values) for name, f in self.operands.items()}
+
     def __call__(self, **values: Any) -> Commands:
         """Encodes it. Fields left out are zero; arrays make a command for each element."""
-        number = self.signature[1]
+        number, encodings = self.signature[1], self._encodings
         varying = []
         for name, value in values.items():
-            each = self.fields.get(name)
-            if each is None or each.fixed is not None:
-                raise ProgramError(f"{self.name} has no field {name!r}: {', '.join(self.operands)}")
-            if isinstance(value, np.ndarray) and value.ndim:
-                varying.append((each, value.ravel()))
-                extremes = [int(value.min()), int(value.max())] if value.size else []
+            if name not in encodings:
+                raise ProgramError(f"{self.name} has no field {name!r}: {', '.join(encodings)}")
+            low, mask, allowed = encodings[name]
+            if isinstance(value, np.ndarray) and value.size != 1:
+                array = value.ravel()
+                ends = (array.argmin(), array.argmax()) if array.size else ()  # faster than min
+                extremes = [int(array[each]) for each in ends]
+                varying.append((low, mask, array))
             else:
-                extremes = [int(value)]
-                number |= extremes[0] << each.low & each.mask
+                extremes = [int(value.item() if isinstance(value, np.ndarray) else value)]
+                number |= extremes[0] << low & mask
             for extreme in extremes:
-                if extreme not in each.values:
+                if extreme not in allowed:
+                    width = self.fields[name].width
                     raise ProgramError(
-                        f"{self.name}: {extreme} does not fit the {each.width} bits of {name}"
+                        f"{self.name}: {extreme} does not fit the {width} bits of {name}"
                     )
-        words = np.empty((len(varying[0][1]) if varying else 1, self.words), np.uint64)
-        words[:] = split_words(number, self.words)
-        for each, array in varying:
-            bits = array.astype(np.uint64) & np.uint64(each.mask >> each.low)
-            words[:, each.low // WORD_BITS] |= bits << np.uint64(each.low % WORD_BITS)
+        count = len(varying[0][2]) if varying else 1
+        words = split_words(number, self.words)[None].repeat(count, 0)
+        for low, mask, array in varying:
+            word, shift = divmod(low, WORD_BITS)
+            words[:, word] |= (array.astype(np.uint64) & mask >> low) << shift
         return Commands(words, self)
 
 
