@@ -53,6 +53,7 @@ def main() -> None:
         simulate=arguments.simulate,
         workers=arguments.workers,
         record=arguments.record,
+        progress=True,
     )
     print(result)
     print("Seconds:", ", ".join(f"{stage} {each:.1f}" for stage, each in result.seconds.items()))
@@ -63,9 +64,7 @@ def main() -> None:
     checked = [row for row in result.rows if row.simulated_cycles]
     for name in ("cycles", "traffic_bytes") if checked else ():
         errors = [getattr(x, name) / getattr(x, f"simulated_{name}") - 1 for x in checked]
-        print(
-            f"Predicted {name}, over {len(checked)} simulated: {min(errors):+.1%} to {max(errors):+.1%}"
-        )
+        print(f"{name}, error over {len(checked)} rows: {min(errors):+.1%} to {max(errors):+.1%}")
     if arguments.output:
         arguments.output.mkdir(parents=True, exist_ok=True)
         result.to_csv(arguments.output / "exploration.csv")

@@ -1,4 +1,4 @@
-"""The DIANA-like system against each of its units alone: `python -m benchmarks.systems [MODEL ...]`.
+"""The DIANA-like system against each unit alone: `python -m benchmarks.systems [MODEL ...]`.
 
 Cycles are simulated. A model is `resnet18`, or one of the suite.
 """

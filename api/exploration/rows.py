@@ -52,7 +52,7 @@ _FIGURES = [each for each in _COLUMNS if each not in ("on_front", "reason")]
 
 
 def pareto(rows: Sequence[Row], costs: Sequence[str] = _COSTS) -> list[Row]:
-    """The rows that no other equals in every cost and beats in one. An unknown cost is the worst."""
+    """The rows that no other matches in each cost and beats in one. An unknown cost is worst."""
     for name in costs:
         if name not in _FIGURES:
             raise unknown("figure", name, _FIGURES)

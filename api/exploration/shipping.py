@@ -72,6 +72,8 @@ def _reduced(item: Any) -> tuple[Any, ...] | None:
         return pattern if item.is_pattern else _term, (item.op, item.operands, dict(item.attrs))
     if type(item) is Expr:  # which remembers its hash, and another process computes another
         return Expr, (item.terms,)
+    if type(item).__name__ == "LeafSpec":  # which warns if it is made by its class
+        return _leaf, ()
     if type(item).__module__ == "torch._ops":
         return _torch_operator, (str(item),)
     return None
@@ -91,6 +93,10 @@ def _built_in(place: int) -> Rule:
 
 def _operator(name: str) -> Operator:
     return OPERATORS[name]
+
+
+def _leaf() -> Any:
+    return _global("torch.utils._pytree", "treespec_leaf")()
 
 
 def _torch_operator(name: str) -> Any:

@@ -90,7 +90,7 @@ class Sweep:
         self._run(tasks.predict, arguments, places, workers, record)
 
     def simulate(self, everything: bool, workers: Workers, record: Record) -> None:
-        """A candidate that the simulator rejects leaves the front, and others may take its place."""
+        """A candidate that the simulator rejects leaves the front, and others may join it."""
 
         def arguments(place: int) -> tuple[bytes, ...]:
             program = self._programs[place]

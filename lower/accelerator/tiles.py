@@ -7,6 +7,7 @@ description of one block, and gets commands back.
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from eggfuse.lower.accelerator.isa import Commands, Memory
 from eggfuse.runtime.types import Array, DType
 
 Pair = tuple[int, int]
-# The cost model's estimate for `lines` runs of `rows` rows of `blocks` blocks: the cycles, or a pair
+# An estimate for `lines` runs of `rows` rows of `blocks` blocks: the cycles, or a pair
 # of those and the number of commands. It gets arrays, and a partly filled block is a fraction.
 Cycles = Callable[[Any, Any, Any], Any]
 
@@ -35,7 +36,7 @@ def _cuts(extent: int, most: int | None) -> tuple[Array, Array]:
 
 
 def _flat(*arrays: Any) -> list[Array]:
-    zeros = np.zeros(np.broadcast_shapes(*map(np.shape, arrays)), np.int64)
+    zeros = np.zeros(np.broadcast(*arrays).shape, np.int64)
     return [(zeros + each).ravel() for each in arrays]
 
 
@@ -77,21 +78,27 @@ class Region:
         """With one long line, if each line starts where the last one ends."""
         if self.rows == 1 and self.line_step == self.row_step:
             return dataclasses.replace(self, lines=1, rows=self.lines, pitch=self.line_pitch)
-        if (self.line_pitch, self.line_step) == (self.rows * self.pitch, self.rows * self.row_step):
+        lengths = (self.rows * self.pitch, self.rows * self.row_step)
+        if self.lines > 1 and (self.line_pitch, self.line_step) == lengths:
             return dataclasses.replace(self, lines=1, rows=self.lines * self.rows)
         return self
 
     def tiles(self, rows: int | None = None, blocks: int | None = None) -> Tiles:
         """Cuts it into tiles of at most so many rows and blocks."""
-        whole = self.joined()
-        line = np.arange(whole.lines)[:, None]
-        row, heights = _cuts(whole.rows, rows)
-        column, widths = (
-            each[:, None, None] for each in _cuts(self.columns, blocks and blocks * self.lanes)
-        )
-        address = self.address + line * self.line_pitch + row * whole.pitch + column * self.itemsize
-        local = line * self.line_step + row * self.row_step + column // self.lanes * self.block_step
-        return Tiles(*_flat(address, self.row + local, heights, widths))
+        shape = tuple({**vars(self), "address": 0, "row": 0}.values())
+        address, row, heights, widths = _tiles_from_zero(shape, rows, blocks)
+        return Tiles(address + self.address, row + self.row, heights.copy(), widths.copy())
+
+
+@functools.lru_cache(256)  # a layer's blocks have few shapes
+def _tiles_from_zero(shape: tuple[int, ...], rows: int | None, blocks: int | None) -> Tiles:
+    x = Region(*shape).joined()
+    line = np.arange(x.lines)[:, None]
+    row, heights = _cuts(x.rows, rows)
+    column, widths = (each[:, None, None] for each in _cuts(x.columns, blocks and blocks * x.lanes))
+    address = line * x.line_pitch + row * x.pitch + column * x.itemsize
+    local = line * x.line_step + row * x.row_step + column // x.lanes * x.block_step
+    return Tiles(*_flat(address, local, heights, widths))
 
 
 class Steps(NamedTuple):

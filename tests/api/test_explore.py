@@ -148,9 +148,10 @@ def test_a_dask_cluster_runs_a_sweep_and_outlives_a_worker(thread):
     distributed = pytest.importorskip("distributed")
     import dask
 
+    settings = {"scheduler.allowed-failures": 0, "worker.multiprocessing-method": "forkserver"}
     local = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_port": 0}
     with (
-        dask.config.set({"distributed.scheduler.allowed-failures": 0}),
+        dask.config.set({f"distributed.{name}": value for name, value in settings.items()}),
         distributed.LocalCluster(1, 1, processes=True, silence_logs=50, **local) as cluster,
         distributed.Client(cluster) as client,
     ):
