@@ -6,6 +6,8 @@ python -m benchmarks.onnx_nodes --only resize lstm    # some files of onnx.backe
 """
 
 import argparse
+import copy
+import dataclasses
 import enum
 import importlib
 import os
@@ -104,6 +106,30 @@ def _plain(value: Any) -> Any:
     return None if value is None else np.asarray(value)
 
 
+def with_symbolic_sizes(case: TestCase) -> TestCase:
+    """Every extent of every input gets a name of its own."""
+    model = copy.deepcopy(case.model)
+    for place, port in enumerate(model.graph.input):
+        for axis, dim in enumerate(port.type.tensor_type.shape.dim):
+            dim.dim_param = f"n{place}_{axis}"
+    return dataclasses.replace(case, model=model)
+
+
+def with_initializers(case: TestCase) -> TestCase:
+    """Every tensor but the first is stored in the model, as a real model's settings are."""
+    model, ((inputs, expected),) = copy.deepcopy(case.model), case.data_sets
+    kept = list(inputs[:1])
+    for port, x in zip(model.graph.input[1:], _plain(list(inputs[1:])), strict=True):
+        if port.type.HasField("tensor_type"):
+            model.graph.initializer.append(onnx.numpy_helper.from_array(x, port.name))
+        else:
+            kept.append(x)
+    return dataclasses.replace(case, model=model, data_sets=[(kept, expected)])
+
+
+VARIATIONS = {"symbolic": with_symbolic_sizes, "initializers": with_initializers}
+
+
 def outcome(case: TestCase, engine: Engine = compiled) -> Outcome:
     assert case.model and case.data_sets
     for inputs, expected in case.data_sets:
@@ -130,7 +156,8 @@ def _is_exact(case: TestCase, inputs: Sequence[Any], results: Sequence[Any]) -> 
     if not all(isinstance(x, np.ndarray) for x in (*arrays, *results)):
         return False
     wide = [x.astype(np.float64) if x.dtype == np.float32 else x for x in arrays]
-    names = [each.name for each in case.model.graph.input]
+    stored = {each.name for each in case.model.graph.initializer}
+    names = [each.name for each in case.model.graph.input if each.name not in stored]
     exact = ReferenceEvaluator(case.model).run(None, dict(zip(names, wide, strict=True)))
     return all(
         (x.dtype, y.dtype, x.shape) == (np.float32, np.float64, y.shape)
@@ -182,14 +209,19 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", default=(), metavar="FILE")
     parser.add_argument("--interpret", action="store_true", help="use NumPy, and compile nothing")
     parser.add_argument("--expanded", action="store_true", help="the `_expanded` tests instead")
+    parser.add_argument(
+        "--vary", nargs="+", default=(), choices=VARIATIONS, help="change each test"
+    )
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="run one test in N")
     parser.add_argument("--refusals", action="store_true", help="print these too")
     parser.add_argument("--table", type=Path)
     options = parser.parse_args()
     os.environ["EGGFUSE_DISABLE_CACHE"] = "1"
     quiet = (Status.PASSED,) if options.refusals else (Status.PASSED, Status.REFUSED)
     outcomes: dict[str, list[Outcome]] = defaultdict(list)
-    for case in cases(options.only, options.expanded):
-        assert case.model
+    for case in cases(options.only, options.expanded)[:: options.every]:
+        for name in options.vary:
+            case = VARIATIONS[name](case)
         result = outcome(case, interpreted if options.interpret else compiled)
         outcomes[case.model.graph.node[0].op_type].append(result)
         if result.status not in quiet:

@@ -15,6 +15,7 @@ from eggfuse.cli import data
 from eggfuse.cli.data import Batch
 from eggfuse.runtime import dims
 from eggfuse.runtime.errors import CaptureError, InputError, OptionError
+from eggfuse.runtime.saved import calls, records
 from eggfuse.runtime.types import Array, TensorType
 
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]
@@ -81,9 +82,13 @@ def _saved(options: argparse.Namespace) -> Opened:
             flag = name.replace("_", "-")
             raise OptionError(f"--{flag} is for compiling, and {options.model} is compiled already")
     loaded = eggfuse.load(options.model, threads=options.threads)
+    routine = loaded._variant.entries[records.MAIN].routines[0]
 
     def arguments(batch: Batch) -> Arguments:
-        return batch.positional, batch.named
+        names = [name for name, _ in routine.shapes]
+        given = zip(names, batch.in_order(names), strict=True)
+        leaves = (x if name in loaded.inputs else x.item() for name, x in given)
+        return (), {name: calls.build(tree, leaves) for name, tree in routine.arguments.items()}
 
     return Opened(loaded, loaded.inputs, list(loaded.outputs), arguments)
 

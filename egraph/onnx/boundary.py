@@ -18,7 +18,7 @@ from eggfuse.egraph.operators import sources
 from eggfuse.egraph.term import Term, flat, subterms
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim
-from eggfuse.runtime.errors import CaptureError, InputError
+from eggfuse.runtime.errors import InputError
 from eggfuse.runtime.program import Failure
 from eggfuse.runtime.types import Array
 
@@ -58,10 +58,6 @@ def import_model(model: Model, example: Sequence[Argument] | None, bounds: Bound
                 raise NeedsExample(f"the graph depends on the size {min(more)!r}") from None
             assert more - fixed
             fixed |= more
-        except CaptureError:
-            if example is None and len(fixed) < len(sizes):
-                raise NeedsExample("typical sizes do not fit it") from None
-            raise
 
 
 def _example_sizes(

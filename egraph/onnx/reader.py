@@ -262,8 +262,8 @@ def _refusal(
 ) -> Exception:
     """What fails on symbolic sizes may do at fixed ones. Batch sizes are the last to be fixed."""
     terms = list(flat(x.content or () for x in inputs if x))
-    is_symbolic = isinstance(error, dims.Undecided) or isinstance(error.__cause__, dims.Undecided)
-    if is_symbolic or isinstance(error, IllTyped):
+    cause = error.__cause__ if isinstance(error, NotImplementedError) else error
+    if isinstance(cause, (dims.Undecided, *_MISFITS)) or "[ShapeInferenceError]" in str(error):
         for extents in (
             [x.shape[1:] for x in terms],
             [x.shape for x in terms],

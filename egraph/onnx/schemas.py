@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import onnx
 from onnx import defs, helper, shape_inference
@@ -10,6 +10,8 @@ from onnx import defs, helper, shape_inference
 from eggfuse.egraph.onnx.model import Form, Model, domain_of, nodes_under, opsets_of, unwrapped
 from eggfuse.egraph.onnx.table import NEWEST_OPSET, TRANSLATIONS, Value
 from eggfuse.egraph.term import Term
+from eggfuse.runtime import dims
+from eggfuse.runtime.dims import Dim
 from eggfuse.runtime.errors import UnsupportedError
 
 
@@ -18,6 +20,9 @@ def find(node: onnx.NodeProto, opsets: Mapping[str, int]) -> defs.OpSchema:
     schema = _schema(node.op_type, opsets.get(domain, 0), domain)
     if schema is None:
         raise NotImplementedError("it is not an operator of the model's opset")
+    for attribute in node.attribute:
+        if attribute.name not in schema.attributes:
+            raise NotImplementedError(f"it has no attribute {attribute.name} in this opset")
     if schema.since_version > NEWEST_OPSET:
         raise NotImplementedError(f"its version {schema.since_version} is newer than eggfuse")
     return schema
@@ -88,9 +93,9 @@ def result_forms(
     inputs: Sequence[Value | None],
     opsets: Mapping[str, int],
 ) -> list[Form | None]:
-    """Also checks the node against its schema."""
+    """Also checks the node against its schema, at the example's sizes."""
     node = _as_called(node, inputs)
-    types = {name: _type(x) for name, x in zip(node.input, inputs, strict=True) if x}
+    types = {name: _type(x, dims.example) for name, x in zip(node.input, inputs, strict=True) if x}
     imports = [helper.make_opsetid(*pair) for pair in opsets.items()]
     results = shape_inference.infer_node_outputs(schema, node, types, opset_imports=imports)
     return [unwrapped(results[name])[0] if name else None for name in node.output]
@@ -126,11 +131,11 @@ def _as_called(node: onnx.NodeProto, inputs: Sequence[Value | None]) -> onnx.Nod
     return called
 
 
-def _type(value: Value) -> onnx.TypeProto:
+def _type(value: Value, symbolic: Callable[[Dim], int | None] = lambda _: None) -> onnx.TypeProto:
     content, form = value
     shape = None
     if isinstance(content, Term):
-        shape = [n if isinstance(n, int) else None for n in content.shape]
+        shape = [n if isinstance(n, int) else symbolic(n) for n in content.shape]
     type = helper.make_tensor_type_proto(form.element.code, shape)
     type = helper.make_sequence_type_proto(type) if form.is_sequence else type
     return helper.make_optional_type_proto(type) if form.is_optional else type

@@ -73,7 +73,9 @@ def _scattered(
 def _scatter_elements(
     call: Call, x: Term, indices: Term, updates: Term, *, axis: int, reduction: str = "none"
 ) -> Term:
-    places = call.index(indices, x.shape[axis])
+    for other in set(range(x.ndim)) - {axis_of(axis, x.ndim)}:
+        indices = call.known.respelled(indices, other, x.shape[other])
+    places, updates = call.known.aligned(call.index(indices, x.shape[axis]), updates)
     return _scattered(call, "scatter_reduce", x, axis, places, updates, reduction)
 
 

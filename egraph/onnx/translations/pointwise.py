@@ -13,6 +13,7 @@ from eggfuse.egraph.onnx.table import Call, choice, moves, translates
 from eggfuse.egraph.operators import sources
 from eggfuse.egraph.operators.declare import broadcast_shapes
 from eggfuse.egraph.term import Term
+from eggfuse.runtime import dims
 from eggfuse.runtime.errors import InputError
 from eggfuse.runtime.types import DType, TensorType
 
@@ -85,7 +86,11 @@ def _mod(call: Call, a: Term, b: Term, *, fmod: int) -> Term:
         rest = ops.remainder(a, b)
         return rest.where(rest.ne(0), rest.copysign(b)) if a.dtype.is_float else rest
 
-    return _divided(call, ops.fmod if fmod else floored, a, b)
+    known = [None if x.dtype.is_float else call.known.certain(x) for x in (a, b)]
+    are_sizes = all(
+        x is not None and all(dims.at_most(0, n) for n in x.ravel().tolist()) for x in known
+    )
+    return _divided(call, ops.fmod if fmod or are_sizes else floored, a, b)
 
 
 @translates("Pow")

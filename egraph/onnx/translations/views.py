@@ -10,7 +10,7 @@ from eggfuse.egraph.operators import indexing, sources
 from eggfuse.egraph.operators.declare import axes_of, axis_of, broadcast_shapes, require
 from eggfuse.egraph.term import Term
 from eggfuse.runtime import dims
-from eggfuse.runtime.dims import Dim
+from eggfuse.runtime.dims import Dim, Shape
 from eggfuse.runtime.types import DType
 
 
@@ -27,7 +27,15 @@ def _reshape(call: Call, x: Term, shape: Term, *, allowzero: int = 0) -> Term:
             is_zero = call.known.at_most(0, extent)
             require(is_zero or call.known.at_most(-1, extent), f"an extent of {extent}")
             wanted[axis] = -1 if not is_zero else 0 if allowzero else x.shape[axis]
-    return ops.reshape(x.operands[0] if x.op is indexing.reshape else x, wanted)
+    return _reshaped(x, x.reshape(wanted).shape)
+
+
+def _reshaped(x: Term, shape: Shape) -> Term:
+    """Exporters transpose matrices between two reshapes of their batch, which cancel."""
+    is_transposed = x.op is indexing.permute and x.operands[0].mT is x
+    if is_transposed and shape[-2:] == x.shape[-2:]:
+        return _reshaped(x.operands[0], (*shape[:-2], shape[-1], shape[-2])).mT
+    return ops.reshape(x.operands[0] if x.op is indexing.reshape else x, shape)
 
 
 @moves("Flatten")

@@ -178,7 +178,7 @@ def _max_unpool(
     axes = zip(x.shape[2:], kernel_shape, stride, padding, strict=True)
     image = [(n - 1) * step + taps - dims.total(pair) for n, taps, step, pair in axes]
     zeros = ops.full(call.numbers(shape, [*x.shape[:2], *image]), 0, dtype=x.dtype)
-    result: Term = call.aten("put", zeros, places, x, False, result=zeros.type)
+    result: Term = call.aten("put", zeros, *call.known.aligned(places, x), False, result=zeros.type)
     return result
 
 
