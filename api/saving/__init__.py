@@ -86,7 +86,8 @@ def _entry(module: Optimized, target: Cpu | None, state: _State) -> Entry:
     pinned = tuple((at, memory.bytes_of(value)) for at, value in module._pinned().items())
     made = tuple(
         dataclasses.replace(
-            routines.routine_of(runner, state.numbers(runner), *module._names()), pinned=pinned
+            routines.routine_of(runner, compiled._runner, state.numbers(runner), *module._names()),
+            pinned=pinned,
         )
         for runner in coverage.runners(compiled, [each._runner for each in module._variants])
     )

@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 from eggfuse.arguments import positional_names
 from eggfuse.egraph import assumptions, boundary
 from eggfuse.egraph.term import Term
+from eggfuse.lower.scratchpad.activity import ClusterActivity
 from eggfuse.runner import Runner
 from eggfuse.runtime import dims, memory
 from eggfuse.runtime.errors import UnsupportedError
@@ -59,26 +60,28 @@ def entry_of(
     )
 
 
-def routine_of(runner: Runner, state: tuple[int, ...], inputs: Names, outputs: Names) -> Routine:
-    """`inputs` and `outputs` replace the names that the model's signature and results give."""
+def routine_of(
+    runner: Runner, first: Runner, state: tuple[int, ...], inputs: Names, outputs: Names
+) -> Routine:
+    """It is called as `first` is. `inputs` and `outputs` replace the names that Python gives."""
     refuse_fallbacks(runner)
     imported, program = runner.compiled.imported, runner.compiled.lowered.program
-    arguments, results, given = (
-        iter(imported.arguments),
-        iter(imported.results),
-        iter(outputs or ()),
-    )
+    arguments = zip(imported.arguments, first.compiled.imported.arguments, strict=True)
+    results, given = iter(imported.results), iter(outputs or ())
 
     def argument(path: Path) -> Leaf:
-        name, each = ".".join(map(str, path)), next(arguments)
-        if isinstance(each, boundary.Fixed):
-            return Constant(_literal(each.value, f"Argument {name}"))
-        return Tensor(name, each.type) if isinstance(each, Term) else Integer(name, each)
+        name, (each, usual) = ".".join(map(str, path)), next(arguments)
+        if not isinstance(each, boundary.Fixed):
+            return Tensor(name, each.type) if isinstance(each, Term) else Integer(name, each)
+        if isinstance(usual, dims.Expr):
+            return Integer(name, each.value)
+        return Constant(_literal(each.value, f"Argument {name}"))
 
     def result(path: Path) -> Leaf:
         parts = path if path and isinstance(path[0], str) else ("output", *path)
         return _result(next(given, ".".join(map(str, parts))), next(results))
 
+    device = runner.compiled.lowered.device
     weights = [memory.bytes_of(each) for each in runner.executable.weights]
     known = dict(zip(program.at_home(Home.WEIGHT), runner.executable.weights, strict=True))
     names = [*(inputs or ()), *runner.arguments.tops[len(inputs or ()) :]]
@@ -93,10 +96,13 @@ def routine_of(runner: Runner, state: tuple[int, ...], inputs: Names, outputs: N
         tuple(runner.written),
         dict(imported.ranges),
         tuple(_assumptions(imported.assumptions, runner.arguments.symbols)),
+        counters=device.counters if isinstance(device, ClusterActivity) else None,
     )
 
 
-def _step(step: Launch | Callback, program: Program, weights: dict[int, Array]) -> Launch | Callback:
+def _step(
+    step: Launch | Callback, program: Program, weights: dict[int, Array]
+) -> Launch | Callback:
     if isinstance(step, Launch):
         return step
     if not isinstance(step.function, Saveable):

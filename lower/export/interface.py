@@ -1,8 +1,8 @@
 """The C names and parameters of an exported model, which its header and its code both follow."""
 
 import enum
+import itertools
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from eggfuse.runtime import dims, memory, shapes
 from eggfuse.runtime.dims import Dim, Shape, Symbol
 from eggfuse.runtime.errors import UnsupportedError
 from eggfuse.runtime.program import Launch
-from eggfuse.runtime.saved.records import MAIN, Model, Routine
+from eggfuse.runtime.saved.records import MAIN, Constant, Model, Result, Routine, leaves
 
 LARGEST_EXTENT = 2**31 - 1
 
@@ -63,6 +63,26 @@ class EntryPoint:
     def sizes(self, routine: Routine) -> dict[Symbol, Dim]:
         return shapes.solve([shape for _, shape in routine.shapes], self.shapes)
 
+    def results(self, routine: Routine) -> list[Result | Constant]:
+        """What goes to each pointer. A number that varies may be a constant for some sizes."""
+        found: list[Result | Constant] = []
+        for usual, each in itertools.zip_longest(
+            leaves(self.first.results), leaves(routine.results)
+        ):
+            if isinstance(usual, Result) and isinstance(each, Result):
+                is_alike = self.first.dtype_of(usual) == routine.dtype_of(each)
+            elif isinstance(usual, Result):
+                is_alike = usual.is_number and each is not None and each.value is not None
+            else:
+                is_alike = isinstance(usual, Constant) and isinstance(each, Constant)
+            if not is_alike:
+                raise UnsupportedError(
+                    f"The results of {self.name} are of other types at other sizes, so they have"
+                    " no one C declaration"
+                )
+            found += [each] if isinstance(usual, Result) else []
+        return found
+
 
 class Interface:
     def __init__(self, model: Model, name: str) -> None:
@@ -112,17 +132,7 @@ class Interface:
             word = _identifier(f"out_{re.sub(r'^output(?![^.])', '', result.name)}", taken)
             pointers.append(Parameter(word, first.dtype_of(result), first.shape_of(result), True))
         prefix = self.name if name == MAIN else f"{self.name}_{name}"
-        entry = EntryPoint(name, prefix, extents, tuple(pointers), first)
-        for routine in self.routines(entry):
-            if _dtypes(routine) != _dtypes(first):
-                raise UnsupportedError(
-                    f"The results of {name} are of other types at other sizes, which C cannot say"
-                )
-        return entry
-
-
-def _dtypes(routine: Routine) -> Sequence[str]:
-    return list(map(routine.dtype_of, routine.outputs))
+        return EntryPoint(name, prefix, extents, tuple(pointers), first)
 
 
 def _identifier(text: str, taken: list[str]) -> str:

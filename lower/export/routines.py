@@ -46,11 +46,13 @@ class RoutineWriter:
         self._program = routine.program
         self._launches = [step for step in routine.program.steps if isinstance(step, Launch)]
         self._row = dims.ceildiv(len(self._launches), abi.WORDS_PER_LINE) * abi.WORDS_PER_LINE
+        self._results = list(enumerate(entry.results(routine), len(routine.tensors)))
         # An output is computed in the memory of the first result that is all of it.
         self._direct = {
             result.buffer: place
-            for place, result in reversed(list(enumerate(routine.outputs, len(routine.tensors))))
-            if not result.view and self._program.buffers[result.buffer].home is Home.OUTPUT
+            for place, result in reversed(self._results)
+            if isinstance(result, Result) and not result.view
+            if self._program.buffers[result.buffer].home is Home.OUTPUT
         }
 
     @property
@@ -112,9 +114,10 @@ class RoutineWriter:
     def _shape(self) -> Function:
         b = self._begin(SHAPE)
         wanted, shape = b.parameter(INDEX), b.parameter(WORDS)
-        for number, result in enumerate(self.routine.outputs):
+        for number, (_, result) in enumerate(self._results):
+            extents = self.routine.shape_of(result) if isinstance(result, Result) else ()
             for _ in b.only_if(b.op("eq", wanted, number)):
-                for axis, extent in enumerate(extents := self.routine.shape_of(result)):
+                for axis, extent in enumerate(extents):
                     b.store(shape, axis, b.index(extent))
                 b.effect("return", b.index(len(extents)))
         b.effect("return", b.index(-1))
@@ -192,8 +195,11 @@ class RoutineWriter:
                     b.effect(
                         "return", b.index(self._interface.messages.index(step.failure.message))
                     )
-        for place, result in enumerate(routine.outputs, len(routine.tensors)):
-            if self._direct.get(result.buffer) != place:
+        for place, result in self._results:
+            if not isinstance(result, Result):
+                value = np.array(result.value, self._entry.pointers[place].dtype)
+                call(b, "memcpy", theirs[place], constants.address(b, value), value.nbytes)
+            elif self._direct.get(result.buffer) != place:
                 staging = b.offset(workspace, layout.staging)
                 self._copy_out(b, result, buffers[result.buffer], staging, theirs[place])
         b.effect("return", b.index(int(Status.OK)))

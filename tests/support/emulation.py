@@ -146,11 +146,12 @@ class Emulated:
         if self.model.state:
             yield "void *state = fenced(MODEL_STATE_BYTES);"
             yield "model_reset(state);"
-            passed.append("state");
+            passed.append("state")
         yield f"status = model_run({', '.join([*passed, 'fenced(size)'])});"
         yield "if (status) return fputs(model_error(status), stdout), status;"
         for at in (at for at in point.first.written if at < len(arrays)):
             yield f"fwrite(at[{at}], 1, bytes[{at}], stdout);"
         for at, _ in results:
-            yield f"fwrite(&ranks[{at}], 4, 1, stdout), fwrite(shapes[{at}], 8, ranks[{at}], stdout);"
+            yield f"fwrite(&ranks[{at}], 4, 1, stdout);"
+            yield f"fwrite(shapes[{at}], 8, ranks[{at}], stdout);"
             yield f"fwrite(at[{at}], 1, bytes[{at}], stdout);"
