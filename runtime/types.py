@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import enum
+import functools
+from importlib import import_module
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -34,20 +35,25 @@ class DType(enum.Enum):
     int32 = np.int32, Kind.INTEGER
     int64 = np.int64, Kind.INTEGER
     float16 = np.float16, Kind.FLOAT
-    bfloat16 = ml_dtypes.bfloat16, Kind.FLOAT
+    bfloat16 = None, Kind.FLOAT  # which NumPy lacks
     float32 = np.float32, Kind.FLOAT
     float64 = np.float64, Kind.FLOAT
     # A value that only PyTorch understands, on its way from one fallback to another.
     object = np.object_, Kind.OBJECT
 
     def __init__(self, scalar: Any, kind: Kind) -> None:
-        self.numpy: np.dtype[Any] = np.dtype(scalar)
-        self.kind = kind
-        self.size: int = self.numpy.itemsize
+        self._scalar, self.kind = scalar, kind
+        self.size: int = np.dtype(scalar).itemsize if scalar else 2
         self.is_float = kind is Kind.FLOAT
         self.is_floating_point = self.is_float  # as a rule's author knows it from torch
         self.is_half = self.is_float and self.size == 2
-        self.is_signed = self.numpy.kind not in "bu"
+        self.is_signed = self.is_float or np.dtype(scalar).kind not in "bu"
+
+    @functools.cached_property
+    def numpy(self) -> np.dtype[Any]:
+        """Importing ml_dtypes takes longer than all the rest of a saved model's start."""
+        dtype: np.dtype[Any] = np.dtype(self._scalar or import_module("ml_dtypes").bfloat16)
+        return dtype
 
     def __repr__(self) -> str:
         return self.name

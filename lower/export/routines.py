@@ -236,7 +236,7 @@ class RoutineWriter:
 def _elements(b: Builder, view: View) -> Iterator[tuple[Dim, Dim, Value]]:
     """Loops over runs of elements. Yields where each lies if dense and if not, and its bytes."""
     axes = list(zip(view.shape, view.strides, strict=True))
-    run: Dim = np.dtype(view.dtype).itemsize
+    run: Dim = view.numpy.itemsize
     while axes and (axes[-1][0] == 1 or axes[-1][1] == run):
         run *= axes.pop()[0]
 

@@ -147,6 +147,6 @@ def as_array(expected: Tensor, value: Any) -> Array:
 
 def as_tensor(array: Array) -> Any:
     torch = sys.modules["torch"]
-    if array.dtype == DType.bfloat16.numpy:
+    if array.dtype.kind == "V":  # bfloat16
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

@@ -228,12 +228,12 @@ def _seen(base: Array, view: View, sizes: Sizes) -> Array:
 
     raw = base.reshape(-1).view(np.uint8)
     if not base.size or 0 in numbers(view.shape):
-        return np.empty(numbers(view.shape), view.dtype)
+        return np.empty(numbers(view.shape), view.numpy)
     if view.base_strides is not None:
         raw = np.empty_like(raw)
         np.ndarray(base.shape, base.dtype, raw.data, 0, numbers(view.base_strides))[...] = base
     offset = dims.evaluate(view.offset, sizes)
-    return np.ndarray(numbers(view.shape), view.dtype, raw.data, offset, numbers(view.strides))
+    return np.ndarray(numbers(view.shape), view.numpy, raw.data, offset, numbers(view.strides))
 
 
 class _Entry:

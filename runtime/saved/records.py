@@ -9,6 +9,9 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
 
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim, Shape
@@ -59,6 +62,10 @@ class View:
     def __post_init__(self) -> None:
         if self.dtype not in _VIEW_DTYPES:
             raise ValueError(f"no view has elements of {self.dtype!r}")
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        return DType[self.dtype].numpy if self.dtype in DType.__members__ else np.dtype(self.dtype)
 
 
 @dataclass(frozen=True)

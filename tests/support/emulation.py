@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import ml_dtypes  # noqa: F401 (it teaches NumPy the name of bfloat16)
 import numpy as np
 import pytest
 import torch

@@ -52,7 +52,7 @@ def test_a_fresh_process_maps_the_file_and_needs_no_compiler(plain):
     model, _, path = plain
     printed = python(f"""
         import sys
-        sys.modules.update(dict.fromkeys(["torch", "egglog", "llvmlite", "highspy", "sympy"]))
+        sys.modules.update(dict.fromkeys(["torch", "egglog", "llvmlite", "highspy", "ml_dtypes"]))
         import numpy as np, eggfuse
 
         loaded = eggfuse.load({str(path)!r})
