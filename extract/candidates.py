@@ -32,7 +32,7 @@ _MOST_FORMS_KEPT = 3
 _HOPELESS = 1e6  # seconds; a score counts a tensor once for each path to it, and must stay finite
 _AN_OPERATOR = 1e-10  # seconds; of two kernels at one price, the simpler wins
 
-_LONG_SCORES = 1 << 20  # for one head
+LONG_SCORES = 1 << 20  # for one head
 _REPEATING = (indexing.broadcast, indexing.window)
 
 
@@ -440,7 +440,7 @@ def _reads_long_matrix(term: Term) -> bool:
         return False
     return any(
         not any(isinstance(extent, int) for extent in each.shape[-2:])
-        or dims.example(dims.product(each.shape[-2:])) >= _LONG_SCORES
+        or dims.example(dims.product(each.shape[-2:])) >= LONG_SCORES
         for each in term.operands
         if not each.is_constant
     )
