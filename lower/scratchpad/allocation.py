@@ -8,12 +8,16 @@ import heapq
 from collections import deque
 from dataclasses import dataclass
 
-from eggfuse.lower.accelerator.errors import ProgramError
 from eggfuse.lower.scratchpad.cluster import SCALAR, VECTOR, WORD, Cluster, File, base_of
 from eggfuse.lower.scratchpad.code import ZERO, Block, Op, Register
+from eggfuse.runtime.errors import UnsupportedError
 
 SPILL_SLOTS = 128  # for each file; tilings leave room for them
 _LOOP_WEIGHT = 8
+
+
+class Crowded(UnsupportedError):
+    """More is live than the registers and the spill slots hold."""
 
 
 @dataclass(slots=True)
@@ -40,7 +44,7 @@ def allocate(blocks: list[Block], cluster: Cluster, footprint: dict[str, int]) -
             for block in blocks:
                 block.ops = [new for op in block.ops for new in _through_memory(op, homes, cluster)]
         if len(slots) > SPILL_SLOTS:
-            raise ProgramError(f"A kernel holds more than {SPILL_SLOTS} spilled values at once")
+            raise Crowded(f"A kernel holds more than {SPILL_SLOTS} spilled values at once")
         footprint[space] += len(slots) * spill_bytes(cluster, space)
 
 

@@ -11,7 +11,9 @@ import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from eggfuse.egraph.operators import contractions
 from eggfuse.egraph.term import Term, replace, subterms
+from eggfuse.extract.candidates import LONG_SCORES
 from eggfuse.extract.plan import Kernel, Plan
 from eggfuse.lower import linker
 from eggfuse.lower.accelerator.activity import Launched, Placed
@@ -22,6 +24,8 @@ from eggfuse.lower.kernels.schedule import Setting
 from eggfuse.lower.kernels.signature import Signature
 from eggfuse.lower.native import NativeBackend
 from eggfuse.lower.scratchpad.activity import COUNTERS, ClusterActivity
+from eggfuse.lower.scratchpad.allocation import Crowded
+from eggfuse.lower.scratchpad.cluster import Technique
 from eggfuse.lower.scratchpad.kernel import DeviceKernel, Proposal, compile_kernel, propose
 from eggfuse.lower.scratchpad.simulator import write_launch
 from eggfuse.lower.scratchpad.state import counter_count
@@ -47,6 +51,8 @@ class ClusterBackend(NativeBackend):
         host = self._target.host
         if 0 in kernel.body.shape and not kernel.is_fallback:
             return 0
+        if _must_be_split(kernel):
+            return math.inf
         if isinstance(proposal := self._proposal(kernel), Proposal):
             return (host.launch + proposal.cycles) / self._target.hertz
         return host.price(kernel) if super().price(kernel) < math.inf else math.inf
@@ -99,16 +105,24 @@ class ClusterBackend(NativeBackend):
         if not isinstance(proposal, Proposal):
             return super()._launch(kernel, operands, apart)
         if kernel not in self._kernels:
-            name = f"device{len(self._kernels)}"
-            self._kernels[kernel] = compile_kernel(
-                target.cluster, name, kernel, proposal, target.without
-            )
+            self._kernels[kernel] = self._compile(kernel, proposal)
         compiled, actual = (
             self._kernels[kernel],
             dict(zip(kernel.parameters, operands, strict=True)),
         )
         reads = [replace(recipe, actual) for recipe in compiled.reads]
         return linker.Call(compiled.name, 1, (), reads, f"{target.name}: {compiled.method}")
+
+    def _compile(self, kernel: Kernel, proposal: Proposal) -> DeviceKernel:
+        cluster, without = self._target.cluster, self._target.without
+        name = f"device{len(self._kernels)}"
+        try:
+            return compile_kernel(cluster, name, kernel, proposal, without)
+        except Crowded:  # one vector at a time, a kernel has fewer values than there are slots
+            without |= {Technique.REGISTER_BLOCKING, Technique.UNROLLING}
+        plain = self._proposals[kernel] = propose(cluster, kernel, self._setting, without)
+        assert isinstance(plain, Proposal)
+        return compile_kernel(cluster, name, kernel, plain, without)
 
     def _enrol(self, activity: ClusterActivity, kernel: Kernel, module: str) -> None:
         proposal, work = self._proposal(kernel), sum(map(multiply_adds, subterms([kernel.body])))
@@ -146,3 +160,13 @@ class ClusterBackend(NativeBackend):
             self._counters(signature.builder, number),
         )
         return signature.builder.function()
+
+
+def _must_be_split(kernel: Kernel) -> bool:
+    """Extraction stores long scores only if no kernel fuses them, and here that is much the best."""
+    for term in subterms([kernel.body]):
+        if term.op is contractions.attention and len(term.operands) <= 4:
+            scores = term.operands[0].shape[-2] * term.operands[1].shape[-2]
+            if term.dtype is DType.float32 and isinstance(scores, int) and scores >= LONG_SCORES:
+                return True
+    return False

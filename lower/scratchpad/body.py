@@ -12,7 +12,7 @@ from eggfuse.lower.kernels.formula import Node, Read, Reduce
 from eggfuse.lower.kernels.signature import Signature
 from eggfuse.lower.scratchpad import operators
 from eggfuse.lower.scratchpad.direct import DeviceEvaluator
-from eggfuse.lower.scratchpad.effort import Effort, is_product
+from eggfuse.lower.scratchpad.effort import Effort, is_long, is_product
 from eggfuse.lower.scratchpad.staging import Stream
 from eggfuse.lower.scratchpad.tiling import Tiling
 from eggfuse.lower.scratchpad.transfers import Box
@@ -44,11 +44,12 @@ class Body(DeviceEvaluator):
         self._twins = arrangement.twins if tiling.cuts[arrangement.vector].tiles == 1 else None
         self._floor = 0  # nothing may be hoisted above this depth, where the transfers are awaited
 
-    def write(self, chunk: Dim) -> None:
+    def write(self, chunk: Dim, store: Callable[[Dim], None]) -> None:
+        """`store` is told the first row of each strip of the result that is finished."""
         b, arrangement, chunks = self.builder, self._arrangement, self._tiling.chunks
         root, principal = arrangement.formula.root, arrangement.principal
         if chunks == 1:
-            self._sweep(root)
+            self._sweep(root, store)
             return
         assert principal
         neutral = b.constant(reductions.neutral(principal.kind, principal.dtype), principal.dtype)
@@ -56,13 +57,21 @@ class Body(DeviceEvaluator):
             for points in self._points():
                 for point in points:
                     self._keep(neutral, point)
-        self._sweep(principal)
-        for _ in b.only_if(b.holds(chunk + 1 - chunks)) if root is not principal else ():
-            self._sweep(root, kept=principal)
+        is_last = b.holds(chunk + 1 - chunks)
 
-    def _sweep(self, root: Node, kept: Node | None = None) -> None:
+        def store_if_last(row: Dim) -> None:
+            for _ in b.only_if(is_last):
+                store(row)
+
+        self._sweep(principal, store_if_last if root is principal else None)
+        for _ in b.only_if(is_last) if root is not principal else ():
+            self._sweep(root, store, kept=principal)
+
+    def _sweep(
+        self, root: Node, store: Callable[[Dim], None] | None, kept: Node | None = None
+    ) -> None:
         self._values.clear()
-        for points in self._points():
+        for points in self._points(store):
             for point in points if kept else ():
                 self._values[self._key(kept or root, point)] = self._kept(point)
             self._reduce_first(root, points)
@@ -71,7 +80,7 @@ class Body(DeviceEvaluator):
                     self._values[self._key(twins.outer, point)] = self._kept(point)
                 self._keep(self.value(root, point), point)
 
-    def _points(self) -> Iterator[list[Point]]:
+    def _points(self, store: Callable[[Dim], None] | None = None) -> Iterator[list[Point]]:
         """Loops over the tile, a register tile at a time."""
         arrangement, b = self._arrangement, self.builder
         self._floor = b.ordered("add", Type(DType.int64), b.index(0), b.index(0)).depth
@@ -87,8 +96,12 @@ class Body(DeviceEvaluator):
             with b.loop(0, trips, last) as counter:
                 places = [counter * width + offset for offset in offsets]
                 yield from inward(axes[1:], [{**p, axis[0]: at} for p in points for at in places])
+                if store and axis == arrangement.rows and self._tiling.strips > 1:
+                    store(counter * width)
 
-        return inward(arrangement.result.axes, [{}])
+        yield from inward(arrangement.result.axes, [{}])
+        if store and self._tiling.strips == 1:
+            store(0)
 
     # Values
 
@@ -120,7 +133,9 @@ class Body(DeviceEvaluator):
             return super()._compute(node, point)
         b, stream = self.builder, self._arrangement.operands[node]
         buffer, position = self._buffers[stream], self._position(stream, point)
-        if self._arrangement.is_vector(node):
+        if self._arrangement.is_vector(node) or set(stream.axes) - set(
+            self._arrangement.result.axes
+        ):
             word = b.load(buffer, position)
         else:
             with b.outside(max(self._floor, b.depth_of(position))):
@@ -169,7 +184,7 @@ class Body(DeviceEvaluator):
         else:
             neutral = self._neutral(node, b.lanes_of(*points[0].values()))
             sums = [b.variable(self._kept(point) if in_place else neutral) for point in points]
-            for position in self._steps(self._box.count(axis), self._unrolling[axis]):
+            for position in self._steps(node):
                 self._step(node, sums, points, position)
             totals = [each.get() for each in sums]
         if not continues or in_place:
@@ -177,14 +192,27 @@ class Body(DeviceEvaluator):
         pairs = zip(points, totals, strict=True)
         return [self._combine(node)(self._kept(point), total) for point, total in pairs]
 
-    def _steps(self, count: Dim, unrolled: int) -> Iterator[Dim]:
-        for counter in self.builder.range(count // unrolled):
-            yield counter * unrolled
+    def _steps(self, node: Reduce) -> Iterator[Dim]:
+        """Half a round may go before the loop and half after, to hide the moving of the sums."""
+        b, axis = self.builder, self._arrangement.reductions[node]
+        count, unrolled = self._box.count(axis), self._unrolling[axis]
+        peeled = unrolled // 2 if is_long(node) and dims.interval(count)[0] >= unrolled else 0
+        rounds, rest = count // unrolled - bool(peeled), count % unrolled
+        if (
+            axis.size % unrolled == self._tiling.cuts[axis].length % unrolled == 0
+            and len(axis) == 1
+        ):
+            rest = 0
+        yield from range(peeled)
+        for counter in b.range(rounds):
+            first = peeled + counter * unrolled
+            yield first
             if not isinstance(counter, int):
-                self.builder.effect("read_ahead")
-            yield from (counter * unrolled + at for at in range(1, unrolled))
-        for counter in self.builder.range(count % unrolled, unrolled=True):
-            yield count // unrolled * unrolled + counter
+                b.effect("read_ahead")
+            yield from (first + at for at in range(1, unrolled))
+        for counter in b.range(rest, unrolled=True):
+            yield peeled + rounds * unrolled + counter
+        yield from (count - peeled + at for at in range(peeled))
 
     def _across(self, node: Reduce, points: Sequence[Point]) -> list[Value]:
         b, lanes, axis = self.builder, self._arrangement.lanes, self._arrangement.reductions[node]

@@ -29,6 +29,10 @@ def is_product(node: Reduce) -> bool:
     return node.kind == "sum" and isinstance(body, Apply) and body.op is elementwise.mul
 
 
+def is_long(node: Reduce) -> bool:
+    return Nest((*node.free, *node.variables)).size >= _LONG_KERNEL
+
+
 class _Loop:
     """What one round of an axis's loop does, for one row and one vector."""
 
@@ -87,8 +91,9 @@ class Effort:
         if axis in arrangement.in_lanes:
             most = np.minimum(_SUMS_ACROSS // tile.rows, ceil(length, arrangement.lanes))
             return _power_of_two(np.clip(most, 1, _MOST_ACROSS))
-        is_long = Nest(node.free).size * axis.size >= _LONG_KERNEL
-        most = np.minimum((_LONG_ROUND if is_long else _ROUND) / self._issuing(axis, *tile), length)
+        most = np.minimum(
+            (_LONG_ROUND if is_long(node) else _ROUND) / self._issuing(axis, *tile), length
+        )
         return _power_of_two(np.clip(most, 1, _MOST_UNROLLED))
 
     def computing(self, lengths: Mapping[Nest, Sizes], tile: RegisterTile) -> tuple[Sizes, Sizes]:
@@ -136,6 +141,7 @@ class Effort:
             steps, trips = length, ceil(length, unrolled)
             issuing = self._issuing(axis, *tile)
             ends = rows * (tile.vectors if arrangement.is_vector(node) else 1) / 2 + starting
+            ends = ends - is_long(node) * rows * tile.vectors * 0.8  # its loop is peeled
             starting -= cluster.operation(f"load {WORD}").latency * (starting > 0)
         turning = trips * (starting + cluster.branch_cycles)
         return steps, steps * np.maximum(issuing, adding) + turning + ends + adding

@@ -167,8 +167,19 @@ class _Pipeline:
             each: buffers[first] for each, (first, _) in tiling.arrangement.equals.items()
         } | buffers
         self._wait(channel)
-        Body(self._signature, tiling, self._effort, box, buffers).write(chunk)
-        for _ in b.only_if(b.holds(chunk + 1 - tiling.chunks)):
-            self._mover.move(result, box, buffers[result], channel)
+
+        def store(row: Dim) -> None:
+            strip, start = box, buffers[result]
+            if tiling.strips > 1:
+                (variable,) = rows = tiling.arrangement.rows
+                span = (
+                    box.start(variable) + row,
+                    dims.minimum(tiling.registers.rows, box.count(rows) - row),
+                )
+                strip = Box({**box.spans, variable: span})
+                start = b.offset(start, row * tiling.pitches(result)[rows])
+            self._mover.move(result, strip, start, channel)
             if not tiling.overlaps:
                 self._wait(channel)
+
+        Body(self._signature, tiling, self._effort, box, buffers).write(chunk, store)

@@ -26,6 +26,7 @@ _ROWS, _VECTORS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 11, 12, 16), (1, 2, 3, 4, 6, 8)
 _MOST_CUTS = 18  # of one axis
 _DEPTH_UNIT = 32  # a chunk of a multiple of this leaves an unrolled loop no remainder
 _TYPICAL_DEPTH = 128
+_TIE = 0.004
 
 
 class Chosen(NamedTuple):
@@ -55,7 +56,8 @@ def _cuts(shape: tuple[int, ...], unit: int, longest: int, factors: tuple[int, .
         for at in reversed(range(len(shape))):
             inner = math.prod(extents)
             even = ceil(shape[at], ceil(shape[at], max(target // inner, 1)))
-            extents[at] = min(ceil(even, unit) * unit if inner == 1 else even, shape[at])
+            step = unit * 4 if even > 8 * unit > 8 else unit  # to suit the wider register tiles
+            extents[at] = min(ceil(even, step) * step if inner == 1 else even, shape[at])
             if extents[at] < shape[at]:
                 break
         found[tuple(extents)] = math.prod(extents)
@@ -101,6 +103,8 @@ class _Search:
             cycles, moved = traffic.predict(self._cluster, tiling, moves, computing)
             copies = {stream: tiling.copies(stream) for stream in words}
             fits = self._fits(tiling, copies, count, words) & self._fits_shared(tiling, words)
+            # Of tilings that take as long, the one that leaves main memory freest is the best.
+            cycles = cycles + _TIE * moved / self._cluster.main_port.bytes_a_cycle
             at = int(np.argmin(cycles := np.where(fits, cycles, math.inf)))
             if cycles[at] < limit:
                 limit, bytes_ = float(cycles[at]), float(np.broadcast_to(moved, count)[at])
@@ -145,7 +149,7 @@ class _Search:
             lengths[depth] = min(depth.size, _TYPICAL_DEPTH)
         cycles, _ = self._effort.computing(lengths, RegisterTile(rows, vectors))
         # Of tiles that do as well, the smallest makes the least code.
-        cycles = cycles * (1 + rows * vectors * 1e-4)
+        cycles = cycles * (1 + rows * (vectors + 1) * 1e-4)
         best = np.broadcast_to(cycles, (*map(len, options), len(tiles))).argmin(-1)
         order = list(self._options)
         chosen = best[

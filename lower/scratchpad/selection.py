@@ -221,7 +221,7 @@ class _Selector:
             spell(*[result] * bool(result), *operands, *[detail] * (detail is not None))
         else:
             assert result
-            self._arithmetic("quotient" if opcode == "udiv" else opcode, result, operands)
+            self._arithmetic(opcode, result, operands)
 
     def _arithmetic(self, opcode: str, result: Value, operands: Sequence[Value]) -> None:
         is_float = operands[0].dtype.is_float
@@ -255,6 +255,19 @@ class _Selector:
                     self._each(f"float {meaning}", result, (other, chosen))
                     return
         self._each("select", result, (condition, chosen, other))
+
+    def _spell_udiv(self, result: Value, x: Value, divisor: Value) -> None:
+        """A narrow index over a constant is a product and a shift."""
+        made = self._made_by.get(divisor)
+        number = (made.operands[0] if made and made.opcode == "convert" else divisor).literal
+        if not isinstance(number, int) or result.lanes > 1 or x.dtype is not DType.int32:
+            self._each("quotient", result, (x, divisor))
+            return
+        shift, scaled = (number - 1).bit_length(), self._scalar(x)
+        if number != 1 << shift:
+            shift += 31
+            scaled = self.emit("mul", False, scaled, self._number(-(-(1 << shift) // number)))
+        self._registers[result] = [self.emit("shift_right", False, scaled, self._number(shift))]
 
     def _spell_convert(self, result: Value, x: Value) -> None:
         assert not x.dtype.is_float

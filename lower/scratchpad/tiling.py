@@ -23,6 +23,8 @@ from eggfuse.lower.scratchpad.staging import Arrangement, Stream
 
 Sizes: TypeAlias = Any  # a number or a truth, or an array of them
 
+_LEAST_STRIP = 2048  # words
+
 
 def ceil(count: Sizes, size: Sizes) -> Sizes:
     return -(-count // size)
@@ -116,6 +118,16 @@ class Tiling:
     def visits(self, stream: Stream) -> Sizes:
         """How often the steps come back to each of its tiles."""
         return self._reuse[stream][2]
+
+    @property
+    def strips(self) -> Sizes:
+        """The parts in which the result's tile is stored, each as soon as its rows are done."""
+        arrangement, cuts = self.arrangement, self.cuts
+        if len(arrangement.rows) != 1 or not self.overlaps:
+            return 1
+        is_large = self.registers.rows * cuts[arrangement.vector].length >= _LEAST_STRIP
+        strips = ceil(cuts[arrangement.rows].length, self.registers.rows)
+        return where(is_large & (cuts[arrangement.batch].length == 1), strips, 1)
 
     # Buffers
 

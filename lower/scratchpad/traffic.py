@@ -94,7 +94,7 @@ def predict(
         else:
             loads[stream] = _Load(move.main * cores, 0, move.engine)
             traffic = traffic + move.bytes * count * cores
-    result = tiling.arrangement.result
+    result, strips = tiling.arrangement.result, tiling.strips
     if not tiling.overlaps:
         for stream, load in loads.items():
             head = head.plus(load, counts[stream])
@@ -109,9 +109,13 @@ def predict(
             every = every.plus(load, counts[stream] == share)
         # Cores that do not go in step start a load before they await the last.
         delay = latency if split else 0
-        usual = np.maximum(np.maximum(step, every.longest + delay), (step + latency) / 2)
+        usual = np.maximum(
+            np.maximum(step, every.longest + delay), (step + latency + every.longest / cores) / 2
+        )
         total = (share - 1) * usual
         for stream, load in each.items():
+            # Strips start to leave during the step before.
+            load = _Load().plus(load, (1 + 1 / strips) / 2) if stream is result else load
             again = np.maximum(counts[stream] - 1, 0) * (counts[stream] < share)
             total = total + again * np.maximum(every.plus(load, 1).longest + delay - usual, 0)
         return total
@@ -124,9 +128,16 @@ def predict(
     middle = steady(True)
     if np.any(fetching < 1):
         middle = middle * fetching + steady(False) * (1 - fetching)
-    ends = head.longest + loads[result].longest + 2 * latency + _STEP
+    last = loads[result].longest
+    hidden = np.minimum(last, step) * (1 - 1 / strips)
+    ends = head.longest + last - hidden + 2 * latency + _STEP
     if split:
         ends = ends + handing.longest + cluster.shared_port.latency + 2 * _STEP
     else:  # the cores are served in turn, so some compute while others still load or store
-        ends = ends - np.minimum(step, np.minimum(head.main, loads[result].main)) * (1 - 1 / cores)
-    return ends + middle + step, traffic
+        ends = ends - np.minimum(step - hidden, np.minimum(head.main, last - hidden)) * (
+            1 - 1 / cores
+        )
+    busiest = _Load()
+    for stream, load in loads.items():
+        busiest = busiest.plus(load, counts[stream])
+    return np.maximum(ends + middle + step, busiest.longest + 2 * latency + _STEP), traffic

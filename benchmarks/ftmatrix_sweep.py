@@ -1,4 +1,10 @@
-"""Programs of every kind that a cluster should run, at sizes that suit no tile."""
+"""Checks programs of every kind on ftmatrix, at random sizes and on machines of odd shapes.
+
+python -m benchmarks.ftmatrix_sweep [--seeds 3]
+"""
+
+import argparse
+from random import Random
 
 import torch
 import torch.nn.functional as F
@@ -89,6 +95,17 @@ CASES = {
     "upsample": lambda n: (nn.Upsample(scale_factor=2), _r(1, n(5), n(9), n(20))),
 }
 
+# Small memories send small tensors down the paths of large ones.
+MACHINES = {
+    "default": {},
+    "cramped": {"cores": 3, "scalar_kib": 4, "vector_kib": 28, "shared_kib": 64},
+    "narrow": {"cores": 2, "lanes": 8, "scalar_kib": 3, "vector_kib": 12, "shared_kib": 8},
+    "one core": {"cores": 1},
+    "untiled": {"cores": 3, "without": ["tiling"]},
+    "scalar": {"cores": 2, "without": ["vectors", "overlap", "scheduling"]},
+    "unblocked": {"shared_kib": 0, "without": ["unrolling", "register_blocking"]},
+}
+
 
 class Together(nn.Module):
     """Several cases as one model, so that they share a compile of the simulator."""
@@ -104,9 +121,10 @@ class Together(nn.Module):
         return [function(*own) for function, own in zip(self.functions, arguments, strict=True)]
 
 
-def check(names, random, target):
+def check(names, random, machine):
     """Compiles and runs the cases, and compares them with eager. Gives the report."""
     model = Together(names, random).eval()
+    target = eggfuse.targets.get("ftmatrix", **MACHINES[machine])
     with torch.no_grad():
         fast = eggfuse.optimize(model, model.arguments, target=target, strict=True, threads=1)
         results = zip(
@@ -119,3 +137,18 @@ def check(names, random, target):
             got, want, rtol=0, atol=2e-5 * scale, msg=lambda text, where=where: f"{where}: {text}"
         )
     return fast.report
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=3)
+    for seed in range(parser.parse_args().seeds * len(MACHINES)):
+        machine = list(MACHINES)[seed % len(MACHINES)]
+        torch.manual_seed(seed)
+        report = check(CASES, Random(seed), machine)
+        hosted = ", ".join(each.title for each in report.device.on_host)
+        print(f"{seed} {machine}: {len(report.layers)} launches agree; on the host: {hosted}")
+
+
+if __name__ == "__main__":
+    main()
