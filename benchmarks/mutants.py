@@ -1,15 +1,17 @@
 """Breaks the built-in rules mechanically, and counts the wrong ones that `check_rule` catches.
 
 A mutant is one edit to the source of a rule, its guard, or a function of its file that they call.
-One that `check_rule` passes is tried again, far longer and from other seeds, to tell whether it is
-really wrong; `--show` prints those that pass that too, for reading.
+One that `check_rule` passes is compared with the rule that it came from, on many more programs, and
+is given values wherever it says something new. `--show` prints those that hold there too.
 """
 
 import argparse
 import ast
+import contextlib
 import copy
 import functools
 import inspect
+import itertools
 import sys
 import time
 import types
@@ -18,14 +20,19 @@ from collections.abc import Callable, Iterator
 from random import Random
 from typing import Any, NamedTuple
 
+from eggfuse.egraph.matching import matches_in
 from eggfuse.rules import BUILTIN, rewrite
-from eggfuse.rules.equation import Equation, Rewrite
+from eggfuse.rules.equation import UNSUITED, Equality, Equation, Rewrite
 from eggfuse.testing import check_rule
+from eggfuse.testing.instances import Instance, Instances
+from eggfuse.testing.rules import Check
 
 _OTHER_OPERATOR: dict[type, type] = {ast.Add: ast.Sub, ast.Sub: ast.Add, ast.Mult: ast.Add}
 _OTHER_OPERATOR |= {ast.Div: ast.Mult, ast.FloorDiv: ast.Mult, ast.MatMult: ast.Mult}
 _ORDERED = (ast.Sub, ast.Div, ast.FloorDiv, ast.MatMult)
 _ARRANGING = ("mT", "T")
+_MOST_NEW_CASES = 60
+_COLUMNS = ("refuted", "missed", "says nothing new", "holds", "never fires", "raises")
 
 
 class Mutant(NamedTuple):
@@ -104,9 +111,9 @@ def mutants(rule: Equation) -> Iterator[Mutant]:
             yield Mutant(rule.name, kind, getattr(node, "lineno", 0), f"{before} -> {after}", build)
 
 
-def verdict(mutant: Mutant, **options: Any) -> str:
+def verdict(check: Callable[[], object]) -> str:
     try:
-        check_rule(mutant.build(), **options)
+        check()
     except AssertionError as error:
         if "too few valid cases" in str(error):
             return "never fires"
@@ -116,11 +123,36 @@ def verdict(mutant: Mutant, **options: Any) -> str:
     return "passes"
 
 
+def said_by(rule: Equation, instance: Instance) -> set[Equality]:
+    matches = [x for roots in rule.spellings for x in matches_in(roots, instance.program)]
+    with contextlib.suppress(*UNSUITED):
+        return set(rule.equalities(matches, []))
+    return set()
+
+
+def survivor(rule: Equation, mutant: Equation, attempts: int) -> str:
+    """Why it passed. Only what the unbroken rule does not say can be wrong, so only that is run."""
+    check, new = Check(mutant, seed=1), list[Instance]()
+
+    def search() -> None:
+        found = Instances(mutant, Random(1)).search(attempts)
+        novel = (x for x in found if not said_by(rule, x).issuperset(x.equalities))
+        for instance in itertools.islice(novel, _MOST_NEW_CASES):
+            new.append(instance)
+            for flavour in check.flavours:
+                check.trial(instance, flavour)
+
+    outcome = verdict(search)
+    if outcome == "passes":
+        return "holds" if new else "says nothing new"
+    return "missed" if outcome == "refuted" else outcome
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--per-rule", type=int, default=4, help="how many of its mutants to draw")
-    parser.add_argument("--longer", type=int, default=8, help="times the usual effort, for a pass")
-    parser.add_argument("--show", action="store_true", help="print the mutants that seem right")
+    parser.add_argument("--attempts", type=int, default=3000, help="programs drawn for a survivor")
+    parser.add_argument("--show", action="store_true", help="print the survivors that hold")
     parser.add_argument("rules", nargs="*", help="by default, every built-in equation")
     options = parser.parse_args()
     counts: dict[str, Counter[str]] = {}
@@ -131,19 +163,17 @@ def main() -> int:
         possible = list(mutants(rule))
         for mutant in Random(rule.name).sample(possible, min(options.per_rule, len(possible))):
             start = time.process_time()
-            outcome = verdict(mutant)
+            outcome = verdict(lambda mutant=mutant: check_rule(mutant.build()))
             seconds.append(time.process_time() - start)
             if outcome == "passes":
-                longer = verdict(mutant, cases=100 * options.longer, seed=1)
-                outcome = "seems right" if longer == "passes" else "missed"
+                outcome = survivor(rule, mutant.build(), options.attempts)
             counts.setdefault(mutant.kind, Counter())[outcome] += 1
-            if outcome == "missed" or (options.show and outcome == "seems right"):
+            if outcome == "missed" or (options.show and outcome == "holds"):
                 print(f"{outcome}: {rule.name}, line {mutant.line}: {mutant.change}", flush=True)
     total = counts["all"] = sum(counts.values(), Counter())
-    columns = ("refuted", "missed", "seems right", "never fires", "raises")
-    print(f"| Mutation | {' | '.join(columns)} |\n|{'---|' * 6}")
+    print(f"| Mutation | {' | '.join(_COLUMNS)} |\n|{'---|' * (1 + len(_COLUMNS))}")
     for kind, found in counts.items():
-        print(f"| {kind} | {' | '.join(str(found[each]) for each in columns)} |")
+        print(f"| {kind} | {' | '.join(str(found[each]) for each in _COLUMNS)} |")
     caught = total["refuted"] / max(total["refuted"] + total["missed"], 1)
     middle = sorted(seconds)[len(seconds) // 2]
     print(f"Refuted {caught:.1%} of the wrong mutants; median {middle:.2f} s of CPU a mutant.")

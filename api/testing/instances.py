@@ -19,12 +19,15 @@ from eggfuse.rules.variables import Sort, bind_attribute
 from eggfuse.runtime import dims
 from eggfuse.runtime.errors import IllTyped
 from eggfuse.runtime.types import DType, TensorType
+from eggfuse.testing.perturb import perturbed
 
 _MOST_ELEMENTS = 300_000
+_TRIES_TO_CHANGE = 4
 
 
 class Instance(NamedTuple):
     equalities: tuple[Equality, ...]
+    program: Sequence[Term]
     choices: Sequence[int]  # what to replay, or to vary for one like it
 
     @property
@@ -54,24 +57,41 @@ class Instances:
         self.built = 0  # programs that were well typed, whether or not the rule fired
 
     def search(self, attempts: int) -> Iterator[Instance]:
-        """Distinct instances. Where they are scarce, it varies those that it has."""
+        """Distinct instances: new ones, and others that differ in one thing from an earlier one."""
         found: dict[object, Instance] = {}
+        filled: list[Instance] = []  # what is near an empty one is mostly empty too
         for attempt in range(attempts):
             scarce = attempt > 100 + 8 * len(found)
-            if found and scarce and attempt % 3:
-                instance = self.near(self._random.choice(list(found.values())))
+            if filled and attempt % 2 == 0 and (scarce or attempt % 4):
+                instance = self._changed(self._random.choice(filled))
+            elif found and scarce and attempt % 3:
+                instance = self.near(self._random.choice(filled or list(found.values())))
             else:
                 large = attempt % (2 if scarce else 10) == 1 and (scarce or bool(self.notable))
                 instance = self._drawn([int(large)])
             if instance and instance.equalities not in found:
                 found[instance.equalities] = instance
+                filled += [instance] * all(0 not in x.shape for x in instance.leaves)
                 yield instance
 
     def near(self, instance: Instance) -> Instance | None:
         choices, random = list(instance.choices), self._random
+        if random.random() < 0.3:
+            return self._changed(instance)
         for _ in range(random.choice((1, 1, 2, 3))):
             choices[random.randrange(len(choices))] = random.choice((0, 2, random.randrange(999)))
         return self._drawn(choices)
+
+    def _changed(self, instance: Instance) -> Instance | None:
+        """A guard that lets too much through shows just beside what it is meant to."""
+        for _ in range(_TRIES_TO_CHANGE):
+            try:
+                program = perturbed(instance.program, Proposer(Draw(self._random), self.notable))
+            except Exception:  # a guess at an attribute may raise anything
+                continue
+            if program != instance.program:
+                return self._fired(program, instance.choices)
+        return None
 
     def _drawn(self, replay: Sequence[int]) -> Instance | None:
         rule, draw = self._rule, Draw(self._random, replay)
@@ -86,6 +106,10 @@ class Instances:
                 program = _Builder(rule, Proposer(draw, self.notable, large)).program()
             except Exception:  # a guess at an attribute may raise anything
                 return None
+        return self._fired(program, draw.made)
+
+    def _fired(self, program: list[Term], choices: Sequence[int]) -> Instance | None:
+        rule = self._rule
         if any(dims.example(x.type.elements) > _MOST_ELEMENTS for x in subterms(program)):
             return None
         self.built += 1
@@ -101,7 +125,7 @@ class Instances:
             if isinstance(rule, Rewrite):
                 return None
             raise
-        return Instance(tuple(dict.fromkeys(pairs)), draw.made) if pairs else None
+        return Instance(tuple(dict.fromkeys(pairs)), program, choices) if pairs else None
 
 
 class _Builder:

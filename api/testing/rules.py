@@ -18,7 +18,7 @@ from eggfuse.testing.bounds import Bounds, Leeway, apart, enclose, is_sum, telli
 from eggfuse.testing.instances import Instance, Instances
 from eggfuse.testing.placements import check_placement
 from eggfuse.testing.plans import difference
-from eggfuse.testing.values import FINITE, Flavour, simplified, values
+from eggfuse.testing.values import FINITE, VAST, Flavour, simplified, values
 
 _FEWEST_TRIALS = 20
 _ATTEMPTS_PER_CASE = 50
@@ -55,7 +55,7 @@ def check_rule(
     found = []
     for each in each_rule(rule):
         if isinstance(each, Equation):
-            found += [_Check(direction, seed).run(cases) for direction in each.directions]
+            found += [Check(direction, seed).run(cases) for direction in each.directions]
         else:
             found.append(Coverage(*check_placement(each, max(cases // 25, 1), seed, target)))
     if not found:
@@ -84,24 +84,27 @@ def _reorders(left: Term, right: Term, want: Bounds, given: dict[Term, Bounds]) 
     return not apart(want, got.rounded(right.dtype)).any()
 
 
-class _Check:
+class Check:
+    """The test of one direction of an equation."""
+
     def __init__(self, rule: Equation, seed: int) -> None:
         self._rule = rule
         self._instances = Instances(rule, Random(seed))
         self._random = np.random.default_rng(seed)
         self._trials = self._work = 0
+        self.flavours = FINITE if rule.numerics is Numerics.fast else tuple(Flavour)
 
     def run(self, cases: int) -> Coverage:
         __tracebackhide__ = True
         rule, count = self._rule, 0
-        flavours = itertools.cycle(FINITE if rule.numerics is Numerics.fast else Flavour)
+        flavours = itertools.cycle(self.flavours)
         try:
             for instance in itertools.islice(
                 self._instances.search(cases * _ATTEMPTS_PER_CASE), cases
             ):
                 count += 1
                 for flavour in itertools.islice(flavours, 3):
-                    self._try(instance, flavour)
+                    self.trial(instance, flavour)
                 last = instance
                 if self._has_enough(cases):
                     break
@@ -110,7 +113,7 @@ class _Check:
                 if self._has_enough(cases):
                     break
                 last = self._instances.near(last) or last
-                self._try(last, flavour)
+                self.trial(last, flavour)
         except RuleError as error:
             raise AssertionError(str(error)) from error
         if self._trials < min(_FEWEST_TRIALS, cases):
@@ -127,7 +130,7 @@ class _Check:
             cases // 2, _FEWEST_TRIALS
         )
 
-    def _try(self, instance: Instance, flavour: Flavour) -> None:
+    def trial(self, instance: Instance, flavour: Flavour) -> None:
         __tracebackhide__ = True
         arrays = self._values(instance, flavour)
         if self._mismatch(instance, arrays):
@@ -135,7 +138,7 @@ class _Check:
 
     def _values(self, instance: Instance, flavour: Flavour) -> list[Array]:
         # Folding constants into weights is allowed, and they would overflow on the way.
-        tame = flavour is Flavour.EXTREME and self._rule.numerics is not Numerics.exact
+        tame = flavour in VAST and self._rule.numerics is not Numerics.exact
         notable = self._instances.notable
         return [
             values(

@@ -20,9 +20,11 @@ class Flavour(enum.Enum):
     SPREAD = enum.auto()  # several orders of magnitude, and the numbers that a rule mentions
     SPECIAL = enum.auto()  # NaN, infinities and both zeros
     EXTREME = enum.auto()  # near overflow and underflow
+    HUGE = enum.auto()  # nothing else: a sum overflows only where several of the largest meet
 
 
 FINITE = (Flavour.ORDINARY, Flavour.WHOLE, Flavour.POSITIVE, Flavour.SPREAD)
+VAST = (Flavour.EXTREME, Flavour.HUGE)
 
 
 def values(
@@ -43,7 +45,7 @@ def values(
         least = 1 if flavour is Flavour.POSITIVE else max(-reach, limits.min)
         found = random.integers(least, reach + 1, shape)
         rare = [int(each) for each in rare if limits.min <= each < limits.max]
-        if flavour is Flavour.EXTREME:
+        if flavour in VAST:
             rare = [limits.min, limits.max, limits.max // 2 + 2, min(2**24 + 1, limits.max)]
     else:
         found = random.standard_normal(shape)
@@ -57,11 +59,17 @@ def values(
             rare = list(_SPECIAL)
         elif flavour is Flavour.EXTREME:
             rare = [sign * each for each in _EXTREME for sign in (1, -1)]
+        elif flavour is Flavour.HUGE:
+            found = np.sign(found) * random.uniform(0.55, 1, shape) * _largest(dtype)
     if rare:
         picks = np.array(rare)[random.integers(len(rare), size=shape)]
         found = np.where(random.random(shape) < random.choice([0.1, 0.5, 1.0]), picks, found)
     with np.errstate(over="ignore"):
         return np.asarray(found).astype(dtype.numpy)
+
+
+def _largest(dtype: DType) -> float:
+    return min(_EXTREME[0] * 0.99, 65504 if dtype is DType.float16 else math.inf)
 
 
 def simplified(

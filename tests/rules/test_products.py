@@ -76,3 +76,11 @@ def test_a_long_chain_of_layers_becomes_one():
         count(compiled(nn.Sequential(*[nn.Linear(48, 48) for _ in range(8)]), (64, 48)), "matmul")
         == 1
     )
+
+
+def test_an_epilogue_may_read_a_reshaped_product_several_times():
+    def written(x, w):
+        h = (x.flatten(0, 1) @ w).view(2, 32, 512)
+        return 0.5 * h * (1 + torch.tanh(0.8 * (h + 0.04 * h**3)))
+
+    assert len(compiled(written, (2, 32, 128), (128, 512)).report.kernels) == 1
