@@ -28,7 +28,8 @@ PRECISIONS = ("bf16", "fp16", "int8-weights", "int8", "static")
 GROUPS = {
     "goals": [
         *(f"{name}:bf16" for name in ("resnet50", "bert", "vit")),
-        *("resnet50:static", "mobilenetv2:static", "bert:int8", "minilm:int8"),
+        *(f"{name}:static" for name in ("resnet50", "mobilenetv2", "mobilenetv2_1000")),
+        *("bert:int8", "minilm:int8"),
     ],
     "all": [f"{name}:{precision}" for name in suite.SUITE for precision in PRECISIONS],
 }

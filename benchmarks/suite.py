@@ -89,10 +89,15 @@ def resnet50() -> Workload:
     return _vision(_pretrained("AutoModelForImageClassification", "microsoft/resnet-50"))
 
 
-def mobilenetv2() -> Workload:
+def mobilenetv2(**config: Any) -> Workload:
     library = _transformers()
-    model = library.MobileNetV2ForImageClassification(library.MobileNetV2Config())
+    model = library.MobileNetV2ForImageClassification(library.MobileNetV2Config(**config))
     return _with_statistics(_vision(model))
+
+
+def mobilenetv2_1000() -> Workload:
+    """The default has two classes, which is too few to judge low precision by."""
+    return mobilenetv2(num_labels=1000)
 
 
 def minilm() -> Workload:
@@ -167,7 +172,7 @@ SUITE = {
 }
 # Models of other builds, which show whether a gain on the suite is a general one.
 EXTRAS = {make.__name__: make for make in (convnext, gpt2, unet, whisper)}
-MODELS = SUITE | EXTRAS
+MODELS = SUITE | EXTRAS | {mobilenetv2_1000.__name__: mobilenetv2_1000}
 
 
 def load(name: str) -> Workload:

@@ -1,10 +1,11 @@
 """Generators of native kernels. Each proposes a schedule for a kernel, with its predicted time."""
 
-from eggfuse.lower.kernels import attention, chain, contraction, loops, ordering
+from eggfuse.lower.kernels import attention, chain, contraction, decoding, loops, ordering
 from eggfuse.lower.kernels.schedule import Generator
 
 GENERATORS: tuple[Generator, ...] = (
     attention.propose,
+    decoding.propose,
     chain.propose,
     contraction.propose,
     loops.propose,

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from eggfuse.egraph.operators import contractions, elementwise
 from eggfuse.extract.plan import Kernel
 from eggfuse.lower import transcendental
-from eggfuse.lower.builder import lane
+from eggfuse.lower.builder import Builder, lane
 from eggfuse.lower.ir import Value
 from eggfuse.lower.kernels import attention_tiling, tiles, vectors
 from eggfuse.lower.kernels.attention_tiling import Parts, Tiling
@@ -23,9 +23,13 @@ from eggfuse.runtime.dims import Dim
 from eggfuse.runtime.types import DType
 
 
-def propose(kernel: Kernel, setting: Setting) -> Schedule | None:
+def is_attention(kernel: Kernel) -> bool:
     body = kernel.body
-    if body.op is not contractions.attention or any(0 in x.shape for x in body.operands):
+    return body.op is contractions.attention and all(0 not in x.shape for x in body.operands)
+
+
+def propose(kernel: Kernel, setting: Setting) -> Schedule | None:
+    if not is_attention(kernel):
         return None
     parts = attention_tiling.parts_of(kernel, setting)
     if not isinstance(parts.channels.extent, int):
@@ -51,6 +55,37 @@ def _within(extent: Dim, first: Dim, count: int) -> Callable[[Dim], Dim]:
     if dims.at_most(count, extent):
         return lambda offset: dims.minimum(first, extent - count) + offset
     return lambda offset: dims.minimum(first + offset, extent - 1)
+
+
+class Softmax:
+    """The steps from scores to weights, as the operator's attributes have them."""
+
+    def __init__(self, b: Builder, parts: Parts) -> None:
+        self._b, self._machine, self._attrs = b, parts.effort.machine, parts.term.attrs
+
+    def offset(self, largest: Value) -> Value:
+        b = self._b
+        empty = self._attrs["zero_empty"] and b.op("eq", largest, -math.inf)
+        return b.select(empty, 0, largest) if empty else largest
+
+    def power(self, score: Value, offset: Value) -> Value:
+        gap = self._b.op("sub", score, offset)
+        if gap.dtype is DType.float32:
+            return transcendental.exp_of_negative(self._b, gap)
+        return primitive(elementwise.exp, gap.dtype).emit(self._b, gap)
+
+    def scale(self, total: Value) -> Value:
+        b, scale = self._b, self._b.op("div", 1, total)
+        return (
+            b.select(b.op("eq", scale, math.inf), 0, scale) if self._attrs["zero_empty"] else scale
+        )
+
+    def weight(self, power: Value, scale: Value) -> Value:
+        """Scaling the result instead would be cheaper, but large values could overflow first."""
+        weight, narrowed = self._b.op("mul", power, scale), self._attrs["narrowed"]
+        for dtype in (narrowed, weight.dtype) if narrowed else ():
+            weight = cast(self._b, weight, dtype, self._machine)
+        return weight
 
 
 class _Writer:
@@ -130,10 +165,7 @@ class _Writer:
         return self.b.splat(self.evaluator.value(self.parts.v, point), self.b.lanes_of(column))
 
     def _at(self, **positions: Dim) -> Point:
-        point = dict(self.point)
-        for name, position in positions.items():
-            point.update(getattr(self.parts, name).at(position))
-        return point
+        return self.parts.at(self.point, **positions)
 
     def _score(self) -> list[Value]:
         """Stores the scores, and returns each query's largest. NaN is left for the sum to carry."""
@@ -160,32 +192,19 @@ class _Writer:
         return [top.get() for top in largest]
 
     def _exponentiate(self, largest: list[Value]) -> None:
-        b = self.b
-        exp = (
-            transcendental.exp_of_negative
-            if self.dtype is DType.float32
-            else primitive(elementwise.exp, self.dtype).emit
-        )
-        zero_empty, narrowed = (self.parts.term.attrs[x] for x in ("zero_empty", "narrowed"))
-        if zero_empty:
-            largest = [b.select(b.op("eq", top, -math.inf), 0, top) for top in largest]
+        b, softmax = self.b, Softmax(self.b, self.parts)
+        largest = list(map(softmax.offset, largest))
         totals = [b.variable(b.constant(0, self.dtype, width)) for width in self.widths]
         for key in b.range(self.seen):
             for at, top, total in zip(self.offsets, largest, totals, strict=True):
-                power = exp(b, b.op("sub", b.load(self.scores, key * self.pitch + at), top))
+                power = softmax.power(b.load(self.scores, key * self.pitch + at), top)
                 b.store(self.scores, key * self.pitch + at, power)
                 total.set(b.op("add", total.get(), power))
-        scales = [b.op("div", 1, total.get()) for total in totals]
-        if zero_empty:
-            scales = [b.select(b.op("eq", each, math.inf), 0, each) for each in scales]
-        # Scaling the result instead would be cheaper, but large values could overflow on the way.
+        scales = [softmax.scale(total.get()) for total in totals]
         for key in b.range(self.seen):
             for at, scale in zip(self.offsets, scales, strict=True):
                 place = key * self.pitch + at
-                weight = b.op("mul", b.load(self.scores, place), scale)
-                for dtype in (narrowed, self.dtype) if narrowed else ():
-                    weight = cast(b, weight, dtype, self.parts.effort.machine)
-                b.store(self.scores, place, weight)
+                b.store(self.scores, place, softmax.weight(b.load(self.scores, place), scale))
 
     def _mix(self) -> None:
         b, height = self.b, self.tiling.mixing.rows

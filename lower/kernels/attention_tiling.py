@@ -11,14 +11,16 @@ from eggfuse.lower.kernels import tiles
 from eggfuse.lower.kernels.addresses import Addresses, Nest
 from eggfuse.lower.kernels.effort import Effort
 from eggfuse.lower.kernels.elements import Elements
+from eggfuse.lower.kernels.evaluator import Point
 from eggfuse.lower.kernels.formula import Formula, Node
 from eggfuse.lower.kernels.schedule import Setting, overlapped
 from eggfuse.lower.kernels.tiles import Tile
 from eggfuse.lower.machine import Technique
 from eggfuse.runtime import dims
+from eggfuse.runtime.dims import Dim
 
 _MOST_QUERY_VECTORS = 4
-_SOFTMAX_CYCLES = 12  # for each vector of scores
+SOFTMAX_CYCLES = 12  # for each vector of scores
 _TILE_CYCLES = 20
 _REFETCH_CYCLES = 2
 
@@ -39,6 +41,17 @@ class Parts:
     keys: Nest
     features: Nest
     channels: Nest
+
+    def at(self, outer: Point, **positions: Dim) -> Point:
+        """`outer`, with a position in each loop that is named."""
+        point = dict(outer)
+        for name, position in positions.items():
+            point.update(getattr(self, name).at(position))
+        return point
+
+    def traffic(self, setting: Setting) -> float:
+        read = [node for node in self.effort.formula.nodes if node is not self.product]
+        return setting.traffic(*self.effort.bytes_read(read), dims.example(self.term.type.bytes))
 
 
 @dataclass(frozen=True)
@@ -104,7 +117,7 @@ def _tilings(parts: Parts, setting: Setting, vectors: int) -> Iterator[Tiling]:
         for tile in [Tile(rows, vectors)]
     )
     step, mixing = tiles.tiles_for(machine, block, across)[0]
-    each = scoring_cycles + keys.size * (step + vectors * _SOFTMAX_CYCLES)
+    each = scoring_cycles + keys.size * (step + vectors * SOFTMAX_CYCLES)
     each *= 0.6 if parts.term.attrs["causal"] and blocks > 2 else 1
     each += tiles.transposing_cycles(block * features.size, lanes)
     each += block * across * (1 + effort.moving(effort.addresses.result, channels or None, lanes))
@@ -113,10 +126,7 @@ def _tilings(parts: Parts, setting: Setting, vectors: int) -> Iterator[Tiling]:
         parts.score, (batch, keys, queries), queries or None, lanes, [parts.product]
     )
     cycles += effort.cycles(parts.q, (batch, queries, features), features or None, lanes)
-    activations, weights = effort.bytes_read(
-        [node for node in effort.formula.nodes if node is not parts.product]
-    )
-    traffic = setting.traffic(activations, weights, dims.example(parts.term.type.bytes))
+    traffic = parts.traffic(setting)
 
     rows, load = batch.size * keys.size, 1 / machine.rates.loads
     reading_values = effort.cycles(parts.v, (batch, keys, channels), channels or None, lanes)

@@ -87,13 +87,14 @@ class _Writer:
             row_block * blocks.tiles_down,
             column_block * blocks.tiles_across,
         )
+        self.panels = dims.ceildiv(product.columns.extent, self.width)
         self.depth = product.depth.extent // blocks.passes
         self.counts = [nest.extent for nest in product.steps]
         self.counts[0] //= blocks.passes
         # Rows of a power of two would share cache sets.
         self.pitch = self.depth + CACHE_LINE // product.left_dtype.size
         block_rows = self.height * blocks.tiles_down
-        # A lone tile waits on memory, which serves a few sequential streams faster than one.
+        # A lone tile waits on memory, which serves a few long streams faster than one.
         self.strip = self.width
         if product.rows.size <= self.height:
             across = blocks.tile.vectors
@@ -115,13 +116,13 @@ class _Writer:
             )
 
     def _packed(self, weight: Node, strip: int) -> Term:
-        """As `[batch, strip, word, column, step in the word]`."""
+        """As `[stream, batch, panel, word, column, step in the word]`."""
         matrix = self.product.weight_matrix(weight, self.product.columns)
         if spare := dims.example(-self.product.columns.extent % self.width):
             matrix = indexing.pad(matrix, padding=((0, spare),))
         (batches, depth, columns), group = matrix.shape, self.product.group
-        words = matrix.reshape((batches, depth // group, group, columns // strip, strip))
-        return words.permute((0, 3, 1, 4, 2))
+        across = columns // self.width, self.width // strip, strip
+        return matrix.reshape((batches, depth // group, group, *across)).permute((4, 0, 3, 1, 5, 2))
 
     def task(self) -> None:
         b, product, blocks = self.b, self.product, self.blocks
@@ -267,7 +268,7 @@ class _Writer:
 
     def _panel(self, panel: Dim) -> Dim:
         """Its place among all the batches' panels."""
-        return self.batch * dims.ceildiv(self.product.columns.extent, self.width) + panel
+        return self.batch * self.panels + panel
 
     def _weights(self, packed: Value, start: Dim) -> Value:
         """One vector of them, as the multiplying instruction takes it."""
@@ -292,8 +293,10 @@ class _Writer:
         assert stride is not None
         depth, strip = product.depth.extent, self.strip
         if feed is Feed.AHEAD:
-            first = self._panel(panel) * depth * self.width + part * self.depth * strip
-            weights = b.offset(self.rights, first)
+            weights = b.offset(
+                self.rights, (self._panel(panel) * depth + part * self.depth) * strip
+            )
+            stream = product.batch.extent * self.panels * depth * strip
         for done, point in outer:
             pointers = [self._row_pointer(row, part, done, point(0)) for row in rows]
             if product.dot:
@@ -310,7 +313,7 @@ class _Writer:
                     columns = [b.load(self.rights, step * self.width + at) for at in offsets]
                 else:
                     columns = [
-                        self._weights(weights, (number * depth + step) * strip + at * group)
+                        self._weights(weights, number * stream + step * strip + at * group)
                         for number, at in (divmod(start, strip) for start in starts)
                     ]
                     if leads and strip == self.width:

@@ -189,4 +189,4 @@ def cut(b: Builder, extent: Dim, size: int, first: Dim, count: Dim) -> Iterator[
             yield piece, size
     if rest != 0:
         for _ in b.only_if(b.holds(dims.minimum(first + count - 1 - whole, rest - 1))):
-            yield whole, rest
+            yield whole, 1 if size == 2 else rest

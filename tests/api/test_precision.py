@@ -1,0 +1,195 @@
+"""`precision=` on the CPU."""
+
+import dataclasses
+
+import pytest
+import torch
+from torch import nn
+
+import eggfuse
+from eggfuse.targets.cpu import Cpu, host
+from support.accelerators import similarity
+from support.models import Net, batch_norm
+
+# Of the output's norm. The lower bound shows that the layers are really narrow.
+ERRORS = {
+    "bf16": (5e-4, 6e-3),
+    "fp16": (5e-5, 8e-4),
+    "int8-weights": (1e-3, 1e-2),
+    "int8": (2e-3, 3e-2),
+}
+
+
+def starved():
+    """A CPU that waits on its weights, so that any narrow type pays at a test's small sizes."""
+    machine = host.machine()
+    rates = dataclasses.replace(machine.rates, memory=0.02)
+    return Cpu(
+        machine=dataclasses.replace(machine, rates=rates, l2_bytes=1 << 13, l3_bytes=1 << 14)
+    )
+
+
+def optimize(model, *args, **options):
+    return eggfuse.optimize(model, args, **{"target": starved(), "strict": True, **options})
+
+
+def error(got, want):
+    return float((got - want).norm() / want.norm())
+
+
+def like(x, count=4):
+    return [(torch.randn_like(x),) for _ in range(count)]
+
+
+def mlp():
+    layers = nn.Linear(128, 192), nn.GELU(), nn.LayerNorm(192), nn.Linear(192, 99), nn.Tanh()
+    return nn.Sequential(*layers, nn.Linear(99, 70)).eval().requires_grad_(False)
+
+
+def types(fast):
+    return [layer.precision for layer in fast.report.quantised]
+
+
+@pytest.mark.parametrize("precision", ERRORS)
+def test_each_precision_is_narrow_and_near(precision):
+    model, x = mlp(), torch.randn(5, 128)
+    fast = optimize(model, torch.randn_like(x), precision=precision)
+    low, high = ERRORS[precision]
+    assert low < error(fast(x), model(x)) < high
+    assert [layer.module for layer in fast.report.quantised] == ["0", "3", "5"]
+    assert all(low / 2 < layer.error < high for layer in fast.report.quantised)
+    assert all(each.startswith(precision[:4]) for each in types(fast))
+    assert str(fast.report.quantised[0]) in fast.explain()
+
+    model[0].weight.mul_(torch.rand(192, 1) * 4)  # only the weights are prepared again
+    kernels = fast.report.kernels
+    assert error(fast(x), model(x)) < high
+    assert fast.report.kernels is kernels
+
+
+def test_a_layer_stays_wide_where_narrowing_would_not_pay():
+    layer, x = nn.Linear(4, 4), torch.randn(1, 4)
+    fast = eggfuse.optimize(layer, (x,), precision="int8")
+    assert types(fast) == ["float32"]
+    torch.testing.assert_close(fast(x), layer(x))
+
+
+def residual_network():
+    def body(m, x):
+        x = torch.max_pool2d(m.norm(m.stem(x)).relu(), 2)
+        return m.last((m.outer(m.inner(x)) + x).relu())
+
+    inner = nn.Conv2d(64, 64, 3, padding=1), nn.ReLU6(), nn.Conv2d(64, 64, 3, 1, 1, groups=64)
+    return Net(
+        body,
+        stem=nn.Conv2d(3, 64, 5, padding=2),
+        norm=batch_norm(64),
+        inner=nn.Sequential(*inner, nn.SiLU()),
+        outer=nn.Conv2d(64, 64, 3, padding=1),
+        last=nn.Conv2d(64, 33, 1),
+    ).requires_grad_(False)
+
+
+def test_calibrated_tensors_stay_narrow_between_layers():
+    model, x = residual_network(), torch.randn(2, 3, 14, 18)
+    fast = optimize(model, x, precision="int8", calibration=like(x, 8))
+    assert error(fast(x), model(x)) < 0.03
+    assert types(fast).count("int8") == 4
+    *inner, _ = (kernel for kernel in fast.report.kernels if "narrow_conv" in kernel.operators)
+    assert all("int8" in kernel.result for kernel in inner)
+
+
+def test_images_are_scaled_at_run_time_without_calibration():
+    model, x = residual_network(), torch.randn(2, 3, 14, 18)
+    fast = optimize(model, x, precision="int8")
+    x = x * torch.tensor([0.1, 300]).view(2, 1, 1, 1)
+    assert "int8" in types(fast)
+    assert all(error(got, want) < 0.03 for got, want in zip(fast(x), model(x), strict=True))
+
+
+@pytest.mark.parametrize("calibrated", [False, True])
+def test_constant_and_zero_channels_and_rows(calibrated):
+    model, x = mlp()[:2], torch.randn(6, 128)
+    model[0].weight[:9], model[0].weight[:, 5] = 0, 0
+    x[:, :7], x[:, 7:9], x[0], x[1] = 0, 2.5, 0, 1
+    fast = optimize(model, x, precision="int8", calibration=[(x,)] if calibrated else None)
+    assert types(fast) == ["int8"]
+    assert error(fast(x), model(x)) < 0.02
+    torch.testing.assert_close(fast(x)[:, :9], model(x)[:, :9])
+
+
+def test_a_row_that_is_not_finite_spoils_only_itself():
+    model, x = mlp()[:1], torch.randn(4, 128)
+    fast = optimize(model, x, precision="int8")
+    x[1, 3], x[2, 9] = torch.nan, torch.inf
+    assert fast(x).isfinite().all(1).tolist() == [True, False, False, True]
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1e12])
+def test_fp16_holds_weights_beyond_its_range(scale):
+    model, x = mlp()[:1], torch.randn(1, 128)
+    model[0].weight.mul_(scale), model[0].bias.zero_()
+    fast = optimize(model, x, precision="fp16")
+    assert types(fast) == ["fp16 weights"]
+    assert error(fast(x), model(x)) < 8e-4
+
+
+def test_max_error_keeps_the_sensitive_layer_wide():
+    def body(m, x):
+        return m.other(x) + m.last(m.first(x) - m.first(x + 0.1))
+
+    layers = {name: nn.Linear(128, 128) for name in ("other", "first", "last")}
+    model, x = Net(body, **layers).requires_grad_(False), torch.randn(5, 128)
+    model.last.weight.mul_(30)
+    options = {"precision": "int8", "calibration": like(x)}
+    loose = optimize(model, x, **options)
+    fast = optimize(model, x, **options, max_error=0.02)
+    for (batch,) in options["calibration"]:
+        assert error(fast(batch), model(batch)) < 0.02 < error(loose(batch), model(batch))
+    assert {"float32", "int8"} == set(types(fast))
+    assert "kept wide by max_error" in fast.explain()
+
+
+def test_dynamic_shapes_and_saving(tmp_path):
+    model, shapes = mlp(), ({0: torch.export.Dim("rows", max=64)},)
+    x = torch.randn(9, 128)
+    calibration = [(torch.randn(rows, 128),) for rows in (64, 3, 18)]
+    fast = optimize(model, x, precision="int8", calibration=calibration, dynamic_shapes=shapes)
+    fast.save(tmp_path / "model.egf")
+    for rows in (1, 2, 37):
+        x = torch.randn(rows, 128)
+        assert similarity(fast(x), model(x)) > 0.999
+        assert torch.equal(eggfuse.load(tmp_path / "model.egf")(x), fast(x))
+
+
+def test_the_disk_cache_tells_precisions_apart(monkeypatch, tmp_path):
+    monkeypatch.setenv("EGGFUSE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("EGGFUSE_DISABLE_CACHE", "0")
+    model, x = mlp()[:1], torch.randn(1, 128)
+    first, plain, again = (optimize(model, x, precision=each) for each in ("fp16", None, "fp16"))
+    assert "quantise" not in again.report.compile_seconds
+    assert torch.equal(first(x), again(x)) and not torch.equal(first(x), plain(x))
+    assert list(first.report.quantised) == list(again.report.quantised)
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"precision": "int4"}, 'Unknown precision.*"bf16", "fp16", "int8-weights", "int8"'),
+        ({"precision": "int8", "calibration": []}, "calibration is empty"),
+        ({"calibration": like(torch.ones(1, 128))}, "only for a low precision"),
+        ({"precision": "int8", "max_error": 0.1}, "max_error needs"),
+        ({"precision": "int8", "max_error": -1}, "max_error must be"),
+        (
+            {"precision": "int8", "calibration": [(torch.ones(1, 3),)]},
+            r"calibration\[0\] is not like",
+        ),
+        *(
+            ({"precision": "int8", "calibration": [(torch.full((1, 128), bad),)]}, "not finite")
+            for bad in (torch.nan, torch.inf, -torch.inf)
+        ),
+    ],
+)
+def test_bad_options_name_their_cause(options, complaint):
+    with pytest.raises(eggfuse.Error, match=complaint):
+        optimize(mlp()[:1], torch.randn(1, 128), **options)
