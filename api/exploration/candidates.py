@@ -81,5 +81,7 @@ def _packed(target: Target, shipper: Shipper) -> tuple[bytes, str]:
             ) from error
         name, parameters = target.made_by
         packed, sources = shipper.pack(functools.partial(targets.get, name, **parameters))
-    described = repr(target.made_by).encode() if target.made_by else packed
+    # A pickle can differ between equal targets, which only costs a result that could be reused.
+    recipe = target.made_by, target.name, getattr(target, "host", None)
+    described = repr(recipe).encode() if target.made_by else packed
     return packed, hashlib.sha256(described + sources.encode()).hexdigest()

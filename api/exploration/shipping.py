@@ -14,7 +14,7 @@ import cloudpickle
 
 from eggfuse.egraph.graph import Graph
 from eggfuse.egraph.operators.declare import OPERATORS
-from eggfuse.egraph.term import Operator, Term, pattern, subterms
+from eggfuse.egraph.term import Operator, Term, pattern
 from eggfuse.lower.accelerator.isa import Instruction, Memory, Registers, Unit
 from eggfuse.rules import BUILTIN
 from eggfuse.rules.rule import Rule
@@ -49,7 +49,7 @@ class Shipper:
                 return references.get(id(item)) or _reduced(item) or super().reducer_override(item)
 
         # Terms go operands first, so that no depth of graph overflows the stack.
-        terms, file = subterms([*graph.inputs, *graph.roots]) if graph else [], io.BytesIO()
+        terms, file = graph.terms if graph else [], io.BytesIO()
         Pickler(file).dump((terms, value))
         sources = map(self._source, sorted(filter(None, modules)))
         return file.getvalue(), hashlib.sha256(b"".join(sources)).hexdigest()

@@ -8,7 +8,6 @@ from typing import Any
 from eggfuse.cache.keys import software
 from eggfuse.egraph.boundary import Imported, import_program
 from eggfuse.egraph.capture import capture
-from eggfuse.egraph.term import subterms
 from eggfuse.exploration import tasks
 from eggfuse.exploration.candidates import Candidate
 from eggfuse.exploration.record import Record
@@ -95,8 +94,7 @@ class Sweep:
         def arguments(place: int) -> tuple[bytes, ...]:
             program = self._programs[place]
             if program.values is None:
-                graph = program.imported.graph
-                used = {*graph.inputs, *subterms(graph.roots)}
+                used = set(program.imported.graph.terms)
                 values = example_values(program.imported, self._example)
                 wanted = {term: value for term, value in values.items() if term in used}
                 program.values, _ = self._shipper.pack(wanted)

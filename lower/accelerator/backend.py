@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Self
 
 from eggfuse.egraph.operators import contractions, elementwise
@@ -44,6 +44,8 @@ class AcceleratorBackend:
         host = self.target.host
         if launch := self.target.launch_in(kernel):
             return (host.launch + launch.tiling.cycles) / host.hertz
+        if kernel.is_control:
+            return 0
         if kernel not in self._host_prices:
             native = self._native.price(kernel)
             price = host.price(kernel) + native * _NATIVE_WEIGHT if native < math.inf else native
@@ -51,41 +53,46 @@ class AcceleratorBackend:
         return self._host_prices[kernel]
 
     def forecast(self, plan: Plan) -> Usage:
-        activity = Activity(self.target)
-        for step in plan.steps:
-            self._enrol(activity, step)
+        activity, _ = self._activity(plan)
         return activity.usage(simulated=False)
 
     def lower(self, plan: Plan) -> Lowered:
-        return self._with_launches(self._native.lower(plan), plan, Activity(self.target))
-
-    def _with_launches(self, lowered: Lowered, plan: Plan, activity: Activity) -> Lowered:
+        activity, launches = self._activity(plan)
+        lowered = self._linked(plan)
         steps, notes = list(lowered.program.steps), list(lowered.notes)
         for place, (step, note) in enumerate(zip(steps, notes, strict=True)):
-            if note.planned is None:
-                continue
-            if function := self._enrol(activity, plan.steps[note.planned]):
+            if note.planned in launches:
                 assert isinstance(step, Callback)
-                steps[place], last = (
-                    dataclasses.replace(step, function=function),
-                    activity.layers[-1],
-                )
-                notes[place] = note._replace(method=f"{last.device}: {last.tiling}")
+                function, method = launches[note.planned]
+                steps[place] = dataclasses.replace(step, function=function)
+                notes[place] = note._replace(method=method)
         program = dataclasses.replace(lowered.program, steps=tuple(steps))
         return dataclasses.replace(lowered, program=program, notes=tuple(notes), device=activity)
 
-    def _enrol(self, activity: Activity, step: Step) -> Callable[..., Array] | None:
-        """Lists the step, and gives what runs it if it is a launch."""
-        module = next((each.module for each in reversed(step.origins) if each.module), "")
-        if launch := self.target.launch_in(step.kernel):
-            # Equal layers differ in their scales, so each keeps a stream of its own.
-            return activity.enrol(module, copy.copy(launch))
-        if not _is_empty(step.kernel):
-            terms, cycles = subterms([step.kernel.body]), self.target.host.cycles(step.kernel)
-            reason, work = self._reason(step, terms), sum(map(multiply_adds, terms))
-            placed = Placed(module, step.kernel.operators, reason, round(cycles), work)
-            activity.on_host.append(placed)
-        return None
+    def _linked(self, plan: Plan) -> Lowered:
+        return self._native.lower(plan)
+
+    def _order(self, plan: Plan) -> tuple[Activity, Iterable[int]]:
+        """An empty activity, and the steps in the order that it is to list them."""
+        work = (number for number, step in enumerate(plan.steps) if not _is_free(step.kernel))
+        return Activity(self.target), work
+
+    def _activity(self, plan: Plan) -> tuple[Activity, dict[int, tuple[Callable[..., Array], str]]]:
+        """With, for each step that is a launch, what runs it and how."""
+        (activity, order), launches = self._order(plan), {}
+        for number in order:
+            step = plan.steps[number]
+            module = next((each.module for each in reversed(step.origins) if each.module), "")
+            if launch := self.target.launch_in(step.kernel):
+                # Equal layers differ in their scales, so each keeps a stream of its own.
+                function = activity.enrol(module, copy.copy(launch))
+                launches[number] = function, f"{launch.target.name}: {launch.tiling}"
+            else:
+                terms, cycles = subterms([step.kernel.body]), self.target.host.cycles(step.kernel)
+                reason, work = self._reason(step, terms), sum(map(multiply_adds, terms))
+                placed = Placed(module, step.kernel.operators, reason, round(cycles), work)
+                activity.on_host.append(placed)
+        return activity, launches
 
     def _reason(self, step: Step, terms: list[Term]) -> str:
         """Why the kernel is the host's."""
@@ -94,6 +101,8 @@ class AcceleratorBackend:
         kinds = dict.fromkeys((tile.operand_dtype, tile.sum_dtype) for tile in tiles)
         if step.kernel.is_fallback:
             return "PyTorch runs it"
+        if step.nested:
+            return "it is inside a loop or a branch, where it is counted once"
         for term in terms:
             if term.op is contractions.attention or term.op.role is Role.CONTRACTION:
                 given = {_unwidened(each).dtype for each in term.operands[:2]}
@@ -120,14 +129,12 @@ class SystemBackend(AcceleratorBackend):
         launch = self.target.launch_in(kernel)
         return launch.target.name if launch else HOST
 
-    def forecast(self, plan: Plan) -> Usage:
-        activity = self._activity(plan, timeline.actions(plan, self.unit))
-        for kind, step in activity.program:
-            if kind != "wait":
-                self._enrol(activity, plan.steps[step])
-        return activity.usage(simulated=False)
+    def _order(self, plan: Plan) -> tuple[Activity, Iterable[int]]:
+        actions = timeline.actions(plan, self.unit)
+        work = [each for each in actions if not _is_free(plan.steps[each.step].kernel)]
+        return Concurrent(self.target, work), (step for kind, step in work if kind != "wait")
 
-    def lower(self, plan: Plan) -> Lowered:
+    def _linked(self, plan: Plan) -> Lowered:
         """The simulators end each launch as they start it, so the waits only reserve memory."""
         actions = timeline.actions(plan, self.unit)
         lowered = self._native.lower(timeline.with_waits(plan, actions))
@@ -138,16 +145,11 @@ class SystemBackend(AcceleratorBackend):
                 steps.append(step)
                 notes.append(note._replace(planned=planned))
         program = dataclasses.replace(lowered.program, steps=tuple(steps))
-        lowered = dataclasses.replace(lowered, program=program, notes=tuple(notes))
-        return self._with_launches(lowered, plan, self._activity(plan, actions))
-
-    def _activity(self, plan: Plan, actions: list[timeline.Action]) -> Concurrent:
-        done = [each for each in actions if not _is_empty(plan.steps[each.step].kernel)]
-        return Concurrent(self.target, done)
+        return dataclasses.replace(lowered, program=program, notes=tuple(notes))
 
 
-def _is_empty(kernel: Kernel) -> bool:
-    return 0 in kernel.body.shape and not kernel.is_fallback
+def _is_free(kernel: Kernel) -> bool:
+    return kernel.is_control or (0 in kernel.body.shape and not kernel.is_fallback)
 
 
 def _unwidened(term: Term) -> Term:

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
 import enum
 import inspect
+from collections.abc import Sequence
+from types import CodeType
 from typing import TYPE_CHECKING
 
 from eggfuse.rules.equation import Rewrite
 
 if TYPE_CHECKING:
     from eggfuse.lower.accelerator.target import Accelerator, Hosted
+
+_DEEPEST = 16  # a function may refer to itself
+_FROM_THE_SIDES = ("patterns", "other_spellings", "variables")
 
 
 def offer_the_same(new: Hosted, searched: Hosted) -> bool:
@@ -36,23 +40,26 @@ def _seen_by_rules(machine: Accelerator) -> object:
     ]
 
 
-def _alike(a: object, b: object) -> bool:
+def _alike(a: object, b: object, depth: int = 0) -> bool:
     """Whether they are sure to act alike. Each copy of a description has functions of its own."""
-    if a is b or type(a) is not type(b):
+    if a is b or type(a) is not type(b) or depth > _DEEPEST:
         return a is b
-    if isinstance(a, tuple | list) and isinstance(b, tuple | list):
-        return len(a) == len(b) and all(map(_alike, a, b))
-    if isinstance(a, int | float | str | enum.Enum):
+    if isinstance(a, int | float | str | enum.Enum | CodeType):
         return a == b
-    if inspect.isfunction(a) and inspect.isfunction(b):
-        settings = [
-            [f.__defaults__, *(f.__kwdefaults__ or {}).values()]
-            + [cell.cell_contents for cell in f.__closure__ or ()]
-            for f in (a, b)
-        ]
-        return a.__code__ == b.__code__ and _alike(*settings)
-    if isinstance(a, Rewrite) and isinstance(b, Rewrite):
-        derived = ("patterns", "other_spellings", "variables", "costs")
-        names = [each.name for each in dataclasses.fields(a) if each.name not in derived]
-        return _alike(*([getattr(rule, name) for name in names] for rule in (a, b)))
-    return False
+    ours, theirs = _parts(a), _parts(b)
+    if ours is None or theirs is None or len(ours) != len(theirs):
+        return False
+    return all(_alike(*pair, depth + 1) for pair in zip(ours, theirs, strict=True))
+
+
+def _parts(value: object) -> Sequence[object] | None:
+    if isinstance(value, tuple | list):
+        return value
+    if isinstance(value, dict):
+        return list(value.items())
+    if inspect.isfunction(value):
+        outer = inspect.getclosurevars(value)
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, *outer[:2]]
+    if isinstance(value, Rewrite):
+        return [each for name, each in vars(value).items() if name not in _FROM_THE_SIDES]
+    return None

@@ -157,6 +157,7 @@ class Accelerator(Hosted):
         """A copy, for a system to hold."""
         made = copy.copy(self)
         made.name, made.host, made.in_system, made.simulator = name, host, True, self.simulator
+        made.made_by = None
         return made
 
     def backend(self, graph: Graph, threads: int) -> Backend:

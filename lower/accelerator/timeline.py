@@ -1,6 +1,7 @@
 """The program of a host that drives several devices: what it starts, runs and awaits, and when."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
@@ -32,24 +33,28 @@ class Load(NamedTuple):
 
 def actions(plan: Plan, unit: Callable[[Kernel], str]) -> list[Action]:
     """Each launch starts as early as it can, and is awaited only when something needs it."""
-    makers = {step.result: number for number, step in enumerate(plan.steps)}
+    own = [number for number, step in enumerate(plan.steps) if not step.nested]
+    # The bodies of a loop or a branch are listed just before it, and stay there.
+    steps = [range(before + 1, number + 1) for before, number in itertools.pairwise([-1, *own])]
+    makers = {plan.steps[number].result: job for job, number in enumerate(own)}
     jobs = []
-    for number, step in enumerate(plan.steps):
+    for job, step in enumerate(map(plan.steps.__getitem__, own)):
         needs: Iterable[int] = (makers[each] for each in step.operands if each in makers)
-        if step.kernel.is_fallback and unit(step.kernel) == HOST:
-            needs = range(number)  # it may have effects, which keep their order
-        jobs.append(Job(unit(step.kernel), step.seconds, tuple(needs)))
+        if step.bodies or (step.kernel.is_fallback and unit(step.kernel) == HOST):
+            needs = range(job)  # it may have effects, which keep their order
+        seconds = sum(plan.steps[number].seconds for number in steps[job])
+        jobs.append(Job(unit(step.kernel), seconds, tuple(needs)))
     program: list[Action] = []
     running: dict[str, int] = {}
-    for number in overlap.schedule(jobs)[0]:
-        own, _, needs = jobs[number]
+    for job in overlap.schedule(jobs)[0]:
+        where, _, needs = jobs[job]
         for device, launch in list(running.items()):
-            if device == own or launch in needs:
-                program.append(Action("wait", running.pop(device)))
-        program.append(Action("run" if own == HOST else "start", number))
-        if own != HOST:
-            running[own] = number
-    return program + [Action("wait", launch) for launch in running.values()]
+            if device == where or launch in needs:
+                program.append(Action("wait", own[running.pop(device)]))
+        program += [Action("run" if where == HOST else "start", number) for number in steps[job]]
+        if where != HOST:
+            running[where] = job
+    return program + [Action("wait", own[launch]) for launch in running.values()]
 
 
 def with_waits(plan: Plan, program: Sequence[Action]) -> Plan:

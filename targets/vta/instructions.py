@@ -111,6 +111,13 @@ class Vta:
         self.load_inp = loading("load_inp", 2, load, self.inp, DType.int8)
         self.load_acc = loading("load_acc", 3, compute, self.acc, DType.int32)
         self.load_acc8 = loading("load_acc8", 5, compute, self.acc, DType.int8)
+        no_load = self._declare(
+            "load_out",
+            0,
+            compute,
+            lambda m, f: m.require(f.x_size == 0, "OUT cannot be loaded"),
+            {"memory_type": Field(9, 7, 4), **_MOVE},
+        )
         self.store = self._declare(
             "store", 1, store, self._store, {"memory_type": Field(9, 7), **_MOVE}
         )
@@ -120,7 +127,7 @@ class Vta:
         self.finish = Instruction("finish", compute, fields, words=2, final=True)
         loads = self.load_inp, self.load_wgt, self.load_uop, self.load_acc, self.load_acc8
         self.isa = InstructionSet(
-            [*loads, self.gemm, self.alu, self.store, self.finish],
+            [*loads, no_load, self.gemm, self.alu, self.store, self.finish],
             channels=[
                 Channel(load, "push_next", compute, "pop_prev"),
                 Channel(compute, "push_prev", load, "pop_next"),

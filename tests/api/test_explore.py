@@ -144,6 +144,33 @@ def test_any_target_can_be_a_candidate(thread):
     assert vta.simulated_cycles > 0 and pair.simulated_total_cycles > 0 and pair.multipliers == 32
 
 
+def test_a_cluster_of_cores_is_a_candidate(thread):
+    targets = [("ftmatrix", {"cores": 2})]
+    (row,) = eggfuse.explore(torch.matmul, (torch.randn(64, 64),) * 2, targets, thread).rows
+    assert row.reason is None and row.area > 0 and row.simulated_cycles > 0
+
+
+def test_a_search_is_shared_only_by_machines_with_the_same_rules(monkeypatch, thread):
+    def variant(least, bus_bytes):
+        @eggfuse.rule(when=lambda x: x.ndim > least)
+        def negate_twice(x):
+            return x.neg().neg(), x
+
+        small = gemmini()
+        more = {"rules": [negate_twice], "bus_bytes": bus_bytes}
+        return hw.Accelerator("mine", small.isa, small.operations, **more)
+
+    searches = counted(monkeypatch, tasks, "saturate")
+    rows = eggfuse.explore(
+        lambda x, w: product(x.neg().neg(), w),
+        ARGS,
+        [variant(1, 4), variant(1, 8), variant(2, 4)],
+        thread,
+        simulate="none",
+    ).rows
+    assert len(searches) == 2 and [row.reason for row in rows] == [None] * 3
+
+
 def test_a_dask_cluster_runs_a_sweep_and_outlives_a_worker(thread):
     distributed = pytest.importorskip("distributed")
     import dask

@@ -31,6 +31,7 @@ def run(listing):
         ("load_inp pop_next=1 push_next=1\nfinish pop_prev=1 push_prev=1", "Deadlock"),
         ("load_inp push_next=1\nfinish", "never takes"),
         ("load_inp push_prev=1\nfinish", "no push_prev"),
+        (f"load_out {ONE}\nfinish", "OUT cannot be loaded"),
         ("load_inp", "one finish, at its end"),
         (f"{RESET}alu alu_opcode=3 use_imm=1 imm=32 {STEP}\nfinish", "shift past 31"),
         (f"{RESET}alu alu_opcode=4 use_imm=1 {STEP}\nfinish", "no MUL"),

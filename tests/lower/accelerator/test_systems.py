@@ -136,6 +136,21 @@ def test_two_real_machines_share_a_network():
     assert races(fast) == [] and all(replays(target, each) for each in fast.traces(x))
 
 
+def test_a_loop_keeps_its_place_among_the_launches():
+    def model(x, y, w):
+        carried = torch.tensor(0), requantised(x, w)
+        _, chosen = torch.while_loop(lambda n, a: n < 3, lambda n, a: (n + 1, a * 3), carried)
+        return requantised(chosen, w), requantised(y, w)
+
+    args = int8(32, 32), int8(32, 32), int8(32, 32)
+    fast = eggfuse.optimize(model, args, target=twins(bus_bytes=64), strict=True)
+    x, y, w = args
+    assert all(
+        map(torch.equal, fast(*args), (requantised(requantised(x, w) * 27, w), requantised(y, w)))
+    )
+    assert len(fast.report.layers) == 3 and "inside a loop or a branch" in fast.explain()
+
+
 def test_the_padding_that_a_device_needs_is_priced():
     """VTA moves only whole rows, so the host must pad for it."""
 
