@@ -84,7 +84,7 @@ DOTS = (
     Dot("sdot", _S8, _S8, {16: ("dotprod",)}, _sdot),
     Dot("pmaddubsw", _U8, _S8, {16: ("ssse3",), **_WIDE_X86}, _pmaddubsw, 2, 2, paired=True),
     Dot("vpdpwssd", _S16, _S16, _VNNI, _x86("avx512.vpdpwssd")),
-    Dot("pmaddwd", _S16, _S16, {16: ("sse2",), **_WIDE_X86}, _pmaddwd, 1.25, 1),
+    Dot("pmaddwd", _S16, _S16, {16: ("sse3",), **_WIDE_X86}, _pmaddwd, 1.25, 1),
     Dot("vdpbf16ps", _BF16, _BF16, {64: ("avx512bf16",)}, _x86("avx512bf16.dpbf16ps")),
 )
 

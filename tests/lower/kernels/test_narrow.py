@@ -81,7 +81,7 @@ def stand_in(dot):
             total = b.op("add", total, picked)
         return total
 
-    return dot._replace(emit=emit, needs={64: ("sse2", "neon")}, slots=0.5)
+    return dot._replace(emit=emit, needs={64: ("sse3", "neon")}, slots=0.5)
 
 
 @pytest.mark.parametrize("name", ["vpdpbusd", "vpdpwssd", "sdot", "vdpbf16ps"])
