@@ -7,7 +7,7 @@ the ablation, whole models, and the compile of Qwen3-0.6B. Every result is check
 import argparse
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -114,22 +114,54 @@ def check(name: str, got: Any, want: Any) -> float:
     return error
 
 
-def compiled(
-    name: str, model: Any, inputs: Any, want: Any, cores: int, step: str = "everything"
-) -> Any:
-    """The report of a checked call that the device made alone."""
+def on_device(model: Any, inputs: Any, cores: int, step: str = "everything") -> tuple[Any, Any]:
+    """The results and the report of a call that the device made alone."""
     disable, without = STEPS[step]
     fast = eggfuse.optimize(model, inputs, target=target_for(cores, without), disable=disable)
-    check(f"{name}, {step}", fast(*inputs), want)
     if fast.report.device.on_host:
-        raise SystemExit(f"{name} is not all on the device:\n{fast.report.device}")
-    return fast.report
+        raise SystemExit(f"Not everything is on the device:\n{fast.report.device}")
+    return fast(*inputs), fast.report
 
 
-def problem(work: Work, shapes: Sequence[tuple[int, ...]]) -> tuple[tuple[torch.Tensor, ...], Any]:
-    """The mean is not zero, so that a dot product does not cancel."""
-    inputs = tuple(torch.randn(shape) + 0.25 for shape in shapes)
-    return inputs, work.reference(*(each.double().numpy() for each in inputs))
+class Function(torch.nn.Module):
+    def __init__(self, function: Callable[..., torch.Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        return self.function(*inputs)
+
+
+class Problems(torch.nn.Module):
+    """Kernels as the modules of one model, so that the simulator is compiled once for all."""
+
+    def __init__(self, shapes: Mapping[str, Sequence[tuple[int, ...]]]) -> None:
+        super().__init__()
+        self.names = list(shapes)
+        self.parts = torch.nn.ModuleList(Function(KERNELS[name].function) for name in shapes)
+        # The mean is not zero, so that a dot product does not cancel.
+        self.inputs = tuple([torch.randn(x) + 0.25 for x in each] for each in shapes.values())
+        self.wanted = [
+            KERNELS[name].reference(*(x.double().numpy() for x in own))
+            for name, own in zip(shapes, self.inputs, strict=True)
+        ]
+
+    def forward(self, *inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return [part(*own) for part, own in zip(self.parts, inputs, strict=True)]
+
+    def launches(self, cores: int, step: str = "everything") -> list[list[Any]]:
+        """Each kernel's, from a call whose results agree with NumPy's."""
+        results, report = on_device(self, self.inputs, cores, step)
+        for name, got, want in zip(self.names, results, self.wanted, strict=True):
+            check(f"{name}, {step}", got, want)
+        found: dict[str, list[Any]] = {f"parts.{at}": [] for at in range(len(self.names))}
+        for layer in report.layers:
+            found[layer.module].append(layer)
+        return list(found.values())
+
+
+def total(launches: Iterable[Any], figure: str = "cycles") -> int:
+    return sum(getattr(each, figure) for each in launches)
 
 
 def row(*cells: object) -> None:
@@ -142,7 +174,7 @@ def heading(*cells: str) -> None:
     row(*["---"] * len(cells))
 
 
-def kernels(names: Iterable[str]) -> None:
+def kernels(names: Sequence[str]) -> None:
     heading(
         "Kernel",
         "Cores",
@@ -152,34 +184,31 @@ def kernels(names: Iterable[str]) -> None:
         "Assembly's cycles",
         "Of its speed",
     )
-    for name in names:
-        work = KERNELS[name]
-        inputs, want = problem(work, work.shapes)
-        for cores in (1, 8):
-            report, target = compiled(name, work.function, inputs, want, cores), target_for(cores)
-            moved = 4 * (np.size(want) + sum(each.numel() for each in inputs))
+    problems = Problems({name: KERNELS[name].shapes for name in names})
+    for cores in (1, 8):
+        target = target_for(cores)
+        solved = zip(names, problems.inputs, problems.wanted, problems.launches(cores), strict=True)
+        for name, inputs, want, launches in solved:
+            cycles, moved = total(launches), 4 * (np.size(want) + sum(x.numel() for x in inputs))
             limits = {"memory": moved / target.cluster.main_port.bytes_a_cycle}
-            limits["peak"] = sum(each.multiply_adds for each in report.layers) / target.peak
-            kind = max(limits, key=limits.__getitem__)
-            rival = ["", ""]
-            if work.assembly:
+            limits["peak"] = total(launches, "multiply_adds") / target.peak
+            kind, rival = max(limits, key=limits.__getitem__), ["", ""]
+            if assembly := KERNELS[name].assembly:
                 result = np.full(np.shape(want), np.nan, np.float32)
-                run = target.simulate(work.assembly(cores), result, *(x.numpy() for x in inputs))
+                run = target.simulate(assembly(cores), result, *(x.numpy() for x in inputs))
                 check(f"The assembly for {name}", run.buffers[0], want)
-                rival = [f"{run.cycles:,}", f"{run.cycles / report.cycles:.1%}"]
-            predicted = sum(each.predicted_cycles for each in report.layers)
-            share = f"{limits[kind] / report.cycles:.1%} of {kind}"
-            row(name, cores, f"{report.cycles:,}", f"{predicted:,}", share, *rival)
+                rival = [f"{run.cycles:,}", f"{run.cycles / cycles:.1%}"]
+            figures = f"{cycles:,}", f"{total(launches, 'predicted_cycles'):,}"
+            row(name, cores, *figures, f"{limits[kind] / cycles:.1%} of {kind}", *rival)
 
 
-def ablation(names: Iterable[str]) -> None:
+def ablation(names: Sequence[str]) -> None:
+    """The cycles of scalar code, and how many times faster each later step is."""
     heading("One core", *STEPS, "on 8 cores")
-    for name in names:
-        work = KERNELS[name]
-        inputs, want = problem(work, work.small)
-        cycles = [compiled(name, work.function, inputs, want, 1, step).cycles for step in STEPS]
-        cycles.append(compiled(name, work.function, inputs, want, 8).cycles)
-        row(name, f"{cycles[0]:,}", *(f"{cycles[0] / each:.1f}" for each in cycles[1:]))
+    problems = Problems({name: KERNELS[name].small for name in names})
+    steps = [*(problems.launches(1, step) for step in STEPS), problems.launches(8)]
+    for name, scalar, *later in zip(names, *steps, strict=True):
+        row(name, f"{total(scalar):,}", *(f"{total(scalar) / total(x):.1f}" for x in later))
 
 
 def models(_: object) -> None:
@@ -189,14 +218,12 @@ def models(_: object) -> None:
         inputs = workload.inputs(1)
         want = workload.model(*inputs)
         for cores in (1, 8):
-            scalar = compiled(name, workload.model, inputs, want, cores, "scalar").cycles
-            fast = eggfuse.optimize(workload.model, inputs, target=target_for(cores))
-            error, report = check(name, fast(*inputs), want), fast.report
-            if report.device.on_host:
-                raise SystemExit(f"{name} is not all on the device:\n{report.device}")
-            predicted = sum(each.predicted_cycles for each in report.layers)
-            figures = f"{report.cycles:,}", f"{predicted:,}", f"{error:.0e}", f"{scalar:,}"
-            row(name, cores, len(report.layers), *figures, f"{scalar / report.cycles:.0f}")
+            got, scalar = on_device(workload.model, inputs, cores, "scalar")
+            check(f"{name}, scalar", got, want)
+            got, report = on_device(workload.model, inputs, cores)
+            figures = f"{report.cycles:,}", f"{total(report.layers, 'predicted_cycles'):,}"
+            gain = f"{scalar.cycles:,}", f"{scalar.cycles / report.cycles:.0f}"
+            row(name, cores, len(report.layers), *figures, f"{check(name, got, want):.0e}", *gain)
 
 
 def qwen(_: object, tokens: int = 32) -> None:

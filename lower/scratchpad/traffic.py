@@ -16,7 +16,7 @@ _DESCRIBING = 20  # and to work out and start one transfer
 
 
 class Moving(NamedTuple):
-    """The cycles that one tile of a stream takes, on average."""
+    """The cycles that one tile of a stream takes."""
 
     main: Sizes  # of the main memory's port
     engine: Sizes
@@ -47,7 +47,12 @@ def moving(cluster: Cluster, tiling: Tiling, stream: Stream) -> Moving:
     if strided and 0 < (step := abs(stream.strides[strided[0]])) < burst:
         bursts = np.minimum(bursts, words * step / burst + words / extents[strided[0]])
     dense = run_along(stream.variables[::-1])
-    beats = words / dense * ceil(dense * WORD, engine.burst)
+    # The port serves all the tiles, but the engine of the core with the largest is the last to end.
+    depth = tiling.arrangement.depth
+    largest = math.prod(
+        a.size / c.tiles if a == depth else c.length for a, c in zip(stream.axes, cuts, strict=True)
+    )
+    beats = largest / dense * ceil(dense * WORD, engine.burst)
     loops = math.prod(extents[v] for v in extents if v not in stream.strides)
     return Moving(
         bursts * port.burst / port.bytes_a_cycle,
