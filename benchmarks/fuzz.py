@@ -2,6 +2,7 @@
 
 import argparse
 import faulthandler
+import gc
 import sys
 import time
 import traceback
@@ -33,14 +34,18 @@ def main() -> int:
     options = parser.parse_args()
     faulthandler.enable()
     torch.set_num_threads(1)
+    gc.freeze()  # or each full collection would walk all of PyTorch's objects
     targets, tally, failures = list(map(Cpu, host.instruction_sets())), Tally(), 0
     end = options.first + options.programs
     for first in range(options.first, end, options.batch):
         seeds = range(first, min(first + options.batch, end))
-        if options.verbose or (first - options.first) % 500 == 0:
+        if options.verbose or (first - options.first) % 100 == 0:
             print(f"seed {first}: {failures} failures so far", flush=True)
         try:
+            before = tally.over_budget.copy()
             check(seeds, targets, tally)
+            if stopped := list(tally.over_budget - before):
+                print(f"Over budget at --first {first}: {', '.join(stopped)}", flush=True)
         except Exception as error:
             failures += 1
             print(f"FAILED --first {first} --programs {len(seeds)} --batch {options.batch}")

@@ -178,7 +178,7 @@ def _unviewed_scores(matrices: _Matrices, steps: float) -> _Scores | None:
     term = matrices.term
     if term.op is contractions.matmul and {*matrices[1:]} == {term.ndim - 2, term.ndim - 1}:
         a, b = term.operands
-        return _Scores(a, b.mT) if matrices.queries < matrices.keys else _Scores(b.mT, a)
+        return _Scores(*(a, _turned(b))[:: 1 if matrices.queries < matrices.keys else -1])
     places: Sequence[int] = {
         elementwise.add: (0, 1),
         elementwise.mul: (0, 1),
@@ -193,6 +193,12 @@ def _unviewed_scores(matrices: _Matrices, steps: float) -> _Scores | None:
             if scores and (found := _applied(matrices, place, scores)):
                 return found
     return None
+
+
+def _turned(x: Term) -> Term:
+    """`x.mT`, undoing one if it can: no rule merges a weight's views, and they would pile up."""
+    is_turned = x.op is indexing.permute and x.operands[0].mT is x
+    return x.operands[0] if is_turned else x.mT
 
 
 def _applied(matrices: _Matrices, place: int, scores: _Scores) -> _Scores | None:

@@ -34,6 +34,7 @@ class Tally:
     elements: int = 0
     telling: int = 0  # elements whose bounds were narrow
     kernels: int = 0
+    over_budget: Counter[str] = field(default_factory=Counter)  # rules that did not finish
     equalities: Counter[str] = field(default_factory=Counter)  # by rule
     compiled: Counter[str] = field(default_factory=Counter)  # kernels that rest on each rule
 
@@ -110,6 +111,7 @@ class Extractions:
                 tally.elements += result.size
                 tally.telling += int(telling(known[term]).sum())
         tally.kernels += len(plan.steps)
+        tally.over_budget.update(self.saturation.over_budget)
         tally.equalities.update(equalities.values())
         tally.compiled.update(name for step in plan.steps for name in step.rules)
 

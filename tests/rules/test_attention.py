@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import eggfuse
-from support.models import checked
+from support.models import Net, checked
 from support.search import compiled, count, used
 
 SHAPE = (2, 2, 160, 16)
@@ -118,6 +118,13 @@ def test_repeated_heads_in_a_batch_of_one_saturate():
         return (q @ k.mT).softmax(-1) @ k
 
     compiled(written, (1, 6, 1, 8), (1, 2, 40, 8))
+
+
+def test_attention_to_weights_saturates():
+    def written(m, q, mask):
+        return (q @ m.keys.mT / 4 + mask).softmax(-1) @ m.keys
+
+    compiled(Net(written, keys=torch.randn(9, 8)), (5, 8), (5, 9))
 
 
 def layer_norm(x, g):
