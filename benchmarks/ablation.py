@@ -11,6 +11,9 @@ import torch
 
 import eggfuse
 from benchmarks import experts, greedy, method, suite
+from eggfuse.egraph.capture import capture
+from eggfuse.rules import BUILTIN
+from eggfuse.targets.cpu import Cpu
 
 FAMILIES = ("algebra", "fusion", "layout", "merge", "im2col", "winograd")
 ALL, GREEDY = "all", "greedy"
@@ -26,10 +29,10 @@ def _load(name: str) -> tuple[Any, tuple[torch.Tensor, ...]]:
     return pair.written, tuple(map(torch.randn, pair.shapes))
 
 
-def _compile(variant: str, model: Any, inputs: Any, threads: int | None) -> Any:
+def _compile(variant: str, program: Any, threads: int | None) -> Any:
     with greedy.instead_of_search() if variant == GREEDY else contextlib.nullcontext():
         disable = [variant] if variant in FAMILIES else []
-        return eggfuse.optimize(model, inputs, threads=threads, disable=disable)
+        return eggfuse.optimize(program, threads=threads, disable=disable)
 
 
 def _plan(fast: Any) -> object:
@@ -41,10 +44,12 @@ def _plan(fast: Any) -> object:
 def measure(name: str, variants: Sequence[str], threads: int | None, rounds: int) -> list[str]:
     """The time with all rules; then each variant's over that, or "=" for the same kernels."""
     model, inputs = _load(name)
-    want, best = model(*inputs), _compile(ALL, model, inputs, threads)
+    want, program = model(*inputs), capture(model, inputs, {})
+    best = _compile(ALL, program, threads)
+    applied = {rule.family for rule in (*BUILTIN, *Cpu.rules) if best.report.rules.get(rule.name)}
     calls = {ALL: functools.partial(best, *inputs)}
-    for variant in variants:
-        fast = _compile(variant, model, inputs, threads)
+    for variant in (each for each in variants if each in applied or each == GREEDY):
+        fast = _compile(variant, program, threads)
         if method.error(fast(*inputs), want) > method.ERROR_LIMIT:
             raise SystemExit(f"{name}, {variant}: the result is wrong")
         if _plan(fast) != _plan(best):
