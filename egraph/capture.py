@@ -31,6 +31,7 @@ _STANDARD = Path(sysconfig.get_path("stdlib"))
 _NOT_THE_MODEL = (_TORCH, f"{Path(__file__).parent}/", "<eval_with_key", "<frozen")
 _ASSIGNED = re.compile(r"The tensor attributes? (.+) (?:was|were) assigned during export")
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
+_LARGE_BYTES = 1 << 28
 _WRITABLE = (InputKind.USER_INPUT, InputKind.BUFFER)
 
 
@@ -61,7 +62,7 @@ def capture(
         if dynamic_shapes is not None:
             shapes = dynamic.by_name(model, args, kwargs, dynamic_shapes)
         # Export would take two examples that are one tensor to be so in every call.
-        args, kwargs = pytree.tree_map_only(torch.Tensor, _copy, (args, dict(kwargs)))
+        args, kwargs = _apart((args, dict(kwargs)))
         with (
             torch.no_grad(),
             torch.autocast("cpu", enabled=False),
@@ -82,8 +83,19 @@ def capture(
     return program
 
 
-def _copy(x: torch.Tensor) -> torch.Tensor:
-    return x.detach().clone()
+def _apart(tree: Any) -> Any:
+    """With tensors that share no memory. A large one that has its own is not worth a copy."""
+    kept = set()
+
+    def own(x: torch.Tensor) -> torch.Tensor:
+        is_plain = type(x) is torch.Tensor and x.layout is torch.strided and not x.is_nested
+        is_whole = is_plain and x.is_contiguous() and x.untyped_storage().nbytes() == x.nbytes
+        if is_whole and x.nbytes > _LARGE_BYTES and x.data_ptr() not in kept:
+            kept.add(x.data_ptr())
+            return x.detach()
+        return x.detach().clone()
+
+    return pytree.tree_map_only(torch.Tensor, own, tree)
 
 
 def _register_dataclasses(tree: Any) -> None:
