@@ -152,6 +152,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--per-rule", type=int, default=4, help="how many of its mutants to draw")
     parser.add_argument("--attempts", type=int, default=3000, help="programs drawn for a survivor")
+    parser.add_argument("--sample", type=int, default=0, help="another number draws others")
     parser.add_argument("--show", action="store_true", help="print the survivors that hold")
     parser.add_argument("rules", nargs="*", help="by default, every built-in equation")
     options = parser.parse_args()
@@ -160,8 +161,8 @@ def main() -> int:
     for rule in BUILTIN:
         if not isinstance(rule, Equation) or rule.name not in (options.rules or [rule.name]):
             continue
-        possible = list(mutants(rule))
-        for mutant in Random(rule.name).sample(possible, min(options.per_rule, len(possible))):
+        possible, random = list(mutants(rule)), Random(rule.name + "+" * options.sample)
+        for mutant in random.sample(possible, min(options.per_rule, len(possible))):
             start = time.process_time()
             outcome = verdict(lambda mutant=mutant: check_rule(mutant.build()))
             seconds.append(time.process_time() - start)

@@ -3,6 +3,9 @@
 Matrix products compose by reassociation, and biases get out of the way by the rules that fold them.
 """
 
+from collections.abc import Callable
+from random import Random
+
 from eggfuse.egraph import ops
 from eggfuse.egraph.operators import contractions, elementwise, indexing
 from eggfuse.egraph.patterns import Head
@@ -10,6 +13,7 @@ from eggfuse.egraph.term import Term
 from eggfuse.rules.folding import by_channel, is_bias, is_composed, is_ordinary
 from eggfuse.rules.heads import Contraction, Conv, PlusOrMinus
 from eggfuse.rules.rewrite import Sides, rule
+from eggfuse.rules.samples import given, weight
 from eggfuse.runtime import dims
 
 regrouping = rule(family="algebra", numerics="rounding")
@@ -119,7 +123,22 @@ def _plus(term: Term | None, bias: Term) -> Term | None:
     return term and term + bias
 
 
-@regrouping
+def _branches(biases: int) -> Callable[[Random], list[Term]]:
+    """Convolutions that keep an image's size, in windows that differ: chance seldom gives two."""
+
+    def example(random: Random) -> list[Term]:
+        x, sides = given("x", 1, 4, 5, 6), []
+        for at in range(2):
+            taps, gap, groups = (random.choice(each) for each in ((1, 3, 3), (1, 2), (1, 1, 2, 4)))
+            w, bias = weight(f"w{at}", 4, 4 // groups, taps, taps), weight(f"b{at}", 4)
+            window = 1, taps // 2 * gap, gap, groups
+            sides.append(x.conv2d(w, bias if at < biases else None, *window))
+        return [random.choice([sides[0] + sides[1], sides[0] - sides[1]])]
+
+    return example
+
+
+@rule(family="algebra", numerics="rounding", examples=_branches(0))
 def sum_parallel(
     x: Term, a: Term, b: Term, f: Contraction, g: Contraction, join: PlusOrMinus
 ) -> Sides:
@@ -127,7 +146,7 @@ def sum_parallel(
     return join(f(x, a), g(x, b)), lambda: _parallel(f(x, a), g(x, b), join)
 
 
-@rule(family="algebra", numerics="rounding", when=lambda c: is_bias(c))
+@rule(family="algebra", numerics="rounding", when=lambda c: is_bias(c), examples=_branches(1))
 def sum_parallel_past_bias(
     x: Term, a: Term, b: Term, c: Term, f: Contraction, g: Contraction, join: PlusOrMinus
 ) -> Sides:
@@ -135,7 +154,12 @@ def sum_parallel_past_bias(
     return join(f(x, a) + c, g(x, b)), lambda: _plus(_parallel(f(x, a), g(x, b), join), c)
 
 
-@rule(family="algebra", numerics="rounding", when=lambda c, d: is_bias(c) and is_bias(d))
+@rule(
+    family="algebra",
+    numerics="rounding",
+    when=lambda c, d: is_bias(c) and is_bias(d),
+    examples=_branches(2),
+)
 def sum_parallel_past_biases(
     x: Term, a: Term, b: Term, c: Term, d: Term, f: Contraction, g: Contraction, join: PlusOrMinus
 ) -> Sides:

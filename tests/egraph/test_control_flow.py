@@ -133,8 +133,10 @@ def test_a_loop_with_a_fallback_inside_runs_in_pytorch():
     assert "i0" in fast.report.fallbacks[0].reason
 
 
-def test_a_loop_comes_back_from_the_disk_cache(monkeypatch, tmp_path):
+def test_a_loop_comes_back_from_the_disk_cache_and_from_a_file(monkeypatch, tmp_path):
     monkeypatch.setenv("EGGFUSE_DISABLE_CACHE", "0")
     monkeypatch.setenv("EGGFUSE_CACHE_DIR", str(tmp_path))
     first, second = (checked(nn.RNN(3, 4).eval(), randn(33, 1, 3)) for _ in range(2))
     assert "lower" in first.report.compile_seconds and "lower" not in second.report.compile_seconds
+    second.save(tmp_path / "loop")
+    assert_agrees(eggfuse.load(tmp_path / "loop"), second, randn(33, 1, 3))
