@@ -1,11 +1,10 @@
 """The DIANA-like system against each unit alone: `python -m benchmarks.systems [MODEL ...]`.
 
-Cycles are simulated. A model is `resnet18`, or one of the suite.
+Cycles are simulated. A model is `vgg`, `resnet18`, or one of the suite.
 """
 
 import argparse
 from collections import Counter
-from typing import Any
 
 import torch
 from torch import nn
@@ -47,12 +46,25 @@ def resnet18() -> nn.Module:
     ).eval()
 
 
+def vgg() -> nn.Module:
+    """A small one for 32 x 32 images, with random weights."""
+    layers: list[nn.Module] = []
+    for channels, width in ((3, 64), (64, 128), (128, 256)):
+        layers += [_unit(channels, width, 3), _unit(width, width, 3), nn.MaxPool2d(2)]
+    head = nn.Flatten(), nn.Linear(4096, 1024), nn.ReLU(), nn.Linear(1024, 10)
+    return nn.Sequential(*layers, *head).eval()
+
+
+def _workload(name: str) -> suite.Workload:
+    if name not in (own := {"vgg": (vgg, 32), "resnet18": (resnet18, 224)}):
+        return suite.load(name)
+    make, size = own[name]
+    return suite.Workload(make(), lambda batch: (torch.randn(batch, 3, size, size),))
+
+
 def compare(name: str, explain: bool) -> None:
-    workload: Any = None if name == "resnet18" else suite.load(name)
-    model = workload.model if workload else resnet18()
-    calibration = [
-        workload.inputs(1) if workload else (torch.randn(1, 3, 224, 224),) for _ in "1234"
-    ]
+    workload = _workload(name)
+    model, calibration = workload.model, [workload.inputs(1) for _ in range(4)]
     results = []
     for units in _UNITS:
         target = eggfuse.targets.get("diana", units=units)
@@ -77,7 +89,7 @@ def compare(name: str, explain: bool) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=["resnet18", "resnet50"])
+    parser.add_argument("models", nargs="*", default=["vgg", "resnet18"])
     parser.add_argument("--explain", action="store_true", help="print every layer and the schedule")
     arguments = parser.parse_args()
     torch.set_grad_enabled(False)

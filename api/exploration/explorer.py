@@ -71,16 +71,16 @@ def explore(
         options["calibration"] = list(options["calibration"])
     example, entries = check_example(model, args, kwargs), candidates.listed(targets)
 
-    with _Stages(progress) as stages, contextlib.closing(Workers(executor, workers)) as pool:
-        with rare_collections():
-            shipper, made = Shipper(), []
-            stages.tell("describe", 0, len(entries))
-            for candidate in candidates.made(entries, shipper):
-                made.append(candidate)
-                stages.tell("describe", len(made), len(entries))
-            sweep = Sweep(made, options, shipper, stages.tell)
-            with COMPILING:
-                sweep.prepare(model, *example)
+    pool = Workers(executor, workers)
+    with _Stages(progress) as stages, contextlib.closing(pool), rare_collections():
+        shipper, made = Shipper(), []
+        stages.tell("describe", 0, len(entries))
+        for candidate in candidates.made(entries, shipper):
+            made.append(candidate)
+            stages.tell("describe", len(made), len(entries))
+        sweep = Sweep(made, options, shipper, stages.tell)
+        with COMPILING:
+            sweep.prepare(model, *example)
         kept = Record(record, sweep.identity)
         sweep.predict(pool, kept)
         if simulate != "none":

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import pickle
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ from eggfuse.pipeline import in_precision
 from eggfuse.precision import example_values
 from eggfuse.progress import Progress
 from eggfuse.rules.rule import Numerics, each_rule
-from eggfuse.runtime.errors import Error
+from eggfuse.runtime.errors import Error, UnsupportedError
 
 Listener = Callable[[str, int, int], None]  # a stage, how much of it is done, and out of how much
 
@@ -46,7 +47,8 @@ class Sweep:
     ) -> None:
         self.rows = [each.row for each in candidates]
         self._candidates, self._shipper, self._tell = candidates, shipper, tell
-        self._given = {**options, "threads": options.get("threads") or _DEFAULT_THREADS}
+        threads = options.get("threads")
+        self._given = {**options, "threads": _DEFAULT_THREADS if threads is None else threads}
         self._given |= {name: listed(options.get(name)) for name in ("rules", "disable")}
         self._options: dict[int, Options] = {}
         self._programs: dict[int, _Program] = {}
@@ -84,7 +86,7 @@ class Sweep:
         def arguments(place: int) -> tuple[bytes, ...]:
             return self._programs[place].packed, self._candidates[place].packed
 
-        # Those that can share a search come together, so that a worker keeps few.
+        # A worker keeps the searches of one graph, so each graph's candidates come together.
         places = sorted(self._programs, key=lambda place: self._programs[place].identity)
         self._run(tasks.predict, arguments, places, workers, record)
 
@@ -167,7 +169,11 @@ class Sweep:
         shared = tasks.Shared(
             imported.graph, rules, disable, numerics, options.threads, options.strict
         )
-        packed, sources = self._shipper.pack(shared, imported.graph)
+        try:
+            packed, sources = self._shipper.pack(shared, imported.graph)
+        except (pickle.PicklingError, TypeError, ValueError) as error:
+            complaint = f"A rule, or a call that PyTorch runs, cannot be sent to a worker: {error}"
+            raise UnsupportedError(complaint) from error
         settings = hashlib.sha256(self._shipper.pack(shared[1:])[0]).hexdigest()
         return _Program(
             imported, packed, _digest(str(imported.graph), settings, sources, *software())

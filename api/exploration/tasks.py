@@ -98,7 +98,7 @@ def _planned(packed: bytes, target: Target) -> tuple[Plan, Backend]:
         _KEPT.shared, _KEPT.searches, _KEPT.packed = unpack(packed), [], packed
     shared: Shared = _KEPT.shared
     alternatives, backend = _searched(shared, target, _KEPT.searches)
-    costs = with_custom_costs(backend, [*getattr(target, "own_rules", ()), *shared.rules])
+    costs = with_custom_costs(backend, [*target.rules, *shared.rules])
     plan = extract(alternatives, costs, explained=False)
     if shared.strict and any(step.kernel.is_fallback for step in plan.steps):
         from eggfuse.pipeline import announce_fallbacks  # which imports torch

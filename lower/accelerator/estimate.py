@@ -5,6 +5,7 @@ may drain, so a period takes about as long as its busiest resource.
 """
 
 import functools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,9 +57,14 @@ class _Task(NamedTuple):
     def plus(self, other: "_Task", times: Any = 1) -> "_Task":
         return _Task(*(a + b * times for a, b in zip(self, other, strict=True)))
 
-    @property
-    def cycles(self) -> Any:
-        return sum(np.power(each, _SHARPNESS, dtype=float) for each in self) ** (1 / _SHARPNESS)
+    def cycles(self, exactly: bool) -> Any:
+        """Queues absorb much of the issuer's load, but a choice does well to keep clear of it."""
+        units = _largest(self[:3], _SHARPNESS)
+        return _largest((units, self.issuer), _SHARPNESS * (1 + exactly))
+
+
+def _largest(values: Iterable[Any], sharpness: int) -> Any:
+    return sum(np.power(each, sharpness, dtype=float) for each in values) ** (1 / sharpness)
 
 
 class Estimate:
@@ -85,11 +91,12 @@ class Estimate:
 
     def cycles(self, exactly: bool = False) -> Array:
         """Unless it is asked `exactly`, the last block of positions counts as a whole one."""
-        blocks, total = self._blocks, self._cycles(self._blocks)
+        blocks = self._blocks
+        total = whole = self._cycles(blocks, exactly)
         for axis in (0, 1) if exactly else ():
             last = self._extents[axis] - (self._cuts[axis] - 1) * blocks[axis]
-            shorter = self._cycles(Blocks(*blocks[:axis], last, *blocks[axis + 1 :]))
-            total = total * (1 + (shorter / self._cycles(blocks) - 1) / self._cuts[axis])
+            shorter = self._cycles(Blocks(*blocks[:axis], last, *blocks[axis + 1 :]), exactly)
+            total = total * (1 + (shorter / whole - 1) / self._cuts[axis])
         return total
 
     def traffic(self) -> Array:
@@ -120,21 +127,21 @@ class Estimate:
         planes = self._operations.product.sum_dtype.size if self._layer.finish.planes else 1
         return int(self._layer.dtype.size * planes)
 
-    def _cycles(self, blocks: Blocks) -> Array:
+    def _cycles(self, blocks: Blocks, exactly: bool) -> Array:
         work, left, right, drain = self._tasks(blocks)
-        total = left.plus(right).cycles + drain.cycles + self._steps * _STEP_CYCLES
-        total = total + self._operations.latency
+        total = left.plus(right).cycles(exactly) + drain.cycles(exactly)
+        total = total + self._steps * _STEP_CYCLES + self._operations.latency
         # The first loads and the last drain have nothing to hide behind.
         counts = [self._lefts - 1, self._rights - 1, self._drains - 1]
         if self._operations.product.grid:
-            total, counts[1] = total + counts[1] * right.cycles, 0 * counts[1]
+            total, counts[1] = total + counts[1] * right.cycles(exactly), 0 * counts[1]
         # The rarer kinds of task are taken to fall in the periods that have the commoner ones.
         done = 0
         for limit in (*np.sort(counts, 0), self._steps):
             period = work
             for task, count in zip((left, right, drain), counts, strict=True):
                 period = period.plus(task, count >= limit)
-            total, done = total + (limit - done) * period.cycles, limit
+            total, done = total + (limit - done) * period.cycles(exactly), limit
         return np.asarray(total)
 
     def _task(self, resource: str, estimate: Any) -> _Task:
