@@ -172,16 +172,19 @@ def _reason(detail: str) -> str:
     return "it has no translation" if "ONNX operator" in detail or not found else found[0]
 
 
-def table(outcomes: Mapping[str, Sequence[Outcome]]) -> str:
+def table(outcomes: Mapping[str, Sequence[Outcome]], is_compiled: bool) -> str:
     """`outcomes` are by operator."""
     counts = Counter(each.status for some in outcomes.values() for each in some)
     whole = [name for name, some in outcomes.items() if {s for s, _ in some} == {Status.PASSED}]
+    flags = "" if is_compiled else "--interpret "
+    how = "compiled and run" if is_compiled else "imported, and run by the NumPy interpreter"
     lines = [
         "# ONNX support",
         "",
-        '`make bench-onnx_nodes ARGS="--table docs/onnx-support.md"` generates this page, by',
-        f"compiling and running the {counts.total():,} node tests of onnx {onnx.__version__} that"
-        " are not `_expanded`.",
+        f'`make bench-onnx_nodes ARGS="{flags}--table docs/onnx-support.md"` generates this page',
+        f"from the {counts.total():,} node tests of onnx {onnx.__version__} that are not"
+        " `_expanded`.",
+        f"Each is {how}.",
         "",
         "| Status | Tests | Meaning |",
         "|---|---:|---|",
@@ -229,7 +232,7 @@ def main() -> int:
     counts = Counter(each.status for some in outcomes.values() for each in some)
     print(", ".join(f"{counts[status]} {status}" for status in Status))
     if options.table:
-        options.table.write_text(table(outcomes))
+        options.table.write_text(table(outcomes, not options.interpret))
     return int(bool(counts[Status.WRONG] or counts[Status.CRASHED]))
 
 

@@ -12,6 +12,7 @@ from eggfuse.egraph import ops
 from eggfuse.egraph.term import Term
 from eggfuse.runtime.types import DType, Kind
 
+_TYPES: Any = ml_dtypes  # whose functions have no annotations
 _HELD_IN = {
     "int2": DType.int8,
     "int4": DType.int8,
@@ -41,7 +42,7 @@ class Element(NamedTuple):
 
     @property
     def bounds(self) -> tuple[int, int]:
-        limits = ml_dtypes.iinfo(self.numpy)
+        limits = _TYPES.iinfo(self.numpy)
         return int(limits.min), int(limits.max)
 
     def __str__(self) -> str:
@@ -74,7 +75,7 @@ def narrowed(x: Term, to: Element, saturate: bool = True) -> Term:
 
 
 def _rounded(x: Term, to: Element, saturate: bool) -> Term:
-    form = ml_dtypes.finfo(to.numpy)
+    form = _TYPES.finfo(to.numpy)
     largest = float(form.max)
     # Next to a power of two the logarithm may err, but either step then rounds to that power.
     step = (x.abs().log2().floor().clamp(form.minexp, form.maxexp) - form.nmant).exp2()

@@ -87,10 +87,9 @@ class Knowledge:
             return value
         below = subterms([term])
         given = {each: self.weights[each] for each in below if each in self.weights}
-        inputs = [each for each in below if _is_given(each)]
-        if not all(map(self._may_pin, inputs)):
+        if not self.can_know(term):
             raise NotImplementedError("a shape depends on data")
-        given |= {each: self._pin(each) for each in inputs}
+        given |= {each: self._pin(each) for each in below if _is_given(each)}
         sizes = {size for each in below for size in _sizes_in(each)}
         if not sizes:
             return next(interpreter.evaluate([term], given))
@@ -136,9 +135,12 @@ class Knowledge:
                         terms[place] = self.respelled(x, axis, wanted if is_like else 1)
         return terms
 
-    def _may_pin(self, term: Term) -> bool:
-        is_short = term.ndim <= 1 and dims.example(term.type.elements) <= MOST_FOLDED
-        return is_short and term in self._examples
+    def can_know(self, term: Term) -> bool:
+        """Whether the only values that it needs of a call are those of short inputs."""
+        return all(
+            x in self._examples and x.ndim <= 1 and dims.example(x.type.elements) <= MOST_FOLDED
+            for x in filter(_is_given, subterms([term]))
+        )
 
     def _pin(self, term: Term) -> Array:
         if not term.type.is_static:

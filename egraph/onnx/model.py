@@ -121,7 +121,7 @@ class Model:
 
 def _read(path: Path) -> onnx.ModelProto:
     try:
-        return onnx.ModelProto.FromString(path.read_bytes())
+        return onnx.load_model_from_string(path.read_bytes())
     except OSError as error:
         raise CaptureError(f"Cannot read {path}: {error.strerror}") from None
     except DecodeError:

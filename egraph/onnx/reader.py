@@ -21,6 +21,7 @@ from eggfuse.egraph.onnx.elements import element, narrowed
 from eggfuse.egraph.onnx.known import Knowledge, NeedsSizes
 from eggfuse.egraph.onnx.model import Form, Model, domain_of, opsets_of
 from eggfuse.egraph.onnx.table import TRANSLATIONS, Call, Tensors, Translation, Value
+from eggfuse.egraph.operators import sources
 from eggfuse.egraph.ops.promotion import arithmetic_dtype
 from eggfuse.egraph.term import Term, flat, in_order
 from eggfuse.runtime import dims
@@ -191,7 +192,7 @@ class Reader:
             call.results = schemas.result_forms(schema, node, inputs, scope.opsets)
             operands = [x and x.content for x in inputs]
         if translation.computes:
-            operands = [x and ops.to(x, arithmetic_dtype(x.dtype)) for x in operands]
+            operands = [x and _widened(x) for x in operands]
         while operands and operands[-1] is None and not inputs[len(operands) - 1]:
             operands.pop()
         try:
@@ -248,6 +249,11 @@ def _bound(node: onnx.NodeProto, given: Mapping[str, onnx.AttributeProto]) -> on
             bound.attribute.append(value)
             bound.attribute[-1].name = each.name
     return bound
+
+
+def _widened(x: Term) -> Term:
+    dtype = arithmetic_dtype(x.dtype)
+    return sources.full(**{**x.attrs, "dtype": dtype}) if x.op is sources.full else ops.to(x, dtype)
 
 
 def _looked_up(name: str, scope: Scope) -> Value:

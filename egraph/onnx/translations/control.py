@@ -8,6 +8,7 @@ from onnx import TensorProto
 
 from eggfuse.egraph import ops, regions
 from eggfuse.egraph.onnx.elements import element
+from eggfuse.egraph.onnx.known import NeedsSizes
 from eggfuse.egraph.onnx.model import Form
 from eggfuse.egraph.onnx.table import Call, Subgraph, Value, controls
 from eggfuse.egraph.operators.declare import require
@@ -24,13 +25,15 @@ Step = Callable[[list[Term], Term], list[Term]]  # what is carried and the turn,
 
 
 @contextlib.contextmanager
-def _attempt(call: Call) -> Iterator[None]:
-    """Goes on after the block, with its effects undone, if it could not be translated."""
-    first = len(call.effects)
+def _attempt(call: Call, *excuses: type[Exception]) -> Iterator[None]:
+    """Goes on after the block, with all that it assumed undone, if it could not be translated."""
+    effects, assumed = len(call.effects), len(call.known.assumptions)
+    pinned = dict(call.known.pinned)
     try:
         yield
-    except (CaptureError, IllTyped, NotImplementedError, UnsupportedError):
-        del call.effects[first:]
+    except (CaptureError, IllTyped, NotImplementedError, UnsupportedError, *excuses):
+        del call.effects[effects:], call.known.assumptions[assumed:]
+        call.known.pinned = pinned
 
 
 def _enclosed(call: Call, build: Callable[[], Sequence[Term]]) -> Body:
@@ -69,11 +72,17 @@ def _joined(call: Call, body: Body) -> list[Term]:
 @controls("If")
 def _if(call: Call, condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> Any:
     (truth,) = _tensors([condition])
+    values: list[Value] = []
+
+    def read(branch: Subgraph) -> list[Term]:
+        values[:] = branch([])
+        return _tensors(values)
+
     if call.known.is_per_call(truth):
-        with _attempt(call):
-            values: list[Value] = []
-            then = _enclosed(call, lambda: values.extend(then_branch([])) or _tensors(values))  # type: ignore[func-returns-value]
-            other = _enclosed(call, lambda: _like(call, _tensors(else_branch([])), then.results))
+        # A program for each way is better than one for each size.
+        with _attempt(call, *[NeedsSizes] * call.known.can_know(truth)):
+            then = _enclosed(call, lambda: read(then_branch))
+            other = _enclosed(call, lambda: _like(call, read(else_branch), then.results))
             whole = regions.branch(truth, then, other, call.outer(), call.origins)
             return _values(_joined(call, whole), values)
     return (then_branch if call.number(truth) else else_branch)([])

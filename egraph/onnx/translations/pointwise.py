@@ -163,7 +163,12 @@ def _swiglu(call: Call, a: Term, b: Term, *, alpha: float) -> Term:
 
 @translates("GeGLU")
 def _geglu(call: Call, a: Term, b: Term, *, approximate: str) -> Term:
-    return broadcast(call, ops.mul, _gelu(call, a, approximate=approximate), b)
+    """`1 + erf` and `1 + tanh` cancel for a negative gate, and `b` would magnify their error."""
+    shares = {
+        "none": (a * -math.sqrt(0.5)).erfc() * 0.5,
+        "tanh": (math.sqrt(8 / math.pi) * (a + 0.044715 * (a * a * a))).sigmoid(),
+    }
+    return broadcast(call, ops.mul, a * choice("form", approximate, shares), b)
 
 
 @moves("Dropout")

@@ -159,6 +159,19 @@ def test_only_the_branch_taken_can_raise():
         fast(x, np.array([[0, 1], [-9, 2]]))
 
 
+def test_a_flag_that_changes_shapes_is_compiled_in_and_sizes_stay_symbolic():
+    proto = model(
+        """(float[past, 2] cache, float[n, 2] x, bool[1] cached) => (y) {
+        y = If(cached) <then_branch = a () => (r) { r = Concat<axis=0>(cache, x) },
+                        else_branch = b () => (r) { r = Neg(x) }>}"""
+    )
+    fast = eggfuse.optimize(proto)
+    for past, n, cached in ((1, 4, False), (4, 1, True), (5, 1, True), (1, 7, False)):
+        inputs = normal(past, 2), normal(n, 2), np.array([cached])
+        assert_matches(fast(*inputs), proto, *inputs)
+    assert len(fast._programs) == 2
+
+
 def test_functions_take_attributes_and_may_lack_inputs():
     functions = """
         <domain: "local", opset_import: ["": 21]>

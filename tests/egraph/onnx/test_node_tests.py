@@ -38,6 +38,11 @@ def test_a_sample_compiles(cases):
     assert passes(cases[5::70], onnx_nodes.compiled) > 0.8
 
 
+def test_a_negative_gate_keeps_its_digits_in_compiled_code():
+    gated = [x for x in onnx_nodes.cases(["geglu"]) if x.name in ("test_geglu", "test_geglu_tanh")]
+    assert passes(gated, onnx_nodes.compiled) == 1
+
+
 def test_a_wrong_result_is_noticed(cases):
     (case,) = (each for each in cases if each.name == "test_exp")
     assert outcome(case, lambda *given: [interpreted(*given)[0] * 1.01]).status is Status.WRONG
