@@ -3,8 +3,10 @@
 Each equals casts around a plain contraction. But the cast of a weight is a weight, made ahead of
 the call and read at full width, whereas these read what they are given.
 
-`paired` is a promise about int8 weights: along the depth, elements `2i` and `2i + 1` add up to at
-most 128 in size. Their products with bytes can then be added in 16 bits.
+`short` is a promise about int8 weights, that so many of their products with bytes fit 16 bits. If
+it is 2, the sets are elements 0 and 1 along the depth, 2 and 3, and so on. If it is 4, they are
+0, 1, 4 and 5, then 2, 3, 6 and 7, of every eight. The weights of one sign in a set add up to at most
+`SHORT_LIMIT` in size.
 """
 
 from typing import Any
@@ -18,7 +20,7 @@ from eggfuse.egraph.operators.reductions import reduce
 from eggfuse.egraph.term import Operator, Role, Term
 from eggfuse.runtime.types import Array, DType, Kind, TensorType
 
-LARGEST_PAIR = 128
+SHORT_LIMIT = 128
 
 
 def _widened(x: Term, dtype: DType) -> Term:
@@ -26,29 +28,29 @@ def _widened(x: Term, dtype: DType) -> Term:
 
 
 def _declare(plain: Operator) -> Operator:
-    def meaning(a: Array, b: Array, dtype: DType, paired: bool, **geometry: Any) -> Array:
+    def meaning(a: Array, b: Array, dtype: DType, short: int, **geometry: Any) -> Array:
         assert plain.meaning
         # NumPy multiplies floats far faster than integers, and float64 holds these sums exactly.
         through = np.float32 if dtype.is_float else np.float64
         sums = plain.meaning(a.astype(through), b.astype(through), **geometry)
         return np.asarray(sums if dtype.is_float else sums.astype(np.int64).astype(dtype.numpy))
 
-    def definition(a: Term, b: Term, dtype: DType, paired: bool, **geometry: Any) -> Term:
+    def definition(a: Term, b: Term, dtype: DType, short: int, **geometry: Any) -> Term:
         assert plain.definition
         return plain.definition(a, b, lambda x: _widened(x, dtype), **geometry)
 
     def infer(
-        a: TensorType, b: TensorType, *, dtype: DType, paired: bool = False, **geometry: Any
+        a: TensorType, b: TensorType, *, dtype: DType, short: int = 0, **geometry: Any
     ) -> Typed:
         require(dtype in (DType.float32, DType.int32), "adds up in float32 or int32")
         for each in (a.dtype, b.dtype):
             is_small = each.size < 4 and Kind.BOOL < each.kind <= dtype.kind
             require(is_small or each is dtype is DType.float32, f"cannot widen {each} to {dtype}")
-        require(not paired or b.dtype is DType.int8, "only int8 weights are paired")
+        require(not short or (short in (2, 4) and b.dtype is DType.int8), "has no such sets")
         result, attributes = plain.infer(
             a._replace(dtype=dtype), b._replace(dtype=dtype), **geometry
         )
-        return result, {"dtype": dtype, "paired": bool(paired), **attributes}
+        return result, {"dtype": dtype, "short": short, **attributes}
 
     infer.__name__ = f"narrow_{plain.name}"
     return operator(Role.CONTRACTION, 2, meaning=meaning, definition=definition)(infer)

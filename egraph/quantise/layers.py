@@ -92,29 +92,36 @@ def _whole_words(product: Term, x: Term, zero: int = 0) -> tuple[Term, bool]:
 
 
 def _multiply(
-    product: Term, x: Term, w: Term, dtype: DType, bordered: bool = False, paired: bool = False
+    product: Term, x: Term, w: Term, dtype: DType, bordered: bool = False, short: int = 0
 ) -> Term:
     geometry = dict(product.attrs)
     if bordered:
         geometry["padding"] = ((0, 0),) * (x.ndim - 2)
-    return narrow.OF[product.op](x, w, dtype=dtype, paired=paired, **geometry)
+    return narrow.OF[product.op](x, w, dtype=dtype, short=short, **geometry)
 
 
 def _weight_in_words(product: Term, w: Term, size: int) -> Term:
     return _padded(w, narrow.depth_axis(product), _spare(product, size))
 
 
-def _int8(product: Term, w: Term, paired: bool = False) -> tuple[Term, Term]:
+def _int8(product: Term, w: Term, short: int = 0) -> tuple[Term, Term]:
     """The weights as int8, and what one unit of each output channel's is worth."""
-    largest, axis = _over_depth(product, abs(w), "max"), narrow.depth_axis(product)
-    if paired:  # each of the two rounds by half a unit at most
-        even, odd = (
-            indexing.slice_(w, axis=axis, start=start, length=w.shape[axis] // 2, step=2)
-            for start in (0, 1)
+    sizes, limit, axis = abs(w), LARGEST, narrow.depth_axis(product)
+    if short:  # rounding adds at most half a unit to each of a set
+        before, after = w.shape[:axis], w.shape[axis + 1 :]
+        sets = w.reshape((*before, -1, short // 2, 2, 2, *after))
+        total, size = (
+            reductions.reduce(each, kind="sum", axes=(axis + 1, axis + 3), keep=False)
+            for each in (sets, abs(sets))
         )
-        largest = ops.maximum(largest, _over_depth(product, abs(even + odd), "max"))
-    step = ops.clamp(largest, _SMALLEST_SCALE) / (narrow.LARGEST_PAIR - 1)
+        sizes = ((size + abs(total)) / 2).reshape((*before, -1, *after))
+        limit = narrow.SHORT_LIMIT - short // 2
+    step = ops.clamp(_over_depth(product, sizes, "max"), _SMALLEST_SCALE) / limit
     return ops.to(elementwise.round_(w / step), DType.int8), step
+
+
+def _whole_sets(product: Term, short: int) -> int:
+    return short if _filled_depth(product) % (2 * short or 1) == 0 else short // 2
 
 
 def _bf16(product: Term, x: Term, fixed: Fixed | None) -> Affine:
@@ -154,21 +161,24 @@ def _int8_groups(product: Term, x: Term, fixed: Fixed | None) -> Affine | None:
     return Affine.of(narrow.grouped_matmul(x, rounded.reshape(w.shape), scales.squeeze(1)))
 
 
+def _filled_depth(product: Term) -> int:
+    return dims.example(product.operands[1].shape[narrow.depth_axis(product)]) + _spare(product, 1)
+
+
 def _fills_words(product: Term) -> bool:
-    depth = product.operands[1].shape[narrow.depth_axis(product)]
-    return (depth + _spare(product, 1)) % _WORD_BYTES == 0
+    return _filled_depth(product) % _WORD_BYTES == 0
 
 
 def _by_rows(
-    dtype: DType, paired: bool, product: Term, x: Term, fixed: Fixed | None
+    dtype: DType, short: int, product: Term, x: Term, fixed: Fixed | None
 ) -> Affine | None:
     """Each row's range, found at run time, spans the type. An image counts as one row."""
     if not _fills_words(product):
         return None
-    w = product.operands[1]
+    w, short = product.operands[1], _whole_sets(product, short)
     if fixed:  # channels of unequal ranges are evened out first
         x, w = x * ops.reciprocal(fixed.scale), w * _by_input(product, fixed.scale)
-    rounded, step = _int8(product, _weight_in_words(product, w, 1), paired)
+    rounded, step = _int8(product, _weight_in_words(product, w, 1), short)
     axes = tuple(range(1, x.ndim)) if _is_conv(product) else (x.ndim - 1,)
     low, high = (reductions.reduce(x, kind=kind, axes=axes, keep=True) for kind in ("min", "max"))
     low, high = ops.clamp(low, None, 0) / LEVELS, ops.clamp(high, 0) / LEVELS
@@ -180,20 +190,20 @@ def _by_rows(
     x = indexing.pad(x, padding=border) if bordered else x
     q = to_integers(x * ops.reciprocal(scale) + zero, dtype)
     q = _padded(q, channel_axis(product) - product.ndim + q.ndim, _spare(product, 1))
-    sums = ops.to(_multiply(product, q, rounded, DType.int32, bordered, paired), _FLOAT)
+    sums = ops.to(_multiply(product, q, rounded, DType.int32, bordered, short), _FLOAT)
     totals = _by_output(product, _over_depth(product, ops.to(rounded, _FLOAT), "sum"))
     return Affine((((sums - zero * totals) * scale, _by_output(product, step)),))
 
 
-def _by_calibration(paired: bool, product: Term, q: Term, fixed: Fixed | None) -> Affine | None:
+def _by_calibration(short: int, product: Term, q: Term, fixed: Fixed | None) -> Affine | None:
     assert fixed
     if not _fills_words(product):
         return None
-    w, zero = product.operands[1], fixed.zero_in(q.dtype)
+    w, zero, short = product.operands[1], fixed.zero_in(q.dtype), _whole_sets(product, short)
     scaled = _weight_in_words(product, w * _by_input(product, fixed.scale), 1)
-    rounded, step = _int8(product, scaled, paired)
+    rounded, step = _int8(product, scaled, short)
     q, bordered = _whole_words(product, q, zero)
-    sums = _multiply(product, q, rounded, DType.int32, bordered, paired)
+    sums = _multiply(product, q, rounded, DType.int32, bordered, short)
     # The bias takes out the zero point, and what rounding the weights adds on average.
     kept = ops.to(rounded, _FLOAT) * step
     mean = _weight_in_words(product, _by_input(product, fixed.mean / fixed.scale), 1)
@@ -210,14 +220,13 @@ def _float_weights(product: Term, q: Term, fixed: Fixed | None) -> Affine | None
     return Affine.of(_multiply(product, q, w, _FLOAT))
 
 
-_BYTES = ((DType.uint8, False), (DType.int8, False), (DType.uint8, True))
+_BYTES = ((DType.uint8, 0), (DType.int8, 0), (DType.uint8, 2), (DType.uint8, 4))
 BY_ROWS = tuple(
-    Form("int8", "a scale for each row at run time", partial(_by_rows, dtype, paired))
-    for dtype, paired in _BYTES
+    Form("int8", "a scale for each row at run time", partial(_by_rows, dtype, short))
+    for dtype, short in _BYTES
 )
 BY_CALIBRATION = tuple(
-    Form("int8", "fixed scales", partial(_by_calibration, paired), dtype)
-    for dtype, paired in _BYTES
+    Form("int8", "fixed scales", partial(_by_calibration, short), dtype) for dtype, short in _BYTES
 )
 FOR_SHALLOW_LAYERS = Form("int8 inputs", "fixed scales", _float_weights, DType.uint8)
 

@@ -174,7 +174,7 @@ class _Model:
         """A panel of the right factor must stay in L2 while the rows stream past it."""
         outermost = self.product.steps[0].extent
         if len(self.product.steps) == 1:
-            outermost //= self.product.group
+            outermost //= self.product.group * self.product.step.words
         panel = self.k * tile.vectors * self.product.lanes * self.right_size
         wanted = math.ceil(panel / (self.setting.machine.l2_bytes / 4))
         if wanted == 1 or not isinstance(outermost, int):

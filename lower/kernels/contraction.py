@@ -318,7 +318,7 @@ class _Writer:
                     ]
                     if leads and strip == self.width:
                         self._prefetch(weights, tile - self.first_tile, step, leads * group)
-                yield (b.load(pointer, word * stride) for pointer in pointers), columns
+                yield map(b.load, pointers, itertools.repeat(word * stride)), columns
 
     def _prefetch(self, panel: Value, tile: Dim, step: Dim, steps: int) -> None:
         """The block's tiles share out fetching the next panel, so memory works while they do."""

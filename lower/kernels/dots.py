@@ -1,6 +1,7 @@
 """Instructions that multiply a few neighbouring narrow elements and add them into each lane."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,8 @@ from eggfuse.runtime.types import DType
 
 WORD = DType.int32  # the elements that meet in one lane
 
-Emit = Callable[[Builder, Value, Value, Value], Value]  # of the sums and two vectors of words
+Words = Sequence[tuple[Value, Value]]  # for each of a few steps, the left and the right vector
+Emit = Callable[[Builder, Value, Words], Value]  # adds their products to a vector of sums
 
 
 class Dot(NamedTuple):
@@ -21,9 +23,14 @@ class Dot(NamedTuple):
     right: DType
     needs: dict[int, tuple[str, ...]]  # by the bytes in a vector: features, any one of them
     emit: Emit
-    slots: float = 1  # how many float32 multiply-adds could issue in its time
+    slots: float = 1  # how many float32 multiply-adds could issue in the time of one word
     registers: int = 0  # beside those of its operands
-    paired: bool = False  # it saturates, unless the weights keep that promise
+    short: int = 0  # how many products it adds in 16 bits, which the weights must allow
+
+    @property
+    def words(self) -> int:
+        """How many it takes at once."""
+        return max(self.short // 2, 1)
 
     @property
     def group(self) -> int:
@@ -40,9 +47,9 @@ def reinterpret(b: Builder, x: Value, dtype: DType) -> Value:
 
 
 def _x86(name: str) -> Emit:
-    def emit(b: Builder, total: Value, left: Value, right: Value) -> Value:
+    def emit(b: Builder, total: Value, words: Words) -> Value:
         intrinsic = f"llvm.x86.{name}.{32 * total.lanes}"
-        return b.pure("call", total.type, total, left, right, detail=intrinsic)
+        return b.pure("call", total.type, total, *words[0], detail=intrinsic)
 
     return emit
 
@@ -60,43 +67,45 @@ def _add_pairs(b: Builder, left: Value, right: Value, dtype: DType) -> Value:
     return b.pure("call", result, *operands, detail=f"llvm.x86.{names[words][is_bytes]}")
 
 
-def _pmaddwd(b: Builder, total: Value, left: Value, right: Value) -> Value:
-    return b.op("add", total, _add_pairs(b, left, right, DType.int16))
+def _pmaddwd(b: Builder, total: Value, words: Words) -> Value:
+    return b.op("add", total, _add_pairs(b, *words[0], DType.int16))
 
 
-def _pmaddubsw(b: Builder, total: Value, left: Value, right: Value) -> Value:
-    pairs = _add_pairs(b, left, right, DType.int8)
-    return _pmaddwd(b, total, pairs, b.constant(1, DType.int16, pairs.lanes))
+def _pmaddubsw(b: Builder, total: Value, words: Words) -> Value:
+    pairs = [_add_pairs(b, *each, DType.int8) for each in words]
+    sums = functools.reduce(functools.partial(b.op, "add"), pairs)
+    return _pmaddwd(b, total, [(sums, b.constant(1, DType.int16, sums.lanes))])
 
 
-def _sdot(b: Builder, total: Value, left: Value, right: Value) -> Value:
-    operands = reinterpret(b, right, DType.int8), reinterpret(b, left, DType.int8)
+def _sdot(b: Builder, total: Value, words: Words) -> Value:
+    operands = (reinterpret(b, each, DType.int8) for each in reversed(words[0]))
     return b.pure("call", total.type, total, *operands, detail="llvm.aarch64.neon.sdot.v4i32.v16i8")
 
 
 _U8, _S8, _S16, _BF16 = DType.uint8, DType.int8, DType.int16, DType.bfloat16
 _VNNI = {32: ("avxvnni", "avx512vnni"), 64: ("avx512vnni",)}
-_WIDE_X86 = {32: ("avx2",), 64: ("avx512bw",)}
+_X86 = {16: ("ssse3",), 32: ("avx2",), 64: ("avx512bw",)}
 
 # Best first.
 DOTS = (
     Dot("vpdpbusd", _U8, _S8, _VNNI, _x86("avx512.vpdpbusd")),
     Dot("sdot", _S8, _S8, {16: ("dotprod",)}, _sdot),
-    Dot("pmaddubsw", _U8, _S8, {16: ("ssse3",), **_WIDE_X86}, _pmaddubsw, 2, 2, paired=True),
+    Dot("pmaddubsw", _U8, _S8, _X86, _pmaddubsw, 1.35, 4, short=4),
+    Dot("pmaddubsw", _U8, _S8, _X86, _pmaddubsw, 1.8, 2, short=2),
     Dot("vpdpwssd", _S16, _S16, _VNNI, _x86("avx512.vpdpwssd")),
-    Dot("pmaddwd", _S16, _S16, {16: ("sse3",), **_WIDE_X86}, _pmaddwd, 1.25, 1),
+    Dot("pmaddwd", _S16, _S16, _X86, _pmaddwd, 1.1, 1),
     Dot("vdpbf16ps", _BF16, _BF16, {64: ("avx512bf16",)}, _x86("avx512bf16.dpbf16ps")),
 )
 
 
-def find(machine: Machine, total: DType, left: DType, right: DType, paired: bool) -> Dot | None:
+def find(machine: Machine, total: DType, left: DType, right: DType, short: int) -> Dot | None:
     """The best that this machine has for elements of these types."""
     for dot in DOTS:
         features = dot.needs.get(machine.lanes() * WORD.size, ())
         if (
             any(map(machine.has, features))
             and dot.total is total
-            and (paired or not dot.paired)
+            and dot.short <= short
             and _holds(dot.left, left)
             and _holds(dot.right, right)
         ):

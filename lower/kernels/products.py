@@ -80,6 +80,7 @@ class Product:
             widening * (stored is not (dot.right if dot else total)),
             dot.registers if dot else 0,
             stored.size * self.group / total.size,
+            dot.words if dot else 1,
         )
 
     @property
@@ -185,8 +186,8 @@ def find(kernel: Kernel, setting: Setting, turned: bool = False) -> Product | No
     if scale and not set(scale.free).isdisjoint(steps[-1]):
         return None
     if weight and steps[-1] and not scale:
-        paired = _is_paired(kernel, weight, steps[-1][-1])
-        dot = dots.find(setting.machine, total.dtype, _narrow(left).dtype, weight.dtype, paired)
+        short = _short_sums(kernel, weight, steps[-1][-1])
+        dot = dots.find(setting.machine, total.dtype, _narrow(left).dtype, weight.dtype, short)
         dot = dot if dot and steps[-1].extent % dot.group == 0 else None
     return Product(
         effort,
@@ -246,14 +247,14 @@ def _without_scale(addresses: Addresses, right: Node) -> tuple[Node, Node | None
     return right, None
 
 
-def _is_paired(kernel: Kernel, weight: Read, innermost: Symbol) -> bool:
-    """Whether neighbouring steps meet the pairs of weights that a promise was made of."""
+def _short_sums(kernel: Kernel, weight: Read, innermost: Symbol) -> int:
+    """What was promised of the weight, if neighbouring steps meet the sets that the promise names."""
     for term in subterms([kernel.body]):
-        if term.attrs.get("paired") and term.operands[1] is weight.parameter:
-            along = weight.index[narrow.depth_axis(term)]
-            is_even = (along - dims.of(innermost)) % 2 == 0 and extent(innermost) % 2 == 0
-            return is_even and dims.coefficient(along, innermost) == 1
-    return False
+        if (short := term.attrs.get("short")) and term.operands[1] is weight.parameter:
+            rest = weight.index[narrow.depth_axis(term)] - dims.of(innermost)
+            is_aligned = rest % (2 * short) == 0 and extent(innermost) % (2 * short) == 0
+            return short if is_aligned and innermost not in dims.symbols(rest) else 0
+    return 0
 
 
 def _plain_weight(addresses: Addresses, factor: Node) -> Read | None:

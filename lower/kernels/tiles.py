@@ -8,7 +8,7 @@ from typing import NamedTuple
 from eggfuse.lower.builder import Builder, lane
 from eggfuse.lower.ir import Value
 from eggfuse.lower.kernels import vectors
-from eggfuse.lower.kernels.dots import Dot
+from eggfuse.lower.kernels.dots import Dot, Words
 from eggfuse.lower.machine import Machine, Technique
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim
@@ -17,6 +17,7 @@ from eggfuse.runtime.types import DType
 MOST_ROWS = 12
 _MOST_ROWS_OF_ONE = 8  # such a tile is bound by its loads, and a taller one only spills
 _MOST_VECTORS = 8
+_LOAD_SLOTS = 0.4
 _UNROLLED_STEPS = 4
 _FULLY_UNROLLED_STEPS = 9
 
@@ -32,6 +33,7 @@ class Step(NamedTuple):
     widening: float = 0  # for each vector of columns
     registers: int = 0
     width: float = 1  # of a vector of columns in memory, in vectors
+    words: int = 1  # steps whose columns are in registers together
 
 
 PLAIN = Step()
@@ -44,8 +46,11 @@ class Tile(NamedTuple):
     def step_cycles(self, machine: Machine, depth: int = 0, step: Step = PLAIN) -> float:
         """In a sum of `depth` steps. A limit that is nearly reached costs something too."""
         rates = machine.rates
+        slots = (self.rows * step.slots + step.widening) * self.vectors
+        if step.registers:  # with several instructions for each product, loads must wait to issue
+            slots += _LOAD_SLOTS * (self.rows + self.vectors)
         limits = (
-            (self.rows * step.slots + step.widening) * self.vectors / rates.multiply_adds,
+            slots / rates.multiply_adds,
             (self.rows + self.vectors) / rates.loads,
             rates.latency,
         )
@@ -69,7 +74,11 @@ def tiles_for(
         return [(rows * vectors * Tile(1, 1).step_cycles(machine), Tile(1, 1))]
     for width in range(1, min(vectors, _MOST_VECTORS) + 1):
         # A lone row keeps no vectors.
-        fitting = rows_that_fit(machine, width, step.registers) if rows > 1 else 1
+        fitting = (
+            rows_that_fit(machine, width, step.registers + width * (step.words - 1))
+            if rows > 1
+            else 1
+        )
         tallest = min(rows, most_rows, fitting if width > 1 else min(fitting, _MOST_ROWS_OF_ONE))
         for height in range(max(tallest - 2, 1), tallest + 1):
             cycles = sum(
@@ -104,16 +113,24 @@ def multiply(
 ) -> list[list[Value]]:
     """Sums outer products in registers. `steps` opens the loops, and yields inside them."""
     sums = [[b.variable(b.constant(0, dtype, width)) for width in lanes] for _ in range(rows)]
-    for scalars, columns in steps:
-        for scalar, totals in zip(scalars, sums, strict=True):
-            for column, total in zip(columns, totals, strict=True):
-                if dot:
-                    total.set(dot.emit(b, total.get(), b.splat(scalar, column.lanes), column))
-                elif dtype.is_float:
-                    total.set(b.op("fmuladd", scalar, column, total.get()))
-                else:
-                    total.set(b.op("add", b.op("mul", scalar, column), total.get()))
+    emit, together = (dot.emit, dot.words) if dot else (_multiply_add, 1)
+    # Each group is whole before its last loop closes, so the sums are written inside that.
+    for group in zip(*[iter(steps)] * together, strict=True):
+        scalars, columns = zip(*group, strict=True)
+        for totals, *lefts in zip(sums, *scalars, strict=True):
+            for total, *rights in zip(totals, *columns, strict=True):
+                pairs = [
+                    (b.splat(x, max(x.lanes, y.lanes)), y)
+                    for x, y in zip(lefts, rights, strict=True)
+                ]
+                total.set(emit(b, total.get(), pairs))
     return [[total.get() for total in totals] for totals in sums]
+
+
+def _multiply_add(b: Builder, total: Value, words: Words) -> Value:
+    if total.dtype.is_float:
+        return b.op("fmuladd", *words[0], total)
+    return b.op("add", b.op("mul", *words[0]), total)
 
 
 def unrolled(
@@ -128,7 +145,7 @@ def unrolled(
         group = count
     else:
         group = _UNROLLED_STEPS if count % _UNROLLED_STEPS == 0 or count % 3 != 0 else 3
-    for run in vectors.runs(count, [machine.side_by_side(group)]):
+    for run in vectors.runs(count, [max(machine.side_by_side(group), step.words)]):
         for counter in b.range(run.trips):
             for within in range(run.lanes):
                 yield run.start + counter * run.lanes + within, 0 if within else run.lanes

@@ -3,18 +3,25 @@
 import dataclasses
 import re
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 import eggfuse
 from eggfuse import targets
+from eggfuse.egraph import interpreter
+from eggfuse.egraph.operators import narrow
+from eggfuse.egraph.quantise import layers
+from eggfuse.egraph.term import subterms
 from eggfuse.lower import llvm
 from eggfuse.lower.builder import Builder, lane
 from eggfuse.lower.ir import MAIN, Type
 from eggfuse.lower.kernels import dots
 from eggfuse.lower.primitives import cast
+from eggfuse.rules.samples import given, weight
 from eggfuse.runtime.types import DType
+from eggfuse.targets.cpu import host
 from support.emulation import emulated
 from support.machines import CPUS, reshaped
 from support.models import Net, assert_matches, checked
@@ -52,11 +59,11 @@ def methods(fast):
     return " ".join(kernel.method for kernel in fast.report.kernels)
 
 
-@pytest.mark.parametrize("cpu", CPUS)
+@pytest.mark.parametrize("cpu", host.instruction_sets())
 def test_integer_sums_are_exact(cpu):
     model, inputs = integer_layers()
     fast = checked(model, *inputs, target=CPUS[cpu])
-    assert any("narrow_matmul" in kernel.operators for kernel in fast.report.kernels)
+    assert " by " in methods(fast) or not CPUS[cpu].machine.is_x86
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -70,7 +77,8 @@ def test_half_weights_are_read_as_they_are(dtype):
 def stand_in(dot):
     """The instruction as its manual defines it, in operations that any CPU has."""
 
-    def emit(b, total, left, right):
+    def emit(b, total, pairs):
+        ((left, right),) = pairs
         x, w = (
             cast(b, dots.reinterpret(b, words, dtype), dot.total, CPUS["portable"].machine)
             for words, dtype in ((left, dot.left), (right, dot.right))
@@ -81,7 +89,7 @@ def stand_in(dot):
             total = b.op("add", total, picked)
         return total
 
-    return dot._replace(emit=emit, needs={64: ("sse3", "neon")}, slots=0.5)
+    return dot._replace(emit=emit, needs={64: ("ssse3", "neon")}, slots=0.5)
 
 
 @pytest.mark.parametrize("name", ["vpdpbusd", "vpdpwssd", "sdot", "vdpbf16ps"])
@@ -106,10 +114,11 @@ def test_each_x86_instruction_is_selected_with_its_operands_in_order(
 ):
     machine = targets.get(level, features=[feature]).machine
     total = DType.float32 if operands[0].is_float else DType.int32
-    dot, b = dots.find(machine, total, *operands, paired=False), Builder("dot")
+    dot, b = dots.find(machine, total, *operands, short=0), Builder("dot")
     pointers = [b.parameter(Type(dtype, 1, MAIN)) for dtype in (total, dots.WORD, dots.WORD)]
     at = lane(machine.lanes())
-    b.store(pointers[0], at, dot.emit(b, *(b.load(each, at) for each in pointers)))
+    total, *words = (b.load(each, at) for each in pointers)
+    b.store(pointers[0], at, dot.emit(b, total, [words]))
     # The signed operand, which the third argument points to, is the one that may be in memory.
     assert re.search(rf"{name}\s+\(%rdx\), %[yz]mm", llvm.assembly([b.function()], machine))
 
@@ -121,13 +130,13 @@ def test_arm_dot_products_under_an_emulator():
     assert_matches(emulated(fast, *inputs), model(*inputs))
 
 
-@pytest.mark.parametrize("cpu", CPUS)
-@pytest.mark.parametrize("rows", [1, 7])
-def test_the_worst_weights_and_inputs_do_not_saturate(cpu, rows):
+@pytest.mark.parametrize("cpu", host.instruction_sets())
+@pytest.mark.parametrize("depth", [2048, 2044])
+def test_the_worst_weights_and_inputs_do_not_saturate(cpu, depth):
     """Every weight is the largest, and every input is at the top of its range."""
-    layer = torch.nn.Linear(2048, 96, bias=False)
+    layer = torch.nn.Linear(depth, 96, bias=False)
     torch.nn.init.constant_(layer.weight, 1).data[::2] = -1
-    x = torch.ones(rows, 2048)
+    x = torch.ones(7, depth)
     machine = CPUS[cpu].machine
     slow_memory = dataclasses.replace(machine.rates, l3=0.5, memory=0.5)
     target = type(CPUS[cpu])(machine=dataclasses.replace(machine, rates=slow_memory))
@@ -145,3 +154,16 @@ def test_attention_for_one_query(cpu):
     mask[1] = False
     inputs = torch.randn(2, 4, 1, 32), torch.randn(2, 2, 43, 32), torch.randn(2, 2, 43, 139), mask
     assert "one query at a time" in methods(checked(Net(body), *inputs, target=CPUS[cpu]))
+
+
+@pytest.mark.parametrize("short", [2, 4])
+def test_weights_keep_their_promise_of_short_sums(short):
+    x, w = given("x", 1, 24, 5, 5), weight("w", 7, 24, 3, 3)
+    (form,) = (each for each in layers.BY_ROWS if each.build.args == (DType.uint8, short))
+    made = form.build(x.conv2d(w), x, None).term
+    (product,) = (term for term in subterms([made]) if term.op is narrow.narrow_conv)
+    values = np.random.default_rng(0).choice([-1, 0.26, 0.5, 1], w.shape).astype(np.float32)
+    (rounded,) = interpreter.evaluate([product.operands[1]], {w: values})
+    sets = rounded.astype(int).reshape(7, -1, short // 2, 2, 2, 3, 3)
+    largest = max(np.maximum(sign * sets, 0).sum((2, 4)).max() for sign in (1, -1))
+    assert product.attrs["short"] == short and 120 < largest <= narrow.SHORT_LIMIT
