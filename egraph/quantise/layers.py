@@ -107,7 +107,7 @@ def _weight_in_words(product: Term, w: Term, size: int) -> Term:
 def _int8(product: Term, w: Term, short: int = 0) -> tuple[Term, Term]:
     """The weights as int8, and what one unit of each output channel's is worth."""
     sizes, limit, axis = abs(w), LARGEST, narrow.depth_axis(product)
-    if short:  # rounding adds at most half a unit to each of a set
+    if short:
         before, after = w.shape[:axis], w.shape[axis + 1 :]
         sets = w.reshape((*before, -1, short // 2, 2, 2, *after))
         total, size = (
@@ -115,7 +115,8 @@ def _int8(product: Term, w: Term, short: int = 0) -> tuple[Term, Term]:
             for each in (sets, abs(sets))
         )
         sizes = ((size + abs(total)) / 2).reshape((*before, -1, *after))
-        limit = narrow.SHORT_LIMIT - short // 2
+        # This leaves room for rounding, and a set of equal weights needs none.
+        limit = narrow.SHORT_LIMIT - short
     step = ops.clamp(_over_depth(product, sizes, "max"), _SMALLEST_SCALE) / limit
     return ops.to(elementwise.round_(w / step), DType.int8), step
 
