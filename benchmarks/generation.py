@@ -19,7 +19,7 @@ from eggfuse.targets.cpu import Cpu, limits
 
 _STEPS = 64
 _TEXT = "The river rose all night, and by morning the people of the village had decided to"
-_BYTES_A_WEIGHT = {"int8-weights": 1, "int8": 1, "bfloat16": 2}
+_BYTES_A_WEIGHT = {"int8-weights": 1, "int8": 1, "bf16": 2, "fp16": 2}
 
 
 class _Decoded(NamedTuple):

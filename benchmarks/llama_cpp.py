@@ -9,7 +9,7 @@ from typing import Any
 import gguf
 
 # The type of llama.cpp's matrices that stands beside each of eggfuse's precisions.
-COUNTERPARTS = {None: "F32", "int8-weights": "Q8_0", "bfloat16": "BF16"}
+COUNTERPARTS = {None: "F32", "bf16": "BF16", "fp16": "F16", "int8-weights": "Q8_0", "int8": "Q8_0"}
 _ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "qwen3": gguf.MODEL_ARCH.QWEN3}
 
 
