@@ -92,6 +92,7 @@ CASES = {
         *(_r(2, q := n(20), d := n(40)), _r(2, k := n(50), d), _r(2, k, n(40)), _kept(q, k)),
     ),
     "embedding": lambda n: (nn.Embedding(k := n(99), n(200)), torch.randint(k, (n(3), n(150)))),
+    "scalars": lambda n: (lambda a, b: (a * b).exp() + torch.ones(()), _r(), _r()),
     "upsample": lambda n: (nn.Upsample(scale_factor=2), _r(1, n(5), n(9), n(20))),
 }
 

@@ -49,7 +49,7 @@ class ClusterBackend(NativeBackend):
 
     def price(self, kernel: Kernel) -> float:
         host = self._target.host
-        if 0 in kernel.body.shape and not kernel.is_fallback:
+        if kernel.is_control or (0 in kernel.body.shape and not kernel.is_fallback):
             return 0
         if _must_be_split(kernel):
             return math.inf
@@ -68,7 +68,7 @@ class ClusterBackend(NativeBackend):
         lowered, activity = super().lower(plan), ClusterActivity(self._target)
         activity.kernels += self._kernels.values()
         numbers = {each.name: number for number, each in enumerate(activity.kernels)}
-        steps = list(lowered.program.steps)
+        steps, hosted = list(lowered.program.steps), set()
         for place, (step, note) in enumerate(zip(steps, lowered.notes, strict=True)):
             planned = None if note.planned is None else plan.steps[note.planned]
             origins = planned.origins if planned else ()
@@ -78,7 +78,8 @@ class ClusterBackend(NativeBackend):
                 self._enrol(activity, activity.kernels[numbers[step.function]].kernel, module)
                 message = f"The simulator rejected {step.function}, which is a fault in eggfuse"
                 steps[place] = dataclasses.replace(step, failure=Failure(Error, message))
-            elif planned:
+            elif planned and note.planned not in hosted:  # a branch or a loop has many steps
+                hosted.add(note.planned)
                 self._enrol(activity, planned.kernel, module)
         scratch = (*lowered.program.scratch_bytes, *map(self._scratch_bytes, activity.kernels))
         program = dataclasses.replace(
@@ -163,7 +164,7 @@ class ClusterBackend(NativeBackend):
 
 
 def _must_be_split(kernel: Kernel) -> bool:
-    """Extraction stores long scores only if no kernel fuses them, and here that is much the best."""
+    """Extraction stores long scores only if no kernel fuses them, and here storing is best."""
     for term in subterms([kernel.body]):
         if term.op is contractions.attention and len(term.operands) <= 4:
             scores = term.operands[0].shape[-2] * term.operands[1].shape[-2]

@@ -46,6 +46,8 @@ def propose(
     """Or else why the device cannot run it."""
     if kernel.is_fallback:
         return "PyTorch runs it"
+    if kernel.is_control:
+        return "it decides which kernels run"
     if not all(term.type.is_static for term in subterms([kernel.body])) or any(
         isinstance(value, dims.Expr) for t in subterms([kernel.body]) for value in t.attrs.values()
     ):
@@ -59,7 +61,8 @@ def propose(
         return "its elements must be made in turn, as in a scan, a sort or a scatter"
     if reason := operators.unsuitable(cluster, formula):
         return reason
-    if Technique.TILING in without:
+    chosen = None if Technique.TILING in without else search.best(cluster, formula, kernel, without)
+    if chosen is None:  # or no tile fits; this is so slow that smaller kernels are then preferred
         order = in_result_order(formula, kernel)
         addresses = Addresses(formula, kernel, order)
         return Proposal(
@@ -68,9 +71,6 @@ def propose(
             "scalar loops over main memory",
             lambda signature: direct.write(signature, addresses, order, cluster.cores),
         )
-    chosen = search.best(cluster, formula, kernel, without)
-    if chosen is None:
-        return "no tile of it fits in a core's memories"
     cycles, traffic, tiling, effort = chosen
     return Proposal(cycles, traffic, str(tiling), lambda each: pipeline.write(each, tiling, effort))
 

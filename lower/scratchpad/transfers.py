@@ -69,7 +69,7 @@ class Mover:
             and not stream.guards
             and sizes[looped[-1]] <= LONGEST_LIST
             and stream.recipe is not None
-            and stream.recipe.type.elements * WORD < 2**31  # type: ignore[operator]
+            and dims.example(stream.recipe.type.bytes) < 2**31
             and len(self._joined(stream, box, strided, near, clipped)) < TRANSFER_RANK
         )
         b, signature = self._builder, self._evaluator.signature
