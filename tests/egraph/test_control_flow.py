@@ -120,7 +120,7 @@ def test_scan_and_map():
 
 def test_a_long_recurrence_is_a_loop():
     fast = checked(nn.LSTM(3, 5, bidirectional=True).eval(), randn(33, 2, 3))
-    assert sum("matmul" in each.operators for each in fast.report.kernels) <= 4
+    assert any("loop" in each.operators for each in fast.report.kernels)
 
 
 def test_a_loop_with_a_fallback_inside_runs_in_pytorch():
