@@ -24,8 +24,9 @@ def listed(given: Any) -> list[tuple[str | None, Any]]:
     """Each entry, with the user's name for it."""
     if isinstance(given, str | Target) or not isinstance(given, Iterable):
         raise OptionError(f"targets must be a list of candidates, or a dict of them, not {given!r}")
-    named = isinstance(given, Mapping)
-    entries = [(str(x), given[x]) if named else (None, x) for x in given]  # type: ignore[index]
+    entries: list[tuple[str | None, Any]] = [
+        (str(each), given[each]) if isinstance(given, Mapping) else (None, each) for each in given
+    ]
     if not entries:
         raise OptionError("targets is empty: a sweep needs at least one candidate")
     return entries

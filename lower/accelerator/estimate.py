@@ -95,7 +95,7 @@ class Estimate:
         total = whole = self._cycles(blocks, exactly)
         for axis in (0, 1) if exactly else ():
             last = self._extents[axis] - (self._cuts[axis] - 1) * blocks[axis]
-            shorter = self._cycles(Blocks(*blocks[:axis], last, *blocks[axis + 1 :]), exactly)
+            shorter = self._cycles(blocks._replace(**{Blocks._fields[axis]: last}), exactly)
             total = total * (1 + (shorter / whole - 1) / self._cuts[axis])
         return total
 

@@ -20,7 +20,7 @@ _FROM_THE_SIDES = ("patterns", "other_spellings", "variables")
 def offer_the_same(new: Hosted, searched: Hosted) -> bool:
     """Rules see only a device's tile, its finishes, and which of their launches fit on it."""
     seen = [[x.own_rules, *map(_seen_by_rules, x.devices.values())] for x in (new, searched)]
-    return _alike(*seen) and all(
+    return _alike(seen[0], seen[1]) and all(
         (new.devices[name].tiling(layer) is None) == (chosen is None)
         for name, device in searched.devices.items()
         for layer, chosen in list(device.tilings.items())

@@ -38,7 +38,7 @@ def simulate(
         except ProgramError as error:
             raise ProgramError(f"Command {place} ({macro.name}): {error}") from None
         parts += [words[done:place], *made]
-        counts[place], done = sum(map(len, made)), place + 1
+        counts[place], done = sum(map(len, made)), int(place) + 1
     written = np.repeat(np.arange(len(words)), counts)
 
     def renumbered(found: re.Match[str]) -> str:

@@ -73,4 +73,5 @@ def _fits(layer: Layer, operations: Operations, blocks: Blocks) -> Array:
     deep = layer.taps * blocks.depth
     if product.grid:
         return fits & (deep <= product.grid[0]) & (blocks.columns <= product.grid[1])
-    return fits & (deep * blocks.columns * product.tile_rows <= right.half)
+    fits &= deep * blocks.columns * product.tile_rows <= right.half
+    return fits
