@@ -44,6 +44,7 @@ def main() -> None:
         target, want = options.targets[seed % len(options.targets)], model(*args)
         exported = torch.export.export(model, args)
         fast = eggfuse.optimize(exported, target=target)
+        print(f"Seed {seed} on {target}", end="\r", flush=True)
         if fast.report.fallbacks:
             continue
         # A fixed limit does not suit every program, and then this host's code misses it too.

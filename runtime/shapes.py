@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TypeVar, cast
+from typing import Any, TypeVar
 
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim, Shape, Symbol
@@ -32,7 +32,8 @@ def solve(expected: Sequence[Shape], shapes: Sequence[Sequence[Extent]]) -> dict
             (size,) = unknown
             rest = dims.substitute(dim, sizes)
             if isinstance(step := dims.coefficient(rest, size), int) and step:
-                sizes[size] = cast(Extent, (extent - dims.substitute(rest, {size: 0})) // step)
+                start: Any = dims.substitute(rest, {size: 0})  # an int, if the extents are
+                sizes[size] = (extent - start) // step
     return sizes
 
 

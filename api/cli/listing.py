@@ -7,18 +7,27 @@ from collections.abc import Mapping, Sequence
 import eggfuse
 from eggfuse.cli.compiling import Reply
 from eggfuse.rules import BUILTIN
+from eggfuse.targets.cpu import Cpu
 
 
 def targets_command(options: argparse.Namespace) -> Reply:
     rows = []
     for name in eggfuse.targets.names():
         try:
-            maker = eggfuse.targets._maker(name)
+            summary = _about(name)
         except Exception as error:  # another package's entry point
-            rows.append({"name": name, "summary": f"Cannot be loaded: {error!r}"})
-        else:
-            rows.append({"name": name, "summary": _summary(inspect.getmodule(maker).__doc__)})
+            summary = f"Cannot be loaded: {error!r}"
+        rows.append({"name": name, "summary": summary})
     return _table(rows), rows
+
+
+def _about(name: str) -> str:
+    maker = eggfuse.targets._maker(name)
+    if inspect.isfunction(maker) or not isinstance(cpu := eggfuse.targets.get(name), Cpu):
+        module = inspect.getmodule(maker)
+        return _summary(maker.__doc__ or (module and module.__doc__))
+    which, needs = "This CPU" if name == "cpu" else "A CPU", cpu.machine.needs
+    return f"{which}: {needs.architecture}, with {8 * cpu.machine.vector_bytes}-bit vectors."
 
 
 def rules_command(options: argparse.Namespace) -> Reply:

@@ -13,6 +13,8 @@ def text_of(stage: str, opened: Opened) -> str:
     if stage in ("graph", "plan"):
         return str(compiled.imported.graph if stage == "graph" else compiled.plan)
     target = options.target
+    if stage == "assembly" and (listing := getattr(compiled.report.device, "assembly", None)):
+        return str(listing())
     if stage == "assembly" and hasattr(target, "disassemble"):
         args, kwargs = opened.arguments(opened.made_up())
         traces = opened.fast.traces(*args, **kwargs)

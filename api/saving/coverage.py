@@ -46,13 +46,13 @@ def runners(module: Optimized, seen: Sequence[Runner]) -> list[Runner]:
 def _probes(runner: Runner) -> Iterator[dict[Symbol, int]]:
     """The low corners of the range, where models differ most, and then each size on its own."""
     imported = runner.compiled.imported
-    values = {}
+    values: dict[Symbol, list[int]] = {}
     for size in runner.arguments.symbols:
         low, high = imported.ranges.get(size.name, (size.low, size.high))
         low, high = int(max(low, 1)), int(min(high, 2**_LARGEST_POWER))
         powers = (2**power for power in range(_LARGEST_POWER))
-        some = (high, low + 1, low + 2, size.example + 1, *powers)
-        values[size] = [low, *(each for each in some if low <= each <= high)]
+        usual = (high, low + 1, low + 2, size.example + 1, *powers)
+        values[size] = [low, *(each for each in usual if low <= each <= high)]
     corners = itertools.product(*[(size.example, some[0]) for size, some in values.items()])
     for corner in itertools.islice(corners, _MOST_CORNERS):
         yield dict(zip(values, corner, strict=True))

@@ -66,21 +66,21 @@ class EntryPoint:
     def results(self, routine: Routine) -> list[Result | Constant]:
         """What goes to each pointer. A number that varies may be a constant for some sizes."""
         found: list[Result | Constant] = []
-        for usual, each in itertools.zip_longest(
-            leaves(self.first.results), leaves(routine.results)
-        ):
-            if isinstance(usual, Result) and isinstance(each, Result):
-                is_alike = self.first.dtype_of(usual) == routine.dtype_of(each)
-            elif isinstance(usual, Result):
-                is_alike = usual.is_number and each is not None and each.value is not None
-            else:
-                is_alike = isinstance(usual, Constant) and isinstance(each, Constant)
-            if not is_alike:
-                raise UnsupportedError(
-                    f"The results of {self.name} are of other types at other sizes, so they have"
-                    " no one C declaration"
-                )
-            found += [each] if isinstance(usual, Result) else []
+        for pair in itertools.zip_longest(leaves(self.first.results), leaves(routine.results)):
+            match pair:
+                case Result() as usual, Result() as each if self.first.dtype_of(
+                    usual
+                ) == routine.dtype_of(each):
+                    found.append(each)
+                case Result(is_number=True), Constant(int() | float()) as number:
+                    found.append(number)
+                case Constant(), Constant():
+                    pass
+                case _:
+                    raise UnsupportedError(
+                        f"The results of {self.name} are of other types at other sizes, so they"
+                        " have no one C declaration"
+                    )
         return found
 
 

@@ -211,7 +211,7 @@ class _Library:
         window = [
             Scalar(b, b.load(table, start + n)) >> _LIMB - shift & mask for n in range(_LIMBS)
         ]
-        carry, limbs = bits.like(0), []
+        carry, limbs = bits.like(0), list[Scalar]()
         for limb, after in zip(reversed(window), [carry, *reversed(window)], strict=False):
             column = (significand & mask) * limb + (significand >> _LIMB) * after + carry
             carry = column >> _LIMB

@@ -86,7 +86,7 @@ def encoded(whole: Object) -> Iterator[bytes]:
         links[len(sections)] = table_at, at
         name, size = f".rela{section.name}", elf.RELOCATION.size
         sections.append(Section(name, Kind.RELOCATIONS, _NAMES_A_SECTION, 8, len(data), data, size))
-    names = (".symtab", ".strtab", *(each.name for each in (*sections, *whole.symbols)))
+    names = (".symtab", ".strtab", *(x.name for x in sections), *(x.name for x in whole.symbols))
     strings, starts = _strings(names)
     table = b"".join(
         elf.SYMBOL.pack(starts[name], 16 * binding + kind, 0, section, offset, size)

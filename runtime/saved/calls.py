@@ -3,14 +3,16 @@
 import collections
 import functools
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from eggfuse.runtime.errors import InputError
-from eggfuse.runtime.saved.records import Constant, Container, Entry, Group, Leaf, Tensor, Tree
+from eggfuse.runtime.saved.records import Constant, Container, Entry, Group, Integer, Tensor, Tree
 from eggfuse.runtime.types import Array, DType
+
+Bound = list[tuple[Tensor | Integer, Any]]
 
 
 class Fields(dict[Any, Any]):
@@ -33,7 +35,7 @@ def same(a: Any, b: Any) -> bool:
     return a is b or (type(a) is type(b) and not hasattr(a, "shape") and repr(a) == repr(b))
 
 
-def bind(entry: Entry, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[tuple[Leaf, Any]]:
+def bind(entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Bound:
     """Each argument that may vary, with its value."""
     expected = entry.routines[0].arguments
 
@@ -45,7 +47,7 @@ def bind(entry: Entry, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list
     # Names need not be identifiers, so a dict in the place of a tensor stands for keywords.
     takes_a_tensor = isinstance(next(iter(expected.values()), None), Tensor)
     if len(args) == 1 and takes_a_tensor and isinstance(args[0], Mapping):
-        args, kwargs = (), {**args[0], **kwargs}
+        kwargs, args = {**args[0], **kwargs}, []
     names = entry.positional
     given = {names[at] if at < len(names) else f"args[{at}]": x for at, x in enumerate(args)}
     for name, value in kwargs.items():
@@ -55,7 +57,7 @@ def bind(entry: Entry, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list
     for name in given.keys() - expected.keys():
         if name not in entry.defaults or not same(given[name], entry.defaults[name]):
             raise wrong(f"also got {name}")
-    found: list[tuple[Leaf, Any]] = []
+    found: Bound = []
     for name, tree in expected.items():
         if name not in given and name not in entry.defaults:
             raise wrong(f"did not get {name}")
@@ -63,14 +65,14 @@ def bind(entry: Entry, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list
     return found
 
 
-def _flatten(name: str, tree: Tree, value: Any, found: list[tuple[Leaf, Any]]) -> None:
+def _flatten(name: str, tree: Tree, value: Any, found: Bound) -> None:
     if isinstance(tree, Group):
         keys = tree.keys or range(len(tree.children))
         for key, child, part in zip(keys, tree.children, _parts(name, tree, value), strict=True):
             _flatten(f"{name}[{key!r}]", child, part, found)
-    elif not isinstance(tree, Constant):
+    elif isinstance(tree, Tensor | Integer):
         found.append((tree, value))
-    elif not same(value, tree.value):
+    elif isinstance(tree, Constant) and not same(value, tree.value):
         got = "an array" if hasattr(value, "shape") else repr(value)
         raise InputError(f"Argument {name} was compiled in as {tree.value!r}, but got {got}")
 
@@ -118,12 +120,15 @@ def is_tensor(value: Any) -> bool:
 def as_array(expected: Tensor, value: Any) -> Array:
     """Shares the value's memory."""
 
+    dtype = expected.type.dtype
+    if type(value) is np.ndarray and value.dtype is dtype.numpy:
+        return value
+
     def wrong(what: str, wanted: object, got: object) -> InputError:
         return InputError(
             f"Argument {expected.name} has the wrong {what}: expected {wanted}, got {got}"
         )
 
-    dtype = expected.type.dtype
     if is_tensor(value):
         torch = sys.modules["torch"]
         if not value.is_cpu or value.layout is not torch.strided or value.is_nested:

@@ -52,8 +52,9 @@ def encode(value: Any, hint: Any, store: Callable[[Array], int]) -> Any:
             return next(each.__name__ for each in value.__mro__ if each in _exceptions().values())
         case dict():
             return {key: encode(each, parts[1], store) for key, each in value.items()}
-    if fields := _fields(type(value)):
-        tag = {_TAG: type(value).__name__} if origin is types.UnionType else {}
+    kind: Any = type(value)
+    if fields := _fields(kind):
+        tag = {_TAG: kind.__name__} if origin is types.UnionType else {}
         return tag | {name: encode(getattr(value, name), of, store) for name, of in fields.items()}
     if origin is types.UnionType:
         (hint,) = (each for each in parts if typing.get_origin(each) is tuple)

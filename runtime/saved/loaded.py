@@ -6,7 +6,7 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -136,6 +136,14 @@ class _Device(threading.local):
         return result
 
 
+class _Sized(NamedTuple):
+    """What a routine works out once for each set of shapes."""
+
+    sizes: list[int]
+    outputs: list[tuple[list[int], np.dtype[Any]]]
+    views: list[Callable[[Array], Array] | None]  # for each result
+
+
 class _Routine:
     def __init__(
         self, saved: Routine, state: list[Array], device: _Device, threads: int | None
@@ -169,7 +177,14 @@ class _Routine:
                 return assumption.text
         return ""
 
-    def __call__(self, given: list[Any], arrays: list[Array], sizes: Sizes) -> Any:
+    def sized(self, sizes: Sizes) -> _Sized:
+        return _Sized(
+            [sizes[size] for size in self.saved.program.sizes],
+            [(_numbers(shape, sizes), dtype.numpy) for dtype, shape in self._types],
+            [_viewer(each.view, sizes) if each.view else None for each in self._results],
+        )
+
+    def __call__(self, given: list[Any], arrays: list[Array], sized: _Sized) -> Any:
         """`arrays` share the memory of the tensor arguments, which are `given`."""
         written = [place for place in self.saved.written if place < len(arrays)]
         for place, value in self.saved.pinned:
@@ -180,11 +195,9 @@ class _Routine:
         if self.saved.written:
             self._check_writes(arrays)
         plain = [x if x.flags.c_contiguous and x.flags.aligned else x.copy() for x in arrays]
-        for dtype, shape in self._types:
-            plain.append(np.empty([dims.evaluate(dim, sizes) for dim in shape], dtype.numpy))
+        plain += [np.empty(shape, dtype) for shape, dtype in sized.outputs]
         self._device.cycles = 0
-        values = [sizes[size] for size in self.saved.program.sizes]
-        self._executable.run([x.ctypes.data for x in plain], values)
+        self._executable.run([x.ctypes.data for x in plain], sized.sizes)
         if counters := self.saved.counters:
             find = self._executable.address(counters.function)
             words = ctypes.CFUNCTYPE(ctypes.POINTER(ctypes.c_int64))(find)()
@@ -195,10 +208,10 @@ class _Routine:
             if calls.is_tensor(given[place]):
                 sys.modules["torch"].autograd.graph.increment_version(given[place])
         wants_tensors, results = any(map(calls.is_tensor, given)), []
-        for result in self._results:
+        for result, view in zip(self._results, sized.views, strict=True):
             x = plain[result.buffer]
-            if result.view:
-                x = _seen(x, result.view, sizes)
+            if view:
+                x = view(x)
             elif result.buffer < len(given):
                 results.append(given[result.buffer])
                 continue
@@ -222,24 +235,31 @@ class _Routine:
                     raise InputError(f"{writes}, which overlaps {names[other]}. Pass a copy.")
 
 
-def _seen(base: Array, view: View, sizes: Sizes) -> Array:
-    def numbers(formulas: dims.Shape) -> list[int]:
-        return [dims.evaluate(each, sizes) for each in formulas]
+def _numbers(formulas: dims.Shape, sizes: Sizes) -> list[int]:
+    return [dims.evaluate(each, sizes) for each in formulas]
 
-    raw = base.reshape(-1).view(np.uint8)
-    if not base.size or 0 in numbers(view.shape):
-        return np.empty(numbers(view.shape), view.numpy)
-    if view.base_strides is not None:
-        raw = np.empty_like(raw)
-        np.ndarray(base.shape, base.dtype, raw.data, 0, numbers(view.base_strides))[...] = base
-    offset = dims.evaluate(view.offset, sizes)
-    return np.ndarray(numbers(view.shape), view.numpy, raw.data, offset, numbers(view.strides))
+
+def _viewer(view: View, sizes: Sizes) -> Callable[[Array], Array]:
+    shape, strides = _numbers(view.shape, sizes), _numbers(view.strides, sizes)
+    offset, dtype = dims.evaluate(view.offset, sizes), view.numpy
+    base_strides = _numbers(view.base_strides or (), sizes)
+
+    def seen(base: Array) -> Array:
+        if 0 in shape:
+            return np.empty(shape, dtype)
+        raw = memory.bytes_of(base)
+        if base_strides:
+            raw = np.empty_like(raw)
+            np.ndarray(base.shape, base.dtype, raw.data, 0, base_strides)[...] = base
+        return np.ndarray(shape, dtype, raw.data, offset, strides)
+
+    return seen
 
 
 class _Entry:
     def __init__(self, saved: Entry, routines: list[_Routine]) -> None:
         self._saved, self._routines = saved, routines
-        self._chosen: dict[shapes.Shapes, tuple[_Routine, Sizes]] = {}
+        self._chosen: dict[shapes.Shapes, tuple[_Routine, _Sized]] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         given, arrays, found = [], [], []
@@ -257,9 +277,9 @@ class _Entry:
         if (chosen := self._chosen.get(key := tuple(found))) is None:
             if len(self._chosen) >= shapes.MOST_REMEMBERED:
                 self._chosen.clear()
-            chosen = self._chosen[key] = self._choose(key)
-        routine, sizes = chosen
-        return routine(given, arrays, sizes)
+            routine, sizes = self._choose(key)
+            chosen = self._chosen[key] = routine, routine.sized(sizes)
+        return chosen[0](given, arrays, chosen[1])
 
     def _choose(self, found: shapes.Shapes) -> tuple[_Routine, Sizes]:
         """The first routine says which sizes are in range. The others only fill its gaps."""

@@ -34,12 +34,12 @@ def _machine(
 
 
 LEVELS = {
-    # With no fused multiply-add, each product needs a register of its own for a moment.
+    # With no fused multiply-add, two registers are kept for products on their way.
     "x86-64-v2": _machine(
         "x86_64",
         "x86-64-v2",
         _V2,
-        (16, 15),
+        (16, 14),
         (32 * _KIB, 256 * _KIB, 6 * _MIB),
         Rates(hertz=2.5e9, multiply_adds=1, loads=1.5, latency=3, l2=16, l3=8, memory=3),
     ),

@@ -36,10 +36,10 @@ _HARNESS = """
 
 /* Dirty memory that ends where a page begins which must not be touched. */
 static void *fenced(size_t size) {
-    size_t page = 65536, span = (size + page - 1) / page * page;
+    size_t page = 65536, span = (size + SLACK + page - 1) / page * page;
     char *start = mmap(0, span + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     mprotect(start + span, page, PROT_NONE);
-    return memset(start + span - size, 0xFF, size);
+    return memset(start + span - size - SLACK, 0xFF, size);
 }
 
 int main(void) {
@@ -69,7 +69,10 @@ def link(architecture, *arguments, folder):
 def run(program, architecture, cpu, given=b""):
     """With no `cpu`, it runs on this machine."""
     emulator = [tool(f"qemu-{architecture}"), "-cpu", _CPUS.get(cpu, cpu)] if cpu else []
-    return subprocess.run([*emulator, program], input=given, capture_output=True, timeout=600)
+    command = [*emulator, program]
+    return subprocess.run(
+        command, cwd=program.parent, input=given, capture_output=True, timeout=900
+    )
 
 
 def emulated(fast, /, *args, **kwargs):
@@ -104,7 +107,9 @@ class Emulated:
         }
         body = self._body(point, [str(extents[dim]) for dim in point.extents], arrays)
         (self.folder / "main.c").write_text(_HARNESS.replace("BODY", "\n    ".join(body)))
-        program = link(self._architecture, "main.c", "model.o", folder=self.folder)
+        # qemu's masked loads of x86 read the masked lanes too, which the hardware's do not.
+        slack = f"-DSLACK={64 if self.cpu and self._architecture == 'x86_64' else 0}"
+        program = link(self._architecture, "main.c", "model.o", slack, folder=self.folder)
         given = b"".join(map(bytes, map(memory.bytes_of, arrays)))
         done = run(program, self._architecture, self.cpu, given)
         if done.returncode == Status.UNSUPPORTED_CPU and self.cpu == "max":

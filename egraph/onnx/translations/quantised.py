@@ -92,8 +92,12 @@ def _dynamic_quantize(call: Call, x: Term) -> list[Term]:
 def _matmul_integer(call: Call, a: Term, b: Term, a_zero: Any = None, b_zero: Any = None) -> Term:
     if a.dtype.is_float or b.dtype.is_float:
         raise NotImplementedError(f"the types {call.element(0)} and {call.element(3)} are floats")
-    left, right = _centred(a, a_zero, DType.int32, -2), _centred(b, b_zero, DType.int32, -1)
-    return matmul(call, left, right)
+    right = _centred(b, b_zero, DType.int32, -1)
+    if a_zero is None or a_zero.is_constant or min(a.ndim, b.ndim) < 2:
+        return matmul(call, _centred(a, a_zero, DType.int32, -2), right)
+    # A zero point that each call computes stays out of the product, which can then be of bytes.
+    shift = _spread(a_zero, DType.int32, a, -2) * right.sum(-2, True, dtype=DType.int32)
+    return matmul(call, a.to(DType.int32), right) - shift
 
 
 @moves("ConvInteger")

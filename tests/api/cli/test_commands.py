@@ -120,6 +120,16 @@ def test_c_export_for_another_cpu(command):
     assert files == ["net.o", "net.h"] and Path("net.o").read_bytes()[18] == 183  # EM_AARCH64
 
 
+@pytest.mark.parametrize(
+    "flags", ["ftmatrix x.npy", "gemmini --precision int8 --calibration x.npy"]
+)
+def test_a_devices_assembly_is_its_own(command, flags):
+    onnx.save(model("(float[n, 64] x) => (y) { y = MatMul(x, w) }", w=normal(64, 64)), "m.onnx")
+    np.save("x.npy", normal(32, 64))
+    listing = command(f"compile m.onnx --emit assembly --target {flags}")
+    assert listing.count("\n") > 5 and "kernel0:" not in listing
+
+
 def test_a_targets_parameters_are_literals():
     assert target("a:dim=32,isa=avx2,features=[x,y],units=('p','q')") == (
         "a",
@@ -128,7 +138,8 @@ def test_a_targets_parameters_are_literals():
 
 
 def test_the_lists(command):
-    assert {"cpu", "gemmini"} <= {each["name"] for each in command("targets --json")}
+    about = {each["name"]: each["summary"] for each in command("targets --json")}
+    assert "systolic" in about["gemmini"] and "256-bit" in about["x86-64-v3"]
     assert "fold_scale " in command("rules")
 
 
