@@ -5,8 +5,8 @@ the call and read at full width, whereas these read what they are given.
 
 `short` is a promise about int8 weights, that so many of their products with bytes fit 16 bits. If
 it is 2, the sets are elements 0 and 1 along the depth, 2 and 3, and so on. If it is 4, they are
-0, 1, 4 and 5, then 2, 3, 6 and 7, of every eight. The weights of one sign in a set add up to at most
-`SHORT_LIMIT` in size.
+0, 1, 4 and 5, then 2, 3, 6 and 7, of every eight. The weights of one sign in a set add up to at
+most `SHORT_LIMIT` in size.
 """
 
 from typing import Any

@@ -248,7 +248,7 @@ def _without_scale(addresses: Addresses, right: Node) -> tuple[Node, Node | None
 
 
 def _short_sums(kernel: Kernel, weight: Read, innermost: Symbol) -> int:
-    """What was promised of the weight, if neighbouring steps meet the sets that the promise names."""
+    """What was promised of the weight, if neighbouring steps meet the sets that it names."""
     for term in subterms([kernel.body]):
         if (short := term.attrs.get("short")) and term.operands[1] is weight.parameter:
             rest = weight.index[narrow.depth_axis(term)] - dims.of(innermost)
