@@ -9,6 +9,7 @@ from torch import nn
 from torch.export import Dim
 
 from eggfuse.compiler import optimize
+from eggfuse.module import Optimized
 from eggfuse.report import Report
 from eggfuse.runtime.errors import InputError, OptionError, UnsupportedError
 
@@ -95,7 +96,7 @@ class TextGenerator:
         stop = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
         self._stop = [stop] if isinstance(stop, int) else stop or []
         tokens, window = Dim("tokens", max=max_length), Dim("window", min=4, max=max_length)
-        self._step = optimize(
+        self._step: Optimized = optimize(
             _Step(model, max_length).train(model.training),
             (self._places[:1], self._places[:1], self._places[:_TYPICAL_WINDOW]),
             dynamic_shapes=({0: tokens}, {0: tokens}, {0: window}),

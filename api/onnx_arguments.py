@@ -44,7 +44,7 @@ def in_order(ports: Sequence[Port], args: Sequence[Any], named: Mapping[str, Any
     """An argument for each input. A single dict stands for keywords, as names may be any text."""
     names = [port.name for port in ports]
     if len(args) == 1 and isinstance(args[0], Mapping):
-        args, named = (), {**args[0], **named}
+        named, args = {**args[0], **named}, []
     takes = f"The model takes ({', '.join(names)})"
     if len(args) > len(names):
         raise InputError(f"{takes}, but got {len(args)} arguments")

@@ -100,7 +100,7 @@ class OptimizedOnnx:
             example = example or batches[0]
             calibration = tuple(map(onnx_arguments.as_tensors, batches))
             self._options = dataclasses.replace(self._options, calibration=calibration)
-        if is_fixed or options.target.int8:  # an accelerator's programs are for fixed sizes
+        if is_fixed or options.target.wants_fixed_sizes:
             self._fix_sizes(example)
         try:
             self._programs = [_Program(self._model, example, self._options)]

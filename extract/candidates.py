@@ -155,7 +155,8 @@ class Candidates:
             self._own[number, layout] = 0 if self.is_given((number, layout)) else self._price(copy)
         # A constant that only repeats itself is cheaper to make in the kernel than to read.
         for node in self._nodes[number]:
-            inner = [self._kept[child][0] for child in node.children if self._kept[child]]
+            given = [child for child in node.children if self.is_given((child, ROW_MAJOR))]
+            inner = [self._kept[child][0] for child in given if self._kept[child]]
             repeats = node.term.op in (sources.full, indexing.broadcast)
             if repeats or (inner and node.term.op.role is Role.VIEW):
                 self._kept[number] = [self._join(number, node, inner)]

@@ -198,7 +198,7 @@ class Linked:
                 self._copy(self._place(initial), place)
             top, older = len(steps), set(self._places.values())
             again = self._buffer(Home.ARENA, term.operands[0].type)
-            passed = [*results, *operands[len(results) :]]
+            passed: list[Stored | int] = [*results, *operands[len(results) :]]
             self._splice(step.bodies[0], regions[0], first, passed, [again])
             # What one turn hands to the next must keep its memory to the end of the turn.
             read = {at for each in steps[top:] if isinstance(each, Launch) for at in each.buffers}

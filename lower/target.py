@@ -72,6 +72,7 @@ class Target(abc.ABC):
     made_by: tuple[str, Mapping[str, object]] | None = None  # what `targets.get` was given
     int8: Scheme | None = None  # how float models are quantised for it, if they must be
     precisions: tuple[str, ...] = ()  # or those that its layers may take, where they pay
+    wants_fixed_sizes = False  # whether work of a symbolic size stays off its devices
 
     @abc.abstractmethod
     def backend(self, graph: Graph, threads: int) -> Backend: ...

@@ -178,7 +178,8 @@ def _unviewed_scores(matrices: _Matrices, steps: float) -> _Scores | None:
     term = matrices.term
     if term.op is contractions.matmul and {*matrices[1:]} == {term.ndim - 2, term.ndim - 1}:
         a, b = term.operands
-        return _Scores(*(a, _turned(b))[:: 1 if matrices.queries < matrices.keys else -1])
+        b = _turned(b)
+        return _Scores(a, b) if matrices.queries < matrices.keys else _Scores(b, a)
     places: Sequence[int] = {
         elementwise.add: (0, 1),
         elementwise.mul: (0, 1),

@@ -24,8 +24,7 @@ def targets_command(options: argparse.Namespace) -> Reply:
 def _about(name: str) -> str:
     maker = eggfuse.targets._maker(name)
     if inspect.isfunction(maker) or not isinstance(cpu := eggfuse.targets.get(name), Cpu):
-        module = inspect.getmodule(maker)
-        return _summary(maker.__doc__ or (module and module.__doc__))
+        return _summary(maker.__doc__ or inspect.getmodule(maker).__doc__)
     which, needs = "This CPU" if name == "cpu" else "A CPU", cpu.machine.needs
     return f"{which}: {needs.architecture}, with {8 * cpu.machine.vector_bytes}-bit vectors."
 

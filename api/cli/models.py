@@ -152,7 +152,7 @@ def _exported(options: argparse.Namespace, batch: Batch) -> Opened:
     names = [each.name for each in given if not hasattr(each, "value")]
 
     def arguments(batch: Batch) -> Arguments:
-        values = dict(zip(names, batch.in_order(names), strict=True))
+        values: dict[str, Any] = dict(zip(names, batch.in_order(names), strict=True))
         for name, x in values.items():
             is_tensor = isinstance(nodes[name].meta["val"], torch.Tensor)
             if x.dtype.kind not in "biuf" and x.dtype.name != "bfloat16":

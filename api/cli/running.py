@@ -26,7 +26,7 @@ def run_command(options: argparse.Namespace) -> Reply:
     opened = models.open_model(options, batch)
     args, kwargs = opened.arguments(batch)
     results = opened.named(opened.fast(*args, **kwargs))
-    lines, outputs = [], {}
+    lines, outputs = [], dict[str, dict[str, Any]]()
     for name, x in results.items():
         lines.append(f"{name}: {x.dtype}[{', '.join(map(str, x.shape))}]")
         outputs[name] = {"dtype": x.dtype.name, "shape": x.shape}

@@ -101,14 +101,26 @@ def enclose(
             return (spelled.setdefault(term, term.defined()),)
         return term.operands
 
-    known = dict(given)
+    known, order = dict(given), in_order(roots, needs)
+    contracted = {x.operands[0] for x in order if x.op.role is Role.CONTRACTION and leeway.rounds}
     with np.errstate(all="ignore"):
-        for term in in_order(roots, needs):
+        for term in order:
             if term in spelled:
                 known[term] = known[spelled[term]]
             elif term not in known:
-                known[term] = _apply(term, [known[each] for each in term.operands], leeway)
+                operands = [known[each] for each in term.operands]
+                known[term] = found = _apply(term, operands, leeway)
+                if _scales_one_of(term, contracted):
+                    # It may become a term of that sum, where an overflow can cancel.
+                    sizes = operands[0].size * operands[1].size
+                    known[term] = found.freed(np.isinf(found.low) & np.isfinite(sizes))
     return known
+
+
+def _scales_one_of(term: Term, tensors: set[Term]) -> bool:
+    if term.op is not elementwise.mul or not term.dtype.is_float:
+        return False
+    return any(x in tensors and by.is_constant for x, by in itertools.permutations(term.operands))
 
 
 def apart(a: Bounds, b: Bounds, signed_zeros: bool = True) -> Array:

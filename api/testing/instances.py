@@ -11,7 +11,7 @@ from eggfuse.egraph.operators import sources
 from eggfuse.egraph.operators.declare import require
 from eggfuse.egraph.patterns import ANY_OF, Head, HeadVariable, is_variable
 from eggfuse.egraph.proposals import Proposer
-from eggfuse.egraph.term import Operator, Term, flat, subterms
+from eggfuse.egraph.term import Operator, Role, Term, flat, subterms
 from eggfuse.rules import probes
 from eggfuse.rules.equation import UNSUITED, Equality, Equation, Patterns, Rewrite, several
 from eggfuse.rules.saturate import is_ahead
@@ -84,6 +84,8 @@ class Instances:
 
     def _changed(self, instance: Instance) -> Instance | None:
         """A guard that lets too much through shows just beside what it is meant to."""
+        if any(x.op.role is Role.OPAQUE for x in subterms(instance.program)):
+            return self._drawn([0])  # such a call's type does not follow from its operands
         for _ in range(_TRIES_TO_CHANGE):
             try:
                 program = perturbed(instance.program, Proposer(Draw(self._random), self.notable))

@@ -86,4 +86,5 @@ def _rounded(x: Term, to: Element, saturate: bool) -> Term:
         y = y.clamp(-largest, largest)
     else:
         y = ops.where(y.abs() > largest, y * float(overflow), y)
-    return y if np.signbit(zero) else y + 0.0
+    rounded: Term = y if np.signbit(zero) else y + 0.0
+    return rounded

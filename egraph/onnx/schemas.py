@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import onnx
 from onnx import defs, helper, shape_inference
@@ -13,6 +14,8 @@ from eggfuse.egraph.term import Term
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim
 from eggfuse.runtime.errors import UnsupportedError
+
+_Schema = Any  # a `defs.OpSchema`, whose stubs leave out its functions
 
 
 def find(node: onnx.NodeProto, opsets: Mapping[str, int]) -> defs.OpSchema:
@@ -61,7 +64,7 @@ def check_operators(model: Model) -> None:
         )
 
 
-def has_road(schema: defs.OpSchema) -> bool:
+def has_road(schema: _Schema) -> bool:
     is_translated = not schema.domain and schema.name in (*TRANSLATIONS, "Constant")
     return is_translated or schema.has_function or schema.has_context_dependent_function
 
@@ -102,7 +105,7 @@ def result_forms(
 
 
 def definition(
-    schema: defs.OpSchema,
+    schema: _Schema,
     node: onnx.NodeProto,
     inputs: Sequence[Value | None],
     opsets: Mapping[str, int],

@@ -66,7 +66,7 @@ def _conv_meaning(x: Array, w: Array, groups: int, padding: Padding, **geometry:
     if w.shape[:2] == (groups, 1):  # depthwise, where a product for each group would be slow
         total = np.zeros(windows.shape[: x.ndim], x.dtype)
         for tap in np.ndindex(w.shape[2:]):
-            total += windows[..., *tap] * w[:, 0, *tap].reshape(-1, *[1] * len(tap))
+            total += windows[..., *tap] * w[:, 0][..., *tap].reshape(-1, *[1] * len(tap))
         return total
     summed = ([1, *range(x.ndim, windows.ndim)], list(range(1, w.ndim)))
     pairs = zip(np.split(windows, groups, 1), np.split(w, groups), strict=True)

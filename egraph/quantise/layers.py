@@ -78,7 +78,8 @@ def _padded(x: Term, axis: int, count: int, value: int = 0) -> Term:
 def _spare(product: Term, size: int) -> int:
     """How many channels would fill the last word of the depth."""
     depth = product.operands[1].shape[narrow.depth_axis(product)]
-    return dims.example(-depth % (_WORD_BYTES // size)) * (product.attrs.get("groups", 1) == 1)
+    is_grouped = product.attrs.get("groups", 1) > 1
+    return 0 if is_grouped else dims.example(-depth % (_WORD_BYTES // size))
 
 
 def _whole_words(product: Term, x: Term, zero: int = 0) -> tuple[Term, bool]:

@@ -65,7 +65,7 @@ def channels_of(product: Term) -> Channels:
 
 def calibrate(graph: Graph, batches: Sequence[Mapping[Term, Array]]) -> Calibration:
     """Scales for every layer's input. Each batch has the values of the inputs and weights."""
-    fixed, coarse, weights = {}, set(), {}
+    fixed, coarse, weights = {}, set(), dict[Term, Array]()
     pending = list(dict.fromkeys(map(channels_of, layers_of(graph))))
 
     def constant(values: Array, x: Term, axis: int) -> Term:

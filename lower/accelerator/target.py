@@ -36,6 +36,7 @@ from eggfuse.rules.rule import Rule, each_rule
 class Hosted(Target):
     """A small CPU, and the devices that it hands layers to."""
 
+    wants_fixed_sizes = True
     host: Host
     bus_bytes: int | None
     own_rules: tuple[Rule, ...]  # those that are not derived from tile operations

@@ -84,7 +84,7 @@ def _sdot(b: Builder, total: Value, words: Words) -> Value:
 
 _U8, _S8, _S16, _BF16 = DType.uint8, DType.int8, DType.int16, DType.bfloat16
 _VNNI = {32: ("avxvnni", "avx512vnni"), 64: ("avx512vnni",)}
-_X86 = {16: ("ssse3",), 32: ("avx2",), 64: ("avx512bw",)}
+_X86: dict[int, tuple[str, ...]] = {16: ("ssse3",), 32: ("avx2",), 64: ("avx512bw",)}
 
 # Best first.
 DOTS = (

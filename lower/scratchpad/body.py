@@ -91,7 +91,7 @@ class Body(DeviceEvaluator):
                 return
             axis, width = axes[0], self._tiling.width(axes[0])
             last = dims.ceildiv(self._tiling.cuts[axis].length, width) - 1
-            trips = dims.ceildiv(self._box.count(axis), width) if last != 0 else 1
+            trips = dims.ceildiv(self._box.positions(axis), width) if last != 0 else 1
             offsets = [lane(width)] if axis in arrangement.in_lanes else range(width)
             with b.loop(0, trips, last) as counter:
                 places = [counter * width + offset for offset in offsets]
@@ -195,7 +195,7 @@ class Body(DeviceEvaluator):
     def _steps(self, node: Reduce) -> Iterator[Dim]:
         """Half a round may go before the loop and half after, to hide the moving of the sums."""
         b, axis = self.builder, self._arrangement.reductions[node]
-        count, unrolled = self._box.count(axis), self._unrolling[axis]
+        count, unrolled = self._box.positions(axis), self._unrolling[axis]
         peeled = unrolled // 2 if is_long(node) and dims.interval(count)[0] >= unrolled else 0
         rounds, rest = count // unrolled - bool(peeled), count % unrolled
         if (
@@ -216,7 +216,7 @@ class Body(DeviceEvaluator):
 
     def _across(self, node: Reduce, points: Sequence[Point]) -> list[Value]:
         b, lanes, axis = self.builder, self._arrangement.lanes, self._arrangement.reductions[node]
-        count, wide = self._box.count(axis), self._unrolling[axis] * lanes
+        count, wide = self._box.positions(axis), self._unrolling[axis] * lanes
         whole, rest = count // wide * wide, count % wide
         tail = -(-rest // lanes) * lanes if isinstance(rest, int) else lanes
         runs = (0, count // wide, wide, False), (whole, dims.ceildiv(rest, tail or 1), tail, True)

@@ -130,7 +130,8 @@ class Effort:
         """The steps and the cycles of one run of its loop."""
         arrangement, cluster = self._arrangement, self._cluster
         axis, unrolled = arrangement.reductions[node], self.unrolling(node, length, tile)
-        rows, starting = tile.rows if self._by_row(node) else 1, self._loops[axis].latency
+        rows = tile.rows if self._by_row(node) else 1
+        starting: float = self._loops[axis].latency
         adding = cluster.operation("float fmuladd" if is_product(node) else "float add").latency
         if axis in arrangement.in_lanes:
             steps = trips = ceil(length, unrolled * arrangement.lanes)

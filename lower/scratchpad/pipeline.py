@@ -103,7 +103,8 @@ class _Pipeline:
         return self._builder.only_if(self._builder.holds(0 if period_one else -into))
 
     def _turn(self, stream: Stream, step: Dim) -> Dim:
-        return step // self._tiling.period(stream) % self._tiling.copies(stream)
+        turn: Dim = step // self._tiling.period(stream) % self._tiling.copies(stream)
+        return turn
 
     def _buffer(self, stream: Stream, step: Dim) -> Value:
         start = self._turn(stream, step) * self._words[stream]
@@ -174,7 +175,7 @@ class _Pipeline:
                 (variable,) = rows = tiling.arrangement.rows
                 span = (
                     box.start(variable) + row,
-                    dims.minimum(tiling.registers.rows, box.count(rows) - row),
+                    dims.minimum(tiling.registers.rows, box.positions(rows) - row),
                 )
                 strip = Box({**box.spans, variable: span})
                 start = b.offset(start, row * tiling.pitches(result)[rows])

@@ -173,7 +173,7 @@ class Memories:
     def _mark(
         self,
         bits: Cells,
-        channel: Number,
+        channel: Symbolic | int,
         place: Place,
         run: tuple[Symbolic, Number, Number],
         writes: bool,

@@ -51,7 +51,7 @@ class Stream:
         inward = self.variables[::-1]  # of two with one stride, the chip's innermost goes first
         rest = sorted(inward, key=lambda v: abs(self.strides.get(v, 0)) or 1 << 60)
         steps: set[int] = set()
-        first, again = [], []
+        first, again = list[Symbol](), list[Symbol]()
         for variable in (each for each in rest if each in self.strides):
             (again if self.strides[variable] in steps else first).append(variable)
             steps.add(self.strides[variable])

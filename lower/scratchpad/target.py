@@ -25,6 +25,8 @@ from eggfuse.runtime.types import Array
 class ClusterTarget(Target):
     """`machine` is the real CPU, which runs the simulator and stands in for the host."""
 
+    wants_fixed_sizes = True
+
     def __init__(
         self, name: str, cluster: Cluster, host: Host, machine: Machine, without: Iterable[str] = ()
     ) -> None:

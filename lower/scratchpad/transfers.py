@@ -39,7 +39,7 @@ class Box(NamedTuple):
     def start(self, variable: Symbol) -> Dim:
         return self.spans[variable][0] if variable in self.spans else 0
 
-    def count(self, variables: Iterable[Symbol]) -> Dim:
+    def positions(self, variables: Iterable[Symbol]) -> Dim:
         """Within an axis, these are its first positions."""
         return dims.product(self.spans[v][1] if v in self.spans else extent(v) for v in variables)
 
@@ -80,7 +80,7 @@ class Mover:
                 self._padded(stream, box, strided, near, point, (tensor, at), channel)
                 return
             variable, lists = variables[0], gathers and len(variables) == 1
-            count = box.count([variable])
+            count = box.positions([variable])
             with b.loop(0, count, sizes[variable] - 1) as counter:
                 moved = {**point, variable: point[variable] + counter}
                 if lists:
@@ -105,12 +105,12 @@ class Mover:
         outermost = [*(v for v in sizes if v not in stream.strides), *stream.in_far_order[::-1]]
         variable = max(outermost, key=lambda v: min(sizes[v], cores))
         part = -(-sizes[variable] // cores)
-        count = dims.minimum(part, box.count([variable]) - core * part)
+        count = dims.minimum(part, box.positions([variable]) - core * part)
         for _ in b.only_if(b.holds(count - 1)):
             own = here(b, core, cores)
             span = (
                 box.start(variable) + own * part,
-                dims.minimum(part, box.count([variable]) - own * part),
+                dims.minimum(part, box.positions([variable]) - own * part),
             )
             start = b.offset(buffer, own * part * near[variable])
             self.move(stream, Box({**box.spans, variable: span}), start, channel)
@@ -127,7 +127,7 @@ class Mover:
     def _layout(self, stream: Stream) -> tuple[dict[Symbol, int], dict[Symbol, int]]:
         """Each variable's extent in a whole tile, and its stride on the chip."""
         sizes: dict[Symbol, int] = {}
-        near = {}
+        near: dict[Symbol, int] = {}
         for axis, pitch in self._tiling.pitches(stream).items():
             extents = self._tiling.cuts[axis].extents
             sizes |= zip(axis, extents, strict=True)
@@ -145,7 +145,7 @@ class Mover:
         """Innermost first. Neighbours that run on from one another on both sides are one."""
         found: list[_Dimension] = []
         for at, variable in enumerate(strided):
-            new = _Dimension(box.count([variable]), stream.strides[variable], near[variable])
+            new = _Dimension(box.positions([variable]), stream.strides[variable], near[variable])
             old = found[-1] if at and strided[at - 1] not in apart else None
             if old and (new.far, new.near) == (old.length * old.far, old.length * old.near):
                 new = found.pop()._replace(length=old.length * new.length)
@@ -170,7 +170,7 @@ class Mover:
         b, index = self._builder, self._evaluator.index
         tensor, buffer = ends
         clipped = {symbol for guard in stream.guards for symbol in dims.symbols(guard)}
-        spans: dict[Symbol, tuple[Dim, Dim]] = {v: (0, box.count([v])) for v in strided}
+        spans: dict[Symbol, tuple[Dim, Dim]] = {v: (0, box.positions([v])) for v in strided}
 
         def region(spans: Mapping[Symbol, tuple[Dim, Dim]]) -> tuple[Value, list[_Dimension]]:
             start = b.offset(buffer, dims.total(low * near[v] for v, (low, _) in spans.items()))

@@ -82,12 +82,12 @@ GOOD = (torch.ones(4, 32),)
         ({}, "calibration="),
         ({"precision": "int8"}, "calibration="),
         ({"precision": "int4"}, "Unknown precision"),
-        ({"calibration": [GOOD]}, 'only for precision="int8"'),
+        ({"calibration": [GOOD]}, "only for a low precision"),
         ({"precision": "int8", "calibration": []}, "empty"),
         ({"precision": "int8", "calibration": GOOD[0]}, "list of argument tuples"),
         ({"precision": "int8", "calibration": [GOOD, (torch.ones(4, 31),)]}, r"calibration\[1\]"),
         ({"precision": "int8", "calibration": [(GOOD[0] / 0,)]}, "not finite"),
-        ({"precision": "int8", "calibration": [GOOD], "target": "cpu"}, "Unknown precision"),
+        ({"precision": "int4", "calibration": [GOOD], "target": "cpu"}, "Unknown precision"),
         (
             {
                 "precision": "int8",

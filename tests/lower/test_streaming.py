@@ -82,7 +82,8 @@ def test_code_is_right_without_each_technique(first):
 @pytest.mark.parametrize("side", [2, 3])
 def test_a_small_image_of_many_channels_is_stored_transposed(side):
     model, (x, skip) = residual_block(200), torch.randn(2, 1, 200, side, side)
-    *_, last = checked(model, x, skip, disable=["winograd"]).report.kernels
+    target = reshaped(vector_bytes=32, registers=16)  # whether it pays depends on the width
+    *_, last = checked(model, x, skip, target=target, disable=["winograd"]).report.kernels
     assert "stored transposed" in last.method and "relu" in last.operators
 
 

@@ -23,6 +23,8 @@ from support.models import assert_agrees, assert_matches, checked, mlp
 WIDTH = 192
 needs_two_cores = pytest.mark.skipif(cores.usable() < 2, reason="only one core may be used")
 
+FOREIGN_THREADS = set()  # those that other libraries start anew in a fork
+
 
 @pytest.fixture(scope="module")
 def model():
@@ -41,6 +43,7 @@ def in_a_fork(function):
 
     def child():
         torch.set_num_threads(1)  # PyTorch's own pool does not survive a fork
+        FOREIGN_THREADS.update(thread_ids() - {os.getpid()})
         sender.send(function())
 
     process = context.Process(target=child)
@@ -55,7 +58,7 @@ def in_a_fork(function):
 
 
 def thread_ids():
-    return set(map(int, os.listdir("/proc/self/task")))
+    return set(map(int, os.listdir("/proc/self/task"))) - FOREIGN_THREADS
 
 
 def resident_bytes():

@@ -29,9 +29,10 @@ def _attempt(call: Call, *excuses: type[Exception]) -> Iterator[None]:
     """Goes on after the block, with all that it assumed undone, if it could not be translated."""
     effects, assumed = len(call.effects), len(call.known.assumptions)
     pinned = dict(call.known.pinned)
+    excuses += (CaptureError, IllTyped, NotImplementedError, UnsupportedError)
     try:
         yield
-    except (CaptureError, IllTyped, NotImplementedError, UnsupportedError, *excuses):
+    except excuses:
         del call.effects[effects:], call.known.assumptions[assumed:]
         call.known.pinned = pinned
 
@@ -134,7 +135,7 @@ def _scan(
 ) -> list[Value]:
     if call.version < 9:
         raise NotImplementedError("its version 8 has no translation")
-    count, terms, last = len(operands) - num_scan_inputs, _tensors(operands), []
+    count, terms, last = len(operands) - num_scan_inputs, _tensors(operands), list[Value]()
     for place, axis in enumerate(scan_input_axes, count):
         terms[place] = terms[place].movedim(axis, 0)
     for place, is_reversed in enumerate(scan_input_directions, count):
@@ -161,7 +162,7 @@ def _loop(
 ) -> list[Value]:
     (start,) = _tensors([go]) if go else [ops.full((), True)]
     limit = _tensors([most])[0].reshape(()) if most else None
-    count, last = len(carried), []
+    count, last = len(carried), list[Value]()
 
     def turn(values: Sequence[Value], number: Term) -> tuple[Term, list[Value]]:
         truth = Value(ops.full(start.shape, True), _TRUTH)

@@ -44,7 +44,8 @@ def _range(call: Call, start: Term, limit: Term, delta: Term, *, stash_type: int
     if start.dtype.is_float:
         first = call.number(start)
         count = max(math.ceil((call.number(limit) - first) / step), 0)
-        return iota(length=count).to(DType.float64) * step + first
+        values: Term = iota(length=count).to(DType.float64) * step + first
+        return values
     span = (call.number(limit) - (first := call.number(start))) * (1 if step > 0 else -1)
     places = iota(length=dims.ceildiv(span, abs(step)) if call.known.at_most(1, span) else 0)
     places = places if step == 1 else places * step

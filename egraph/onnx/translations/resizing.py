@@ -77,7 +77,7 @@ def cubic_weight(distance: Term, a: float) -> Term:
 def _axes(
     x: Term, named: Sequence[int], scales: list[float], sizes: Any, policy: str
 ) -> list[_Axis]:
-    olds = [x.shape[axis] for axis in named]
+    olds: list[Any] = [x.shape[axis] for axis in named]
     require(bool(scales) != bool(sizes), "needs either scales or sizes")
     if scales:
         require(min(scales) > 0, "a scale is not positive")
@@ -165,7 +165,7 @@ def _resize(
             beyond = along.along((sources < 0) | (sources > along.old - 1), x)
             outside = beyond if outside is None else outside | beyond
         if blend:
-            options = {"antialias": antialias, "exclude_outside": exclude_outside}
+            options: dict[str, Any] = {"antialias": antialias, "exclude_outside": exclude_outside}
             x = _blended(x, along, sources, *blend, **options)
         else:
             rounded = choice("rounding", nearest_mode, _ROUNDINGS)(sources)
