@@ -118,7 +118,8 @@ def on_device(model: Any, inputs: Any, cores: int, step: str = "everything") -> 
     """The results and the report of a call that the device made alone."""
     disable, without = STEPS[step]
     fast = eggfuse.optimize(model, inputs, target=target_for(cores, without), disable=disable)
-    if fast.report.device.on_host:
+    # Unfused, a mask is a tensor of its own, which the host makes. The baseline gets that free.
+    if fast.report.device.on_host and step != "scalar":
         raise SystemExit(f"Not everything is on the device:\n{fast.report.device}")
     return fast(*inputs), fast.report
 

@@ -117,7 +117,7 @@ class Memories:
         if writes:
             state.require(place.records >= 0, "it writes to a buffer that is read-only")
         records = state.at(place.records, DType.int32)
-        if not isinstance(channel, int):
+        if isinstance(channel, Symbolic):
             with state.when(place.is_private):
                 self._mark(records, channel, place, run, writes)
                 marked = ((core * CHANNELS + channel) * 2 + place.window) * 2
