@@ -102,7 +102,7 @@ def enclose(
         return term.operands
 
     known, order = dict(given), in_order(roots, needs)
-    contracted = {x.operands[0] for x in order if x.op.role is Role.CONTRACTION and leeway.rounds}
+    regrouped = _parts_of_contractions(order) if leeway.rounds else set()
     with np.errstate(all="ignore"):
         for term in order:
             if term in spelled:
@@ -110,17 +110,24 @@ def enclose(
             elif term not in known:
                 operands = [known[each] for each in term.operands]
                 known[term] = found = _apply(term, operands, leeway)
-                if _scales_one_of(term, contracted):
-                    # It may become a term of that sum, where an overflow can cancel.
-                    sizes = operands[0].size * operands[1].size
-                    known[term] = found.freed(np.isinf(found.low) & np.isfinite(sizes))
+                if term in regrouped:  # inside one sum, this overflow could cancel
+                    was_finite = np.isfinite(operands[0].size) & np.isfinite(operands[1].size)
+                    known[term] = found.freed(np.isinf(found.low) & was_finite)
     return known
 
 
-def _scales_one_of(term: Term, tensors: set[Term]) -> bool:
-    if term.op is not elementwise.mul or not term.dtype.is_float:
-        return False
-    return any(x in tensors and by.is_constant for x, by in itertools.permutations(term.operands))
+def _parts_of_contractions(order: Sequence[Term]) -> set[Term]:
+    """The sums and constant scalings that regrouping may move inside a contraction."""
+    products = {x for x in order if x.op.role is Role.CONTRACTION and x.dtype.is_float}
+    inputs, found = {x.operands[0] for x in products}, set[Term]()
+    for term in order:
+        if term.op in (elementwise.add, elementwise.sub, elementwise.mul):
+            adds = term.op is not elementwise.mul
+            for x, other in itertools.permutations(term.operands):
+                is_part = x in products or x in found
+                if is_part if adds else other.is_constant and (is_part or x in inputs):
+                    found.add(term)
+    return found
 
 
 def apart(a: Bounds, b: Bounds, signed_zeros: bool = True) -> Array:
