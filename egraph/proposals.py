@@ -35,7 +35,7 @@ class Proposer:
         self.draw, self._notable = draw, notable
         extents = [2, 3, 1, 4, 5, 2, 3, 4, 6, 7, 8, *((16, 32, 64, 9, 12, 128) * 2 * large)]
         extents += [int(n) + more for n in notable if 4 < n <= 4096 for more in (0, 0, 1) * large]
-        self._extents = [draw.of(extents) for _ in range(draw.of((2, 1, 3, 4, 3, 5)))]
+        self._extents = [draw.of(extents) for _ in range(draw.of((2, 1, 3, 4, 1, 3, 5)))]
         self._extents += [0] if draw.one_in(12) else []
         self.rank = draw.of((1, 2, 0, 2, 3, 4, 2, 3, 4, 4))
         self.dtype = draw.of(_DTYPES)
@@ -186,7 +186,7 @@ def _conv(p: Proposer, shapes: list[Sizes | None]) -> list[Sizes]:
         x = (p.draw.of((1, 2, p.extent())), w[1] if w else p.extent(), *image)
     channels = _first(p, x, 3)[1]
     groups = p.draw.of((1, 1, 1, channels or 1, 2 - channels % 2))
-    taps = p.each(len(x) - 2, 1, 3, 3, 2)
+    taps = p.each(len(x) - 2, 1, 3, 3, 2, min(channels or 1, 3))
     return [
         x,
         (p.extent() if groups == 1 else groups * p.draw.of((1, 2)), channels // groups, *taps),
@@ -230,7 +230,7 @@ def _reshaped(p: Proposer, shape: Sizes) -> Attributes:
 def _sliced(p: Proposer, shape: Sizes) -> Attributes:
     axis = p.axis(len(_first(p, shape, 1)))
     extent, step = shape[axis], p.draw.of((1, 1, 1, 2, -1, 3))
-    start = p.draw.of((0, p.extent(), p.draw.below(extent or 1))) % (extent or 1)
+    start = p.draw.of((-(step < 0), p.extent(), p.draw.below(extent or 1))) % (extent or 1)
     room = len(range(start, extent if step > 0 else -1, step)) if extent else 0
     length = p.draw.of((room, min(p.extent(), room), room and 1 + p.draw.below(room)))
     return {"axis": axis, "start": start, "length": length, "step": step}

@@ -19,16 +19,21 @@ from eggfuse.rules.variables import Sort, bind_attribute
 from eggfuse.runtime import dims
 from eggfuse.runtime.errors import IllTyped
 from eggfuse.runtime.types import DType, TensorType
+from eggfuse.testing import variety
 from eggfuse.testing.perturb import perturbed
 
 _MOST_ELEMENTS = 300_000
 _TRIES_TO_CHANGE = 4
+_ATTEMPTS_PER_CASE = 50
+_BUILT_PER_CASE = 7
+_WEIGHT_OF_NEW = 6
 
 
 class Instance(NamedTuple):
     equalities: tuple[Equality, ...]
     program: Sequence[Term]
     choices: Sequence[int]  # what to replay, or to vary for one like it
+    facts: variety.Facts
 
     @property
     def terms(self) -> list[Term]:
@@ -60,6 +65,7 @@ class Instances:
         """Distinct instances: new ones, and others that differ in one thing from an earlier one."""
         found: dict[object, Instance] = {}
         filled: list[Instance] = []  # what is near an empty one is mostly empty too
+        known: set[object] = set()
         for attempt in range(attempts):
             scarce = attempt > 100 + 8 * len(found)
             if filled and attempt % 2 == 0 and (scarce or attempt % 4):
@@ -71,8 +77,21 @@ class Instances:
                 instance = self._drawn([int(large)])
             if instance and instance.equalities not in found:
                 found[instance.equalities] = instance
-                filled += [instance] * all(0 not in x.shape for x in instance.leaves)
+                if all(0 not in x.shape for x in instance.leaves):
+                    filled += [instance] * (1 if instance.facts <= known else _WEIGHT_OF_NEW)
+                    known |= instance.facts
                 yield instance
+
+    def varied(self, cases: int) -> Iterator[Instance]:
+        """Drawing costs less than trying, so more are drawn than wanted. The unusual come first."""
+        drawn = []
+        for instance in self.search(cases * _ATTEMPTS_PER_CASE):
+            drawn.append(instance)
+            if len(drawn) >= cases and self.built >= cases * _BUILT_PER_CASE:
+                break
+        elements = [sum(dims.example(x.type.elements) for x in each.terms) for each in drawn]
+        for at in variety.most_varied_first([each.facts for each in drawn], elements):
+            yield drawn[at]
 
     def near(self, instance: Instance) -> Instance | None:
         choices, random = list(instance.choices), self._random
@@ -127,7 +146,10 @@ class Instances:
             if isinstance(rule, Rewrite):
                 return None
             raise
-        return Instance(tuple(dict.fromkeys(pairs)), program, choices) if pairs else None
+        if not pairs:
+            return None
+        facts = variety.facts_of(program, [right for _, right in pairs])
+        return Instance(tuple(dict.fromkeys(pairs)), program, choices, facts)
 
 
 class _Builder:

@@ -21,7 +21,6 @@ from eggfuse.testing.plans import difference
 from eggfuse.testing.values import FINITE, VAST, Flavour, simplified, values
 
 _FEWEST_TRIALS = 20
-_ATTEMPTS_PER_CASE = 50
 _WORK_PER_CASE = 80  # in operators on small tensors: a rule with costly cases gets fewer
 _TRANSCENDENTAL = {"exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "pow", "sqrt"}
 
@@ -99,9 +98,7 @@ class Check:
         rule, count = self._rule, 0
         flavours = itertools.cycle(self.flavours)
         try:
-            for instance in itertools.islice(
-                self._instances.search(cases * _ATTEMPTS_PER_CASE), cases
-            ):
+            for instance in itertools.islice(self._instances.varied(cases), cases):
                 count += 1
                 for flavour in itertools.islice(flavours, 3):
                     self.trial(instance, flavour)
