@@ -6,6 +6,7 @@ import os
 import resource
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ import torch
 import transformers
 
 import eggfuse
-from benchmarks import method
+from benchmarks import method, samples
 from eggfuse.targets.cpu import Cpu, limits
 
 _STEPS = 64
@@ -126,8 +127,15 @@ def main() -> int:
         "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     )
     want = _decode(lambda ids: model(torch.tensor([ids]), **{keyword: cache}).logits[0, -1], prompt)
-    runs, bandwidths = [], []
+    wide = eggfuse.TextGenerator(model, 512, strict=True) if options.precision else None
+    runs, bandwidths, rivals = [], [], defaultdict(list)
     for _ in range(3):
+        if wide:
+            wide.reset()
+            rivals["eggfuse, float32"].append(_decode(wide.feed, prompt, want.tokens).token_seconds)
+        if options.llama_bench:
+            name, seconds = _llama_cpp(model, len(prompt), options)
+            rivals[name].append(seconds)
         generator.reset()
         # Fed eager's tokens, it picks them all exactly when its own greedy decoding would.
         runs.append(_decode(generator.feed, prompt, want.tokens))
@@ -135,7 +143,8 @@ def main() -> int:
     got = sorted(runs, key=lambda run: run.token_seconds)[1]
     same = sum(a == b for a, b in zip(got.tokens, want.tokens, strict=True))
     print(f"Greedy tokens: {same} of {_STEPS} are eager's ({len(set(want.tokens))} distinct);")
-    print(f"  the logits are within {method.error(got.logits, want.logits):.1e} of the largest")
+    print(f"  the logits are within {method.error(got.logits, want.logits):.1e} of the largest,")
+    print(f"  and their similarity is {samples.similarity(got.logits, want.logits):.4f}")
     ours, theirs = (f"{each.prompt_seconds * 1e3:.0f} ms" for each in (got, want))
     print(f"A prompt of {len(prompt)} tokens: {ours}; eager, {theirs}\n")
 
@@ -143,8 +152,7 @@ def main() -> int:
     limit = _bytes_a_token(model, cache, len(prompt), options.precision) / bandwidth
     times = [(f"The limit, at {bandwidth / 1e9:.1f} GB/s", limit), ("eggfuse", got.token_seconds)]
     times.append(("Eager, float32", want.token_seconds))
-    if options.llama_bench:
-        times.append(_llama_cpp(model, len(prompt), options))
+    times += [(name, statistics.median(each)) for name, each in rivals.items()]
     rows = [[name, f"{each * 1e3:.1f}", f"{limit / each:.0%}"] for name, each in times]
     print(method.markdown(["", "A token, ms", "Of the limit's speed"], rows))
     return int(same < _STEPS and options.precision is None)
