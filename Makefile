@@ -21,7 +21,7 @@ format: setup
 	$(BIN)/ruff format
 
 test: setup
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
 
 demo: setup
 	$(BIN)/python examples/demo.py
@@ -61,7 +61,9 @@ $(BIN)/python:
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing eggfuse and its development tools into $(VENV); this takes a few minutes."
-	$(INSTALL) --editable ".[dev]"
+	$(INSTALL) --no-compile --editable ".[dev]"
+	@# Unlike pip, this uses every core. Some packages hold files for other versions of Python.
+	@$(BIN)/python -m compileall -qq -j0 $(VENV)/lib || true
 	@touch $@
 
 # OpenVINO works without its telemetry package, which would report each run.
