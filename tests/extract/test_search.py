@@ -12,7 +12,7 @@ from eggfuse.extract.choose import extract
 from eggfuse.options import check_options
 from eggfuse.rules.samples import given, weight
 from eggfuse.rules.saturate import saturate
-from support.models import Net, batch_norm
+from support.models import Net, batch_norm, checked
 from support.processes import python
 from support.search import compiled
 
@@ -80,3 +80,8 @@ def test_a_classifiers_head_keeps_its_bias():
     net = Net(lambda m, x: m.head(m.norm(x)[:, 0]), norm=nn.LayerNorm(96), head=nn.Linear(96, 100))
     last = compiled(net, torch.randn(1, 50, 96)).report.kernels[-1]
     assert {"matmul", "add"} <= set(last.operators)
+
+
+def test_an_empty_slice_of_a_computed_tensor_is_a_constant():
+    model = Net(lambda m, x, y: torch.cat([m.w, x])[36:26:3] @ y, w=torch.randn(42))
+    checked(model, torch.randn(8), torch.randn(0, 3))
