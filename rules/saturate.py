@@ -26,9 +26,11 @@ class Budget:
     """Limits are counts, never times, so that every run gives the same result."""
 
     iterations: int = 256
+    iterations_after_a_stop: int = 16  # what a runaway rule left behind can feed others for ever
     terms_per_rule: int = 2000
     terms_per_rule_and_operator: int = 4  # the allowance grows with the graph
     matches_per_term: int = 8  # looking at this many matches costs as much as adding a term
+    roomy_class: int = 16  # past so many equal terms, one more costs by the square of their number
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class _Search:
     egraph: EGraph
     origins: dict[Term, Origin]
     allowance: int
+    roomy_class: int
+    equals: dict[Term, set[Term]] = field(default_factory=dict)  # short of congruence
     built_by: dict[Term, str] = field(default_factory=dict)
     applied: Counter[str] = field(default_factory=Counter)
     spent: dict[str, float] = field(default_factory=lambda: defaultdict(float))
@@ -82,13 +86,23 @@ class _Search:
                 if origin := self.origins.get(_forebear(term, left), self.origins.get(left)):
                     self.origins[term] = origin
             self.applied[rule.name] += 1
-            self.spent[rule.name] += max(len(added), 1)
+            # Patterns join classes with one another, so a crowded one slows every later search.
+            crowding = max(self._joined(left, right) / self.roomy_class, 1) ** 2
+            self.spent[rule.name] += max(len(added), 1) * crowding
             if any(dims.example(term.type.elements) > _MOST_ELEMENTS for term in added):
                 self.spent[rule.name] = math.inf
             if self.is_spent(rule):
                 break
         self.matches[rule] += fresh
         return self.applied[rule.name] > before
+
+    def _joined(self, *terms: Term) -> int:
+        """Records that they are equal, and counts the terms that are known to be."""
+        fewer, more = sorted((self.equals.setdefault(x, {x}) for x in terms), key=len)
+        if fewer is not more:
+            more |= fewer
+            self.equals.update(dict.fromkeys(fewer, more))
+        return len(more)
 
     def _are_siblings(self, rule: Equation, match: Match) -> bool:
         """Merging a term with itself, or with an earlier merge, would never end."""
@@ -129,11 +143,11 @@ def saturate(graph: Graph, rules: Sequence[Rule], budget: Budget | None = None) 
     with EGraph() as egraph:
         size = len(egraph.add([*graph.inputs, *graph.roots]))
         allowance = budget.terms_per_rule + budget.terms_per_rule_and_operator * size
-        search = _Search(egraph, dict(graph.origins), allowance)
+        search = _Search(egraph, dict(graph.origins), allowance, budget.roomy_class)
         queries = {rule: list(map(egraph.watch, rule.spellings)) for rule in equations}
         scopes = {rule: rule.scope(graph) for rule in equations if rule.scope}
-        busy, iterations = equations, 0
-        while busy and iterations < budget.iterations:
+        busy, iterations, last = equations, 0, budget.iterations
+        while busy and iterations < last:
             found, busy = egraph.search(), []
             for rule, numbers in list(queries.items()):
                 matches = (match for number in numbers for match in found.get(number, ()))
@@ -147,6 +161,7 @@ def saturate(graph: Graph, rules: Sequence[Rule], budget: Budget | None = None) 
                     search.apply(rule, filter(scopes.get(rule), paid))
                 for number in queries.pop(rule) if search.is_spent(rule) else ():
                     egraph.unwatch(number)
+                    last = min(last, iterations + budget.iterations_after_a_stop)
             iterations += 1
         stopped = dict.fromkeys(r.name for r in equations if r in busy or search.is_spent(r))
         alternatives, placed = _freeze(graph, search, rules)

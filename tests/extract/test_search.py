@@ -11,7 +11,7 @@ from eggfuse.egraph.graph import Graph
 from eggfuse.extract.choose import extract
 from eggfuse.options import check_options
 from eggfuse.rules.samples import given, weight
-from eggfuse.rules.saturate import saturate
+from eggfuse.rules.saturate import Budget, saturate
 from support.models import Net, batch_norm, checked
 from support.processes import python
 from support.search import compiled
@@ -85,3 +85,12 @@ def test_a_classifiers_head_keeps_its_bias():
 def test_an_empty_slice_of_a_computed_tensor_is_a_constant():
     model = Net(lambda m, x, y: torch.cat([m.w, x])[36:26:3] @ y, w=torch.randn(42))
     checked(model, torch.randn(8), torch.randn(0, 3))
+
+
+def test_rules_that_feed_one_another_stop_soon_after_the_first_is_spent():
+    padded = ops.pad(given("x", 3, 1, 65, 6), [0, 1])
+    scores = padded @ padded.mT
+    budget = Budget(terms_per_rule=150)
+    graph = Graph((given("x", 3, 1, 65, 6),), (scores @ scores.mT,))
+    found = saturate(graph, check_options().selection.rules, budget)
+    assert found.over_budget and found.iterations < 3 * budget.iterations_after_a_stop
