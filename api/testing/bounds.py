@@ -111,7 +111,7 @@ def enclose(
                 operands = [known[each] for each in term.operands]
                 known[term] = found = _apply(term, operands, leeway)
                 if term in regrouped:  # inside one sum, this overflow could cancel
-                    was_finite = np.isfinite(operands[0].size) & np.isfinite(operands[1].size)
+                    was_finite = np.isfinite(sum(each.size / 2 for each in operands))
                     known[term] = found.freed(np.isinf(found.low) & was_finite)
     return known
 
@@ -121,7 +121,10 @@ def _parts_of_contractions(order: Sequence[Term]) -> set[Term]:
     products = {x for x in order if x.op.role is Role.CONTRACTION and x.dtype.is_float}
     inputs, found = {x.operands[0] for x in products}, set[Term]()
     for term in order:
-        if term.op in (elementwise.add, elementwise.sub, elementwise.mul):
+        if term.op is elementwise.cast and term.dtype.is_float:  # as a half-precision product ends
+            if term.operands[0] in products or term.operands[0] in found:
+                found.add(term)
+        elif term.op in (elementwise.add, elementwise.sub, elementwise.mul):
             adds = term.op is not elementwise.mul
             for x, other in itertools.permutations(term.operands):
                 is_part = x in products or x in found

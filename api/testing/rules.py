@@ -12,7 +12,7 @@ from eggfuse.lower.target import Target
 from eggfuse.rules.equation import Equation, Rewrite
 from eggfuse.rules.rule import Numerics, Rule, each_rule
 from eggfuse.runtime.errors import RuleError
-from eggfuse.runtime.types import Array
+from eggfuse.runtime.types import Array, DType
 from eggfuse.testing import source
 from eggfuse.testing.bounds import Bounds, Leeway, apart, enclose, is_sum, telling
 from eggfuse.testing.instances import Instance, Instances
@@ -21,6 +21,7 @@ from eggfuse.testing.plans import difference
 from eggfuse.testing.values import FINITE, VAST, Flavour, simplified, values
 
 _FEWEST_TRIALS = 20
+_ROOMY_CASES = 3
 _WORK_PER_CASE = 80  # in operators on small tensors: a rule with costly cases gets fewer
 _TRANSCENDENTAL = {"exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "pow", "sqrt"}
 
@@ -83,6 +84,12 @@ def _reorders(left: Term, right: Term, want: Bounds, given: dict[Term, Bounds]) 
     return not apart(want, got.rounded(right.dtype)).any()
 
 
+def _is_roomy(instance: Instance) -> bool:
+    leaves = instance.leaves
+    is_plain = all(x.dtype is DType.float32 and not x.is_constant for x in leaves)
+    return is_plain and instance.size[0] >= 8 * len(leaves) > 0
+
+
 class Check:
     """The test of one direction of an equation."""
 
@@ -98,7 +105,12 @@ class Check:
         rule, count = self._rule, 0
         flavours = itertools.cycle(self.flavours)
         try:
-            for instance in itertools.islice(self._instances.varied(cases), cases):
+            drawn = list(self._instances.varied(cases))
+            # Unusual programs are often tiny or full of literals, and special values need room.
+            roomy = sorted(filter(_is_roomy, drawn), key=lambda each: -len(each.leaves))
+            for instance, flavour in itertools.product(roomy[:_ROOMY_CASES], self.flavours):
+                self.trial(instance, flavour)
+            for instance in drawn[:cases]:
                 count += 1
                 for flavour in itertools.islice(flavours, 3):
                     self.trial(instance, flavour)

@@ -161,6 +161,8 @@ def attention(
     dtype = floating(q, k, v)
     require(min(len(q.shape), len(k.shape), len(v.shape)) >= 2, "needs matrices")
     require(q.shape[-1] == k.shape[-1] and k.shape[-2] == v.shape[-2], "the extents differ")
+    casts = [to for name, to in steps if name == "cast"]
+    require(casts[-1:] in ([], [dtype]), "the scores must end in the dtype that they began in")
     scores = (*broadcast_shapes(q.shape[:-2], k.shape[:-2]), q.shape[-2], k.shape[-2])
     for each in mask:
         require(each.dtype in (dtype, DType.bool), "the mask has the wrong dtype")

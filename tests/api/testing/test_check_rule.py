@@ -65,7 +65,11 @@ RIGHT = {
     "association": ("fast", lambda a, b, c: (a + b + c, a + (b + c))),
     "gelu": ("fast", lambda x: (ops.gelu(x), ops.gelu(x, approximate="tanh"))),
     "tanh": ("fast", lambda x: (ops.tanh(x), 2 * ops.sigmoid(2 * x) - 1)),
-    "plain softmax": ("fast", lambda x: (softmax(x, -1), x.exp() / x.exp().sum(-1, True))),
+    "plain softmax": (
+        "fast",
+        lambda x: (softmax(x, -1), x.exp() / x.exp().sum(-1, True)),
+        lambda x: x.dtype == torch.float32,  # in float16, exp(14) overflows
+    ),
 }
 
 WRONG = {
