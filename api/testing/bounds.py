@@ -21,6 +21,7 @@ from eggfuse.runtime.types import Array, DType, Kind
 _SELECTING = {"neg", "abs", "maximum", "minimum", "floor", "ceil", "trunc", "round", "fmod"}
 _SELECTING |= {"where", "cast", "copysign"}
 _CORRECTLY_ROUNDED = {"add", "sub", "mul", "div", "sqrt", "cast"}
+_CONTINUING = (elementwise.add, elementwise.sub, elementwise.cast)  # a half product ends in a cast
 _FUNCTION_ULPS = 8
 _FLOAT_INFO: Any = ml_dtypes.finfo
 _LIMITS = {dtype: _FLOAT_INFO(dtype.numpy) for dtype in DType if dtype.is_float}
@@ -119,18 +120,15 @@ def enclose(
 def _parts_of_contractions(order: Sequence[Term]) -> set[Term]:
     """The sums and constant scalings that regrouping may move inside a contraction."""
     products = {x for x in order if x.op.role is Role.CONTRACTION and x.dtype.is_float}
-    inputs, found = {x.operands[0] for x in products}, set[Term]()
+    inputs, parts = {x.operands[0] for x in products}, set(products)
     for term in order:
-        if term.op is elementwise.cast and term.dtype.is_float:  # as a half-precision product ends
-            if term.operands[0] in products or term.operands[0] in found:
-                found.add(term)
-        elif term.op in (elementwise.add, elementwise.sub, elementwise.mul):
-            adds = term.op is not elementwise.mul
-            for x, other in itertools.permutations(term.operands):
-                is_part = x in products or x in found
-                if is_part if adds else other.is_constant and (is_part or x in inputs):
-                    found.add(term)
-    return found
+        if term.op is elementwise.mul:
+            pairs = itertools.permutations(term.operands)
+            if any(by.is_constant and (x in parts or x in inputs) for x, by in pairs):
+                parts.add(term)
+        elif term.op in _CONTINUING and term.dtype.is_float and parts.intersection(term.operands):
+            parts.add(term)
+    return parts - products
 
 
 def apart(a: Bounds, b: Bounds, signed_zeros: bool = True) -> Array:

@@ -82,7 +82,7 @@ class Instances:
                     known |= instance.facts
                 yield instance
 
-    def varied(self, cases: int) -> Iterator[Instance]:
+    def varied(self, cases: int) -> list[Instance]:
         """Drawing costs less than trying, so more are drawn than wanted. The unusual come first."""
         drawn = []
         for instance in self.search(cases * _ATTEMPTS_PER_CASE):
@@ -90,8 +90,7 @@ class Instances:
             if len(drawn) >= cases and self.built >= cases * _BUILT_PER_CASE:
                 break
         elements = [sum(dims.example(x.type.elements) for x in each.terms) for each in drawn]
-        for at in variety.most_varied_first([each.facts for each in drawn], elements):
-            yield drawn[at]
+        return [drawn[at] for at in variety.most_varied_first([x.facts for x in drawn], elements)]
 
     def near(self, instance: Instance) -> Instance | None:
         choices, random = list(instance.choices), self._random

@@ -105,7 +105,7 @@ class Check:
         rule, count = self._rule, 0
         flavours = itertools.cycle(self.flavours)
         try:
-            drawn = list(self._instances.varied(cases))
+            drawn = self._instances.varied(cases)
             # Unusual programs are often tiny or full of literals, and special values need room.
             roomy = sorted(filter(_is_roomy, drawn), key=lambda each: -len(each.leaves))
             for instance, flavour in itertools.product(roomy[:_ROOMY_CASES], self.flavours):
