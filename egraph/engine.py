@@ -6,8 +6,10 @@ class goes by the least id in it. Facts go in and come out as tables, because eg
 needs memory quadratic in its text.
 """
 
+import contextlib
 import ctypes
 import os
+import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -36,6 +38,20 @@ _PRELUDE = (
 )
 
 
+@contextlib.contextmanager
+def _plainly_named_folder() -> Iterator[Path]:
+    """Its name goes into egglog's source, which has quotes and escapes, and must be UTF-8."""
+    with tempfile.TemporaryDirectory(prefix="eggfuse-") as name:
+        if re.fullmatch(r"[\w/. -]+", name, re.ASCII):
+            yield Path(name)
+            return
+        descriptor = os.open(name, os.O_PATH)
+        try:
+            yield Path(f"/proc/self/fd/{descriptor}")
+        finally:
+            os.close(descriptor)
+
+
 class EGraph:
     def __init__(self) -> None:
         self.terms: list[Term] = []
@@ -44,7 +60,8 @@ class EGraph:
         if os.getpid() != _IMPORTED_BY:
             # Freeing it waits for a thread that egglog starts on import, and that a fork lacks.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._egglog))
-        self._folder = tempfile.TemporaryDirectory(prefix="eggfuse-")
+        self._cleanup = contextlib.ExitStack()
+        self._folder = self._cleanup.enter_context(_plainly_named_folder())
         self._pending: dict[str, list[Row]] = defaultdict(list)
         self._head_ids: dict[tuple[Operator, str], int] = {}
         self._heads: list[Head] = []
@@ -70,7 +87,7 @@ class EGraph:
         return self
 
     def __exit__(self, *_: type[BaseException] | BaseException | TracebackType | None) -> None:
-        self._folder.cleanup()
+        self._cleanup.close()
 
     def add(self, roots: Iterable[Term]) -> list[Term]:
         """Adds terms, and returns those of their subterms that were new."""
@@ -178,7 +195,7 @@ class EGraph:
         self._run("(run-schedule (saturate (run derive)))")
 
     def rows(self, table: str) -> list[Row]:
-        path = Path(self._folder.name, "out.csv")
+        path = self._folder / "out.csv"
         self._run(f'(print-function {table} :file "{path}" :mode csv)')
         lines = path.read_text().splitlines()
         return sorted(tuple(map(int, line.split(",")[1:-1])) for line in lines if line)
@@ -223,7 +240,7 @@ class EGraph:
         )
 
     def _flush(self) -> None:
-        path = Path(self._folder.name, "in.tsv")
+        path = self._folder / "in.tsv"
         for table, rows in self._pending.items():
             path.write_text("".join("\t".join(map(str, row)) + "\n" for row in rows))
             self._run(f'(input {table} "{path}")')

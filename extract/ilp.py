@@ -1,6 +1,8 @@
 """Solve a small extraction problem as an integer program, under a counted work limit."""
 
+import threading
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from itertools import accumulate, chain, pairwise
 
@@ -31,6 +33,23 @@ def beat(window: Window, bound: int, relaxations: int) -> dict[int, int]:
     This is depth-first branch and bound over HiGHS's simplex. HiGHS's own search has no counted
     limit on its work at the root, and would need a variable for each class's rank to bar cycles.
     """
+    # A thread's first solve fixes HiGHS's thread count for all its later ones, the user's too.
+    # An executor would refuse the work once the main thread has ended.
+    answer: Future[dict[int, int]] = Future()
+
+    def search() -> None:
+        try:
+            answer.set_result(_branch_and_bound(window, bound, relaxations))
+        except BaseException as error:
+            answer.set_exception(error)
+
+    thread = threading.Thread(target=search, name="eggfuse-highs")
+    thread.start()
+    thread.join()
+    return answer.result()
+
+
+def _branch_and_bound(window: Window, bound: int, relaxations: int) -> dict[int, int]:
     relaxation = _Relaxation(window, bound)
     best: dict[int, int] = {}
     branches: list[dict[int, float]] = [{}]
@@ -70,7 +89,7 @@ class _Relaxation:
         self._highs = highs = highspy.Highs()
         highs.setOptionValue("output_flag", False)
         highs.setOptionValue("solver", "simplex")
-        # This keeps to one thread. Setting "threads" fails if the process has used another count.
+        highs.setOptionValue("threads", 1)
         highs.setOptionValue("parallel", "off")
         highs.setOptionValue("random_seed", 0)
         highs.setOptionValue("presolve", "off")

@@ -1,4 +1,4 @@
-"""Spells loop IR as LLVM IR. Only generic instructions are used, so any back end can take it."""
+"""Spells loop IR as LLVM IR. Most instructions are generic, so any back end can take them."""
 
 import itertools
 import struct
@@ -258,6 +258,11 @@ class _Writer:
         self._declarations.setdefault(name, f"@{name} = external global i8")
         return f"getelementptr i8, ptr @{name}, i64 0"
 
+    def _weak_symbol(self, type: Type, name: str) -> str:
+        """Null, unless the program is linked with something that defines it."""
+        self._declarations[name] = f"declare extern_weak void @{name}()"
+        return f"getelementptr i8, ptr @{name}, i64 0"
+
     def _variable(self, type: Type, detail: tuple[Type, int]) -> str:
         return f"alloca {_type(detail[0])}"
 
@@ -344,6 +349,31 @@ class _Writer:
         if self._machine.triple.startswith("aarch64"):
             return self._calling("void", "llvm.aarch64.isb", "i32 15")
         return ""
+
+    def _modes(self, type: Type) -> str:
+        """This thread's floating-point modes: how it rounds, and whether it flushes subnormals."""
+        if self._machine.is_x86:
+            word = self._word()
+            self._lines.append(self._calling("void", "llvm.x86.sse.stmxcsr", word))
+            return f"zext i32 {self._temporary(f'load i32, {word}')} to i64"
+        if self._machine.triple.startswith("aarch64"):
+            return self._calling("i64", "llvm.aarch64.get.fpcr")
+        return f"zext i32 {self._temporary(self._calling('i32', 'llvm.get.rounding'))} to i64"
+
+    def _set_modes(self, modes: Value) -> str:
+        if self._machine.triple.startswith("aarch64"):
+            return self._calling("void", "llvm.aarch64.set.fpcr", _typed(modes))
+        low = f"i32 {self._temporary(f'trunc {_typed(modes)} to i32')}"
+        if not self._machine.is_x86:  # RISC-V never flushes
+            return self._calling("void", "llvm.set.rounding", low)
+        word = self._word()
+        self._lines.append(f"store {low}, {word}")
+        return self._calling("void", "llvm.x86.sse.ldmxcsr", word)
+
+    def _word(self) -> str:
+        name = f"%t{next(self._numbers)}"
+        self._entry.append(f"{name} = alloca i32")
+        return f"ptr {name}"
 
     def _leave(self, jump: str) -> str:
         self._lines.append(jump)

@@ -174,7 +174,10 @@ def _narrow_to_bfloat(b: Builder, x: Value) -> Value:
 def _widen_half(b: Builder, x: Value) -> Value:
     bits = b.convert(b.bits(x, DType.int16), DType.int32)
     shifted = b.op("shift_left", b.op("and", bits, 0x7FFF), 13)
-    finite = b.op("mul", b.bits(shifted, DType.float32), 2.0**112)
+    normal = b.bits(b.op("add", shifted, 112 << 23), DType.float32)
+    # No float32 on the way is subnormal, since the thread may be flushing those.
+    subnormal = b.op("mul", b.convert(b.op("and", bits, 0x3FF), DType.float32), 2.0**-24)
+    finite = b.select(b.op("lt", normal, 2.0**-14), subnormal, normal)
     special = b.bits(b.op("or", shifted, 0x7F800000), DType.float32)
     return b.op(
         "copysign",

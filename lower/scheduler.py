@@ -18,7 +18,8 @@ from eggfuse.runtime.types import DType
 WORDS = Type(DType.int64, 1, MAIN)
 BYTES = Type(DType.uint8, 1, MAIN)
 
-_WORK, _STRETCH = "eggfuse_work", "eggfuse_stretch"
+_WORK, _HELP, _STRETCH = "eggfuse_work", "eggfuse_help", "eggfuse_stretch"
+_MODES = len(Job)  # in a stretch's copy of the job, the caller's floating-point modes follow it
 _SPINS_BEFORE_YIELD = 1000
 _SPINS_BEFORE_SLEEP = 2000  # counting those that yield: about a millisecond
 _MONOTONIC = 1
@@ -27,7 +28,7 @@ MASK_WORDS = 16  # a cpu_set_t, which has 2**10 bits
 
 def functions() -> list[Function]:
     jumps = _jump(abi.JUMP_IF, "ne"), _jump(abi.JUMP_UNLESS, "eq")
-    return [_work(), _stretch(), _run(), _worker(), *jumps]
+    return [_work(), _help(), _stretch(), _run(), _worker(), *jumps]
 
 
 def _pointer(b: Builder, record: Value, field: Dim, type: Type = WORDS) -> Value:
@@ -138,6 +139,17 @@ def _work() -> Function:
     return b.function()
 
 
+def _help() -> Function:
+    """A worker's share, in the caller's modes, or a result would depend on who took each task."""
+    b = Builder(_HELP)
+    job, thread = b.parameter(WORDS), b.parameter(INDEX)
+    own = b.ordered("modes", INDEX)
+    b.effect("set_modes", b.load(job, _MODES))
+    b.ordered("call", INDEX, job, thread, detail=_WORK)
+    b.effect("set_modes", own)
+    return b.function()
+
+
 def _jump(name: str, comparison: str) -> Function:
     b = Builder(name)
     slots, arguments, *_ = map(b.parameter, (WORDS, WORDS, INDEX, BYTES))
@@ -153,7 +165,7 @@ def _run() -> Function:
     job, pool = b.parameter(WORDS), b.parameter(WORDS)
     count, steps = _count(b, job, Job.COUNT), _pointer(b, job, Job.STEPS)
     clock, timed = _pointer(b, job, Job.CLOCK), b.op("ne", b.load(job, Job.CLOCK), 0)
-    part = b.local(DType.int64, len(Job))
+    part = b.local(DType.int64, _MODES + 1)
     for field in Job:
         b.store(part, int(field), b.load(job, field))
     start, end = b.variable(b.index(0)), b.variable(b.index(count))
@@ -211,8 +223,9 @@ def _stretch() -> Function:
         # If another call has the pool, this one does all of its own work.
         for _ in b.only_if(b.op("eq", atomic(b, "xchg", pool, Pool.TAKEN, 1), 0)):
             b.effect("release", b.offset(pool, Pool.CALLERS_CPU), libc(b, "sched_getcpu"))
+            b.store(job, _MODES, b.ordered("modes", INDEX))
             # The workers may be running the code of a model that another release saved.
-            routine = b.bits(b.pure("symbol", WORDS, detail=_WORK), DType.int64)
+            routine = b.bits(b.pure("symbol", WORDS, detail=_HELP), DType.int64)
             b.effect("release", b.offset(pool, Pool.WORK), routine)
             atomic(b, "xchg", pool, Pool.JOB, address)
             atomic(b, "add", pool, Pool.GENERATION, 1)

@@ -1,5 +1,7 @@
-"""How many cores this process may use, by its affinity and by its container's quota."""
+"""The cores that this process may use, by its affinity and by its container's quota."""
 
+import contextlib
+import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -7,7 +9,41 @@ from pathlib import Path
 
 
 def usable(root: Path = Path("/")) -> int:
-    return min([len(os.sched_getaffinity(0)), *_quotas(root)])
+    return min([len(_allowed(0)), *_quotas(root)])
+
+
+@contextlib.contextmanager
+def unpinned() -> Iterator[None]:
+    """For starting threads and processes, which would inherit this thread's core and share it."""
+    own = os.sched_getaffinity(0)
+    if (wider := _allowed(0) | _allowed(os.getpid())) == own:
+        yield
+        return
+    _pin(wider)
+    try:
+        yield
+    finally:
+        _pin(own)
+
+
+def _pin(cpus: set[int]) -> None:
+    with contextlib.suppress(OSError):  # a sandbox may forbid it
+        os.sched_setaffinity(0, cpus)
+
+
+def _allowed(thread: int) -> set[int]:
+    """A thread that OpenMP has bound to one of its places stands for all of them."""
+    mask, places = os.sched_getaffinity(thread), list(_openmp_places())
+    return mask.union(*places) if mask in places else mask
+
+
+def _openmp_places() -> Iterator[set[int]]:
+    process = ctypes.CDLL(None)
+    if hasattr(process, "omp_get_num_places"):
+        for place in range(process.omp_get_num_places()):
+            cpus = (ctypes.c_int * process.omp_get_place_num_procs(place))()
+            process.omp_get_place_proc_ids(place, cpus)
+            yield set(cpus)
 
 
 def _quotas(root: Path) -> Iterator[int]:

@@ -7,7 +7,7 @@ import threading
 
 import numpy as np
 
-from eggfuse.runtime import abi, memory
+from eggfuse.runtime import abi, cores, memory
 from eggfuse.runtime.native import Library
 
 
@@ -31,7 +31,7 @@ class Pool:
     def grow(self, threads: int, code: bytes) -> None:
         """Starts workers, which run `code`, until there are `threads` with the caller."""
         libc = ctypes.CDLL(None)
-        with self._lock:
+        with self._lock, cores.unpinned():
             self._library = self._library or Library(code)
             start = ctypes.c_void_p(self._library.address(abi.WORKER))
             for thread in range(self.threads, threads):

@@ -92,7 +92,8 @@ class Workers:
             context = multiprocessing.get_context("fork")
             pool = self._idle.pop() if self._idle else ProcessPoolExecutor(1, context, _settle)
             try:
-                self._running[pool.submit(call.function, *call.arguments)] = call, pool
+                with cores.unpinned():
+                    self._running[pool.submit(call.function, *call.arguments)] = call, pool
                 return True
             except futures.BrokenExecutor:  # it died while it was idle
                 pool.shutdown()

@@ -6,12 +6,11 @@ from collections.abc import Sequence
 
 from eggfuse.lower.builder import Builder
 from eggfuse.lower.export import objects
-from eggfuse.lower.export.linkage import call, cast, symbol
+from eggfuse.lower.export.linkage import call, cast, symbol, zeroed
 from eggfuse.lower.ir import INDEX, Function, Value
 from eggfuse.lower.scheduler import WORDS, atomic, libc, peek
 from eggfuse.runtime import abi, elf, features
 from eggfuse.runtime.features import Needs
-from eggfuse.runtime.types import DType
 
 CHOOSE = "choose_variant"  # () -> its number, or -1
 
@@ -54,7 +53,7 @@ def functions(variants: Sequence[Needs]) -> list[Function]:
 
 
 def _words(b: Builder, architecture: str) -> list[Value]:
-    words = _zeroed(b, features.WORDS)
+    words = zeroed(b, features.WORDS)
     if architecture == "x86_64":
         call(b, _PROBE, words)
     else:
@@ -67,13 +66,6 @@ def _words(b: Builder, architecture: str) -> list[Value]:
     return [b.load(words, place) for place in range(features.WORDS)]
 
 
-def _zeroed(b: Builder, count: int) -> Value:
-    words = b.local(DType.int64, count)
-    for place in b.range(count):
-        b.store(words, place, b.index(0))
-    return words
-
-
 def _vector_bytes(b: Builder, capabilities: Value) -> Value:
     """Older kernels and emulators do not report V, so then it is tried, with SIGILL caught."""
     for_sure = b.op("ne", b.op("and", capabilities, 1 << ord("v") - ord("a")), 0)
@@ -81,7 +73,7 @@ def _vector_bytes(b: Builder, capabilities: Value) -> Value:
     for _ in b.only_if(for_sure):
         size.set(call(b, _PROBE))
     for _ in b.only_if(b.op("xor", for_sure, True)):
-        ours, theirs = _zeroed(b, _ACTION_WORDS), _zeroed(b, _ACTION_WORDS)
+        ours, theirs = zeroed(b, _ACTION_WORDS), zeroed(b, _ACTION_WORDS)
         b.store(ours, 0, cast(b, symbol(b, _SKIP)))
         b.store(ours, _ACTION_FLAGS, b.index(_WITH_CONTEXT))
         lock = symbol(b, _PROBING, WORDS)

@@ -6,7 +6,7 @@ from eggfuse.lower.builder import Builder
 from eggfuse.lower.ir import INDEX, Type, Value
 from eggfuse.lower.scheduler import BYTES
 from eggfuse.runtime import memory
-from eggfuse.runtime.types import Array
+from eggfuse.runtime.types import Array, DType
 
 CONSTANTS = "constants"
 
@@ -41,6 +41,13 @@ def symbol(b: Builder, name: str, type: Type = BYTES) -> Value:
 
 def cast(b: Builder, value: Value, type: Type = INDEX) -> Value:
     return b.pure("bitcast", type, value)
+
+
+def zeroed(b: Builder, count: int) -> Value:
+    words = b.local(DType.int64, count)
+    for place in b.range(count):
+        b.store(words, place, b.index(0))
+    return words
 
 
 def call(b: Builder, name: str, *arguments: Value | int, returns: Type = INDEX) -> Value:

@@ -15,13 +15,16 @@ WORD = DType.int32  # the elements that meet in one lane
 
 Words = Sequence[tuple[Value, Value]]  # for each of a few steps, the left and the right vector
 Emit = Callable[[Builder, Value, Words], Value]  # adds their products to a vector of sums
+# By the bytes in a vector: lists of features, any one of which will do. LLVM ends the process on
+# an instruction that the features lack.
+Needs = dict[int, tuple[str, ...]]
 
 
 class Dot(NamedTuple):
     name: str
     left: DType
     right: DType
-    needs: dict[int, tuple[str, ...]]  # by the bytes in a vector: features, any one of them
+    needs: Needs
     emit: Emit
     slots: float = 1  # how many float32 multiply-adds could issue in the time of one word
     registers: int = 0  # beside those of its operands
@@ -83,8 +86,8 @@ def _sdot(b: Builder, total: Value, words: Words) -> Value:
 
 
 _U8, _S8, _S16, _BF16 = DType.uint8, DType.int8, DType.int16, DType.bfloat16
-_VNNI = {32: ("avxvnni", "avx512vnni"), 64: ("avx512vnni",)}
-_X86: dict[int, tuple[str, ...]] = {16: ("ssse3",), 32: ("avx2",), 64: ("avx512bw",)}
+_VNNI = {32: ("avxvnni", "avx512vnni avx512vl"), 64: ("avx512vnni",)}
+_X86: Needs = {16: ("ssse3",), 32: ("avx2",), 64: ("avx512bw",)}
 
 # Best first.
 DOTS = (
@@ -103,7 +106,7 @@ def find(machine: Machine, total: DType, left: DType, right: DType, short: int) 
     for dot in DOTS:
         features = dot.needs.get(machine.lanes() * WORD.size, ())
         if (
-            any(map(machine.has, features))
+            any(all(map(machine.has, each.split())) for each in features)
             and dot.total is total
             and dot.short <= short
             and _holds(dot.left, left)

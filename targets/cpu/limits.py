@@ -10,7 +10,7 @@ from eggfuse.lower import llvm
 from eggfuse.lower.builder import Builder, lane
 from eggfuse.lower.ir import INDEX, MAIN, Function, Type
 from eggfuse.lower.machine import Machine
-from eggfuse.runtime import memory
+from eggfuse.runtime import cores, memory
 from eggfuse.runtime.native import Library
 from eggfuse.runtime.types import DType
 
@@ -42,7 +42,7 @@ def measure(machine: Machine, threads: int) -> Limits:
         block[:] = 0  # untouched pages are all one page
     addresses = list(map(memory.address, blocks))
 
-    with ThreadPoolExecutor(threads) as pool:
+    with cores.unpinned(), ThreadPoolExecutor(threads) as pool:
 
         def seconds(probe: Callable[[int, int], int], count: int) -> float:
             times = []

@@ -21,7 +21,7 @@ from support.processes import ROOT
 
 HERE = features.host().architecture
 LIBC = {"malloc", "free", "memcpy", "memset", "getauxval", "clock_gettime"}
-THREADS = ("pthread_", "sched_", "sem_")
+THREADS = ("pthread_", "sched_", "sem_", "omp_get_")  # the last only if the program has them
 SERVER = """
 #include <dirent.h>
 #include <pthread.h>
