@@ -16,7 +16,7 @@ from eggfuse.egraph.operators.declare import (
     require,
 )
 from eggfuse.egraph.operators.indexing import Padding, pad, window
-from eggfuse.egraph.operators.reductions import padded_windows, reduce
+from eggfuse.egraph.operators.reductions import PLAIN_TERMS, padded_windows, reduce
 from eggfuse.egraph.operators.sources import full, iota
 from eggfuse.egraph.term import Role, Term
 from eggfuse.runtime.types import Array, DType, TensorType
@@ -31,7 +31,16 @@ def _matmul(a: Term, b: Term, widen: Callable[[Term], Term] = _as_it_is) -> Term
     return reduce(products, kind="sum", axes=(-2,), keep=False)
 
 
-@operator(Role.CONTRACTION, 2, meaning=np.matmul, definition=_matmul)
+def _matmul_meaning(a: Array, b: Array) -> Array:
+    """How BLAS orders a long sum depends on the shapes, so it is only given short ones."""
+    depth = a.shape[-1]
+    if depth <= PLAIN_TERMS or a.dtype.kind != "f":
+        return np.asarray(np.matmul(a, b))
+    halves = slice(depth // 2), slice(depth // 2, None)
+    return np.asarray(np.add(*(_matmul_meaning(a[..., half], b[..., half, :]) for half in halves)))
+
+
+@operator(Role.CONTRACTION, 2, meaning=_matmul_meaning, definition=_matmul)
 def matmul(a: TensorType, b: TensorType) -> Typed:
     """`[..., m, k] @ [..., k, n]`; the leading axes broadcast."""
     require(computable(a, b) is not DType.bool, "is not defined on bool")
@@ -63,14 +72,22 @@ def _conv(
 def _conv_meaning(x: Array, w: Array, groups: int, padding: Padding, **geometry: Any) -> Array:
     assert pad.meaning and window.meaning
     windows = window.meaning(pad.meaning(x, ((0, 0), (0, 0), *padding), 0), w.shape[2:], **geometry)
-    if w.shape[:2] == (groups, 1):  # depthwise, where a product for each group would be slow
+    terms = math.prod(w.shape[1:])
+    # For a depthwise convolution, a product for each group would be slow.
+    if w.shape[:2] == (groups, 1) and terms <= PLAIN_TERMS:
         total = np.zeros(windows.shape[: x.ndim], x.dtype)
         for tap in np.ndindex(w.shape[2:]):
             total += windows[..., *tap] * w[:, 0][..., *tap].reshape(-1, *[1] * len(tap))
         return total
-    summed = ([1, *range(x.ndim, windows.ndim)], list(range(1, w.ndim)))
-    pairs = zip(np.split(windows, groups, 1), np.split(w, groups), strict=True)
-    return np.moveaxis(np.concatenate([np.tensordot(*pair, summed) for pair in pairs], -1), -1, 1)
+    positions = (x.shape[0], *windows.shape[2 : x.ndim])
+    parts = [
+        _matmul_meaning(
+            np.moveaxis(seen, 1, x.ndim - 1).reshape(math.prod(positions), terms),
+            filters.reshape(len(filters), terms).T,
+        )
+        for seen, filters in zip(np.split(windows, groups, 1), np.split(w, groups), strict=True)
+    ]
+    return np.moveaxis(np.concatenate(parts, -1).reshape((*positions, len(w))), -1, 1)
 
 
 @operator(Role.CONTRACTION, 2, meaning=_conv_meaning, definition=_conv)

@@ -22,6 +22,8 @@ from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Shape
 from eggfuse.runtime.types import Array, DType, Kind, TensorType
 
+PLAIN_TERMS = 4096  # the most that the interpreter adds up in plain order, in their own type
+
 # Each kind of reduction, with the operator that combines two partial results.
 COMBINE = {
     "sum": elementwise.add,
@@ -48,7 +50,13 @@ def _reduce(x: Array, kind: str, axes: tuple[int, ...], keep: bool) -> Array:
     if kind in ("max", "min"):
         options["initial"] = neutral(kind, DType[x.dtype.name])
     elif kind == "sum" and x.dtype.kind == "f":
-        options["dtype"] = np.float64  # NumPy sums in plain order along all but the last axis
+        # NumPy sums in plain order along all but the axis that is innermost in memory.
+        options["dtype"] = np.float64
+        count = math.prod(x.shape[axis] for axis in axes)
+        if x.dtype == np.float64 and count > PLAIN_TERMS:
+            rows = np.ascontiguousarray(np.moveaxis(x, axes, range(-len(axes), 0)))
+            sums = np.asarray(rows.reshape((*rows.shape[: -len(axes)], count)).sum(-1))
+            return np.expand_dims(sums, axes) if keep else sums
     return np.asarray(getattr(np, kind)(x, axes, keepdims=keep, **options)).astype(x.dtype)
 
 

@@ -12,11 +12,12 @@ from eggfuse.extract.plan import Kernel
 from eggfuse.lower import transcendental
 from eggfuse.lower.builder import Builder, lane
 from eggfuse.lower.ir import Value
-from eggfuse.lower.kernels import attention_tiling, tiles, vectors
+from eggfuse.lower.kernels import attention_tiling, microkernel, tiles, vectors
 from eggfuse.lower.kernels.attention_tiling import Parts, Tiling
 from eggfuse.lower.kernels.evaluator import Evaluator, Point
 from eggfuse.lower.kernels.schedule import Schedule, Setting
 from eggfuse.lower.kernels.signature import Signature
+from eggfuse.lower.kernels.summation import REDUCTION_BLOCK, Summation
 from eggfuse.lower.primitives import cast, primitive
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim
@@ -171,16 +172,20 @@ class _Writer:
         """Stores the scores, and returns each query's largest. NaN is left for the sum to carry."""
         b, parts, evaluator, height = self.b, self.parts, self.evaluator, self.tiling.scoring.rows
         largest = [b.variable(b.constant(-math.inf, self.dtype, width)) for width in self.widths]
+        features = parts.features.extent
 
-        def factors(key: Callable[[Dim], Dim]) -> Iterator[tiles.Factors]:
-            for feature, _ in tiles.unrolled(b, parts.features.extent, parts.effort.machine):
+        def factors(
+            key: Callable[[Dim], Dim], summation: Summation
+        ) -> Iterator[microkernel.Factors]:
+            for feature, _ in microkernel.unrolled(summation, features, parts.effort.machine):
                 columns = [b.load(self.packed, feature * self.pitch + at) for at in self.offsets]
                 yield (self._key(key(row), feature) for row in range(height)), columns
 
         with b.loop(0, dims.ceildiv(self.seen, height), (parts.keys.extent - 1) // height) as tile:
             key = _within(parts.keys.extent, tile * height, height)
+            summation = Summation(b, self.dtype, features)
             for row, line in enumerate(
-                tiles.multiply(b, self.dtype, height, self.widths, factors(key))
+                microkernel.multiply(summation, height, self.widths, factors(key, summation))
             ):
                 for at, product, top in zip(self.offsets, line, largest, strict=True):
                     point = self._at(keys=key(row), queries=self.query(at))
@@ -194,13 +199,14 @@ class _Writer:
     def _exponentiate(self, largest: list[Value]) -> None:
         b, softmax = self.b, Softmax(self.b, self.parts)
         largest = list(map(softmax.offset, largest))
-        totals = [b.variable(b.constant(0, self.dtype, width)) for width in self.widths]
-        for key in b.range(self.seen):
+        summation = Summation(b, self.dtype, self.seen, REDUCTION_BLOCK)
+        totals = list(map(summation.accumulator, self.widths))
+        for key in summation.range(self.seen):
             for at, top, total in zip(self.offsets, largest, totals, strict=True):
                 power = softmax.power(b.load(self.scores, key * self.pitch + at), top)
                 b.store(self.scores, key * self.pitch + at, power)
                 total.set(b.op("add", total.get(), power))
-        scales = [softmax.scale(total.get()) for total in totals]
+        scales = [softmax.scale(summation.result(total)) for total in totals]
         for key in b.range(self.seen):
             for at, scale in zip(self.offsets, scales, strict=True):
                 place = key * self.pitch + at
@@ -210,9 +216,9 @@ class _Writer:
         b, height = self.b, self.tiling.mixing.rows
 
         def factors(
-            rows: Sequence[Dim], panel: Dim, columns: Sequence[Dim]
-        ) -> Iterator[tiles.Factors]:
-            for key, _ in tiles.unrolled(b, self.seen, self.parts.effort.machine):
+            rows: Sequence[Dim], panel: Dim, columns: Sequence[Dim], summation: Summation
+        ) -> Iterator[microkernel.Factors]:
+            for key, _ in microkernel.unrolled(summation, self.seen, self.parts.effort.machine):
                 values = [self._value(key, panel, at) for at in columns]
                 yield (b.load(self.scores, key * self.pitch + row) for row in rows), values
 
@@ -220,9 +226,9 @@ class _Writer:
             lanes = list(map(b.lanes_of, columns))
             for tile, count in tiles.cut(b, self.tiling.queries, height, 0, self.tiling.queries):
                 rows = [tile * height + row for row in range(dims.example(count))]
-                sums = tiles.multiply(
-                    b, self.dtype, len(rows), lanes, factors(rows, panel, columns)
-                )
+                summation = Summation(b, self.dtype, self.seen)
+                steps = factors(rows, panel, columns, summation)
+                sums = microkernel.multiply(summation, len(rows), lanes, steps)
                 for row, line in zip(rows, sums, strict=True):
                     for at, total in zip(columns, line, strict=True):
                         point = self._at(queries=self.query(row), channels=panel * self.width + at)

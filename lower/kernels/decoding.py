@@ -10,11 +10,12 @@ from collections.abc import Iterator
 from eggfuse.extract.plan import Kernel
 from eggfuse.lower.builder import lane
 from eggfuse.lower.ir import Value
-from eggfuse.lower.kernels import attention, attention_tiling, tiles, vectors
+from eggfuse.lower.kernels import attention, attention_tiling, microkernel, tiles, vectors
 from eggfuse.lower.kernels.attention_tiling import SOFTMAX_CYCLES, Parts
 from eggfuse.lower.kernels.evaluator import Evaluator, Point
 from eggfuse.lower.kernels.schedule import Schedule, Setting, overlapped
 from eggfuse.lower.kernels.signature import Signature
+from eggfuse.lower.kernels.summation import REDUCTION_BLOCK, Summation
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim
 
@@ -90,14 +91,18 @@ class _Writer:
     def _products(self, first: Dim, count: int) -> Value:
         """Of the query with `count` keys, one in each lane."""
         b, parts, add = self.b, self.parts, functools.partial(self.b.op, "add")
+        (run,) = vectors.runs(parts.features.extent, [self.lanes])
+        summation = Summation(b, self.dtype, run.trips)
 
-        def factors() -> Iterator[tiles.Factors]:
-            for at in vectors.sweep(b, parts.features.extent, [self.lanes]):
+        def factors() -> Iterator[microkernel.Factors]:
+            for at in map(run.at, summation.range(run.trips)):
                 points = [self._at(keys=first + key, features=at) for key in range(count)]
                 keys = (self.evaluator.value(parts.k, point) for point in points)
                 yield (b.splat(key, self.lanes) for key in keys), [b.load(self.query, at)]
 
-        sums = [total for (total,) in tiles.multiply(b, self.dtype, count, [self.lanes], factors())]
+        sums = [
+            total for (total,) in microkernel.multiply(summation, count, [self.lanes], factors())
+        ]
         if count == self.lanes:
             return functools.reduce(add, vectors.transpose(b, sums))
         folded = [vectors.fold(b, each, add) for each in sums]
@@ -108,12 +113,13 @@ class _Writer:
         add, largest = functools.partial(b.op, "add"), softmax.offset(largest)
         totals = []
         for run in vectors.runs(self.parts.keys.extent, [self.lanes]):
-            total = b.variable(b.constant(0, self.dtype, run.lanes))
-            for counter in b.range(run.trips):
+            summation = Summation(b, self.dtype, run.trips, REDUCTION_BLOCK)
+            total = summation.accumulator(run.lanes)
+            for counter in summation.range(run.trips):
                 power = softmax.power(b.load(self.scores, run.at(counter)), largest)
                 b.store(self.scores, run.at(counter), power)
                 total.set(add(total.get(), power))
-            totals.append(vectors.fold(b, total.get(), add))
+            totals.append(vectors.fold(b, summation.result(total), add))
         scale = softmax.scale(functools.reduce(add, totals))
         for at in vectors.sweep(b, self.parts.keys.extent, [self.lanes]):
             b.store(self.scores, at, softmax.weight(b.load(self.scores, at), scale))
@@ -121,8 +127,8 @@ class _Writer:
     def _mix(self) -> None:
         b, parts, width = self.b, self.parts, _CHANNEL_VECTORS * self.lanes
 
-        def factors(places: list[Dim]) -> Iterator[tiles.Factors]:
-            for key in b.range(parts.keys.extent):
+        def factors(places: list[Dim], summation: Summation) -> Iterator[microkernel.Factors]:
+            for key in summation.range(parts.keys.extent):
                 values = [
                     self.evaluator.value(parts.v, self._at(keys=key, channels=x)) for x in places
                 ]
@@ -134,6 +140,7 @@ class _Writer:
         for panel, count in tiles.cut(b, parts.channels.extent, width, 0, parts.channels.extent):
             widths = tiles.widths(dims.example(count), self.lanes)
             places = [panel * width + at * self.lanes + lane(n) for at, n in enumerate(widths)]
-            (sums,) = tiles.multiply(b, self.dtype, 1, widths, factors(places))
+            summation = Summation(b, self.dtype, parts.keys.extent)
+            (sums,) = microkernel.multiply(summation, 1, widths, factors(places, summation))
             for at, total in zip(places, sums, strict=True):
                 self.evaluator.store(total, self._at(channels=at))

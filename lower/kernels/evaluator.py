@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from eggfuse.egraph.operators import elementwise, reductions
 from eggfuse.lower import primitives
@@ -13,6 +13,7 @@ from eggfuse.lower.kernels.addresses import Nest, place
 from eggfuse.lower.kernels.effort import Effort
 from eggfuse.lower.kernels.formula import Apply, Choice, Literal, Mix, Node, Position, Read, Reduce
 from eggfuse.lower.kernels.signature import Signature
+from eggfuse.lower.kernels.summation import REDUCTION_BLOCK, Summation
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim, Symbol
 from eggfuse.runtime.types import DType
@@ -22,7 +23,6 @@ _Loops = Sequence[tuple[Nest, vectors.Run]]
 
 ACCUMULATORS = 4  # vectors, to hide the latency of adding
 _UNROLLED_STEPS = 12
-_STEPS_A_PARTIAL_SUM = 512  # longer sums go in two levels, to keep their error small
 
 
 class Evaluator:
@@ -141,7 +141,6 @@ class Evaluator:
         self, node: Reduce, lanes: int, loops: _Loops, points: Sequence[Point]
     ) -> list[Value]:
         b, body, combine = self.builder, node.operands[0], self._combine(node)
-        neutral = b.constant(reductions.neutral(node.kind, node.dtype), node.dtype, lanes)
         is_sum = node.kind == "sum" and node.dtype.is_float
 
         def step(total: Variable, point: Point) -> None:
@@ -153,46 +152,33 @@ class Evaluator:
             else:
                 total.set(combine(total.get(), self.value(body, point)))
 
-        def add_up(totals: Sequence[Variable], loops: _Loops, reached: Point) -> None:
+        def add_up(loops: _Loops, reached: Point) -> None:
             if not loops:
                 for total, point in zip(totals, points, strict=True):
                     step(total, {**point, **reached})
                 return
             (nest, run), inner = loops[0], loops[1:]
-            below = dims.example(dims.product(each.trips for _, each in inner))
-            steps = below * dims.example(run.trips)
-            if is_sum and steps > 2 * _STEPS_A_PARTIAL_SUM:
-                for counters in self._blocks(
-                    run.trips, max(_STEPS_A_PARTIAL_SUM // max(below, 1), 1)
-                ):
-                    partials = [b.variable(neutral) for _ in points]
-                    for counter in counters:
-                        add_up(partials, inner, {**reached, **nest.at(run.at(counter))})
-                    for total, partial in zip(totals, partials, strict=True):
-                        total.set(combine(total.get(), partial.get()))
-                return
+            steps = dims.example(dims.product(each.trips for _, each in loops))
             unrolled = steps <= self.effort.machine.side_by_side(
                 _UNROLLED_STEPS if run.lanes == 1 else 2
             )
-            if unrolled and not inner and isinstance(run.trips, int):
-                # Neighbouring windows overlap. By diagonals, each load is used up at once.
-                for at, counter in sorted(
-                    itertools.product(range(len(points)), range(run.trips)), key=sum
-                ):
-                    step(totals[at], {**points[at], **reached, **nest.at(run.at(counter))})
-                return
-            for counter in b.range(run.trips, unrolled):
-                add_up(totals, inner, {**reached, **nest.at(run.at(counter))})
+            if inner:
+                for counter in b.range(run.trips, unrolled):
+                    add_up(inner, {**reached, **nest.at(run.at(counter))})
+            elif unrolled and isinstance(run.trips, int):
+                for _ in summation.range(1, run.trips):
+                    # Neighbouring windows overlap. By diagonals, each load is used up at once.
+                    for at, counter in sorted(
+                        itertools.product(range(len(points)), range(run.trips)), key=sum
+                    ):
+                        step(totals[at], {**points[at], **reached, **nest.at(run.at(counter))})
+            else:
+                for counter in summation.range(run.trips):
+                    add_up(inner, {**reached, **nest.at(run.at(counter))})
 
-        totals = [b.variable(neutral) for _ in points]
-        add_up(totals, loops, {})
-        return [total.get() for total in totals]
-
-    def _blocks(self, count: Dim, size: int) -> Iterator[Iterator[Dim]]:
-        def counters(block: Dim) -> Iterator[Dim]:
-            with self.builder.loop(
-                block * size, dims.minimum(block * size + size, count), count - 1
-            ) as counter:
-                yield counter
-
-        return map(counters, self.builder.range(dims.ceildiv(count, size)))
+        added = dims.product(run.trips for _, run in loops) if is_sum else 0
+        summation = Summation(b, node.dtype, added, REDUCTION_BLOCK)
+        neutral = reductions.neutral(node.kind, node.dtype)
+        totals = [summation.accumulator(lanes, neutral) for _ in points]
+        add_up(loops, {})
+        return list(map(summation.result, totals))
