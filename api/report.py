@@ -4,7 +4,6 @@ import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from eggfuse.egraph.graph import Graph, Origin
 from eggfuse.egraph.operators.sources import Foreign
@@ -19,6 +18,7 @@ from eggfuse.lower.target import Lowered
 from eggfuse.options import Options
 from eggfuse.page import page
 from eggfuse.rules.saturate import Saturation
+from eggfuse.runtime import writing
 
 __all__ = ["Fallback", "KernelEntry", "Report", "fallbacks_in", "make_report"]
 
@@ -73,7 +73,7 @@ class Report:
 
     def to_html(self, path: str | os.PathLike[str]) -> None:
         """Writes one self-contained page: the graph before and after, and why each kernel won."""
-        Path(path).write_text(page(self), encoding="utf-8")
+        writing.write(path, page(self))
 
     def __str__(self) -> str:
         lines = [self.headline, ""]

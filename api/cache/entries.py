@@ -58,6 +58,17 @@ def _trim() -> None:
             files.append((status.st_mtime_ns, status.st_size, path))
     total = 0
     for _, size, path in sorted(files, reverse=True):
-        total += max(size, _LEAST_CHARGE)
-        if total > MOST_BYTES:
+        if total + (charge := max(size, _LEAST_CHARGE)) <= MOST_BYTES:
+            total += charge
+        elif _is_entry(path):
+            total = MOST_BYTES
             path.unlink(missing_ok=True)
+
+
+def _is_entry(path: Path) -> bool:
+    """The folder is the user's choice, and may hold files of theirs."""
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(len(_HEADER)) == _HEADER
+    return False

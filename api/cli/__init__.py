@@ -8,7 +8,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from eggfuse.cli.grammar import UsageError, parse
+from eggfuse.cli.grammar import UsageError, files_read, parse
+from eggfuse.runtime import writing
 from eggfuse.runtime.errors import Error
 
 __all__ = ["main"]
@@ -27,8 +28,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         logging.getLogger("eggfuse").setLevel(level)
         module, name = options.command
         command = getattr(importlib.import_module(f"eggfuse.cli.{module}"), name)
-        with contextlib.redirect_stdout(sys.stderr):  # a library's chatter must not reach a script
+        # A library's chatter must not reach a script.
+        with contextlib.redirect_stdout(sys.stderr), writing.Inputs(files_read(options)):
             text, data = command(options)
+        encoding = sys.stdout.encoding or "utf-8"  # which may not have a file name's characters
+        text = text.encode(encoding, "backslashreplace").decode(encoding)
         print(json.dumps(data, indent=1, allow_nan=False) if options.json else text, flush=True)
     except KeyboardInterrupt:
         return _INTERRUPTED

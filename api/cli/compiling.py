@@ -7,8 +7,9 @@ from typing import Any
 
 from eggfuse.cli import data, models
 from eggfuse.cli.models import Opened
-from eggfuse.runtime import store
+from eggfuse.runtime import writing
 from eggfuse.runtime.errors import OptionError
+from eggfuse.runtime.saved import container
 
 Reply = tuple[str, Any]  # for a person, and for a script
 
@@ -23,20 +24,25 @@ def compile_command(options: argparse.Namespace) -> Reply:
     if models.is_saved(model):
         raise OptionError(f"{model} is not an .onnx or .pt2 file")
     output: Path | None = options.output or (None if options.emit else model.with_suffix(".egf"))
-    is_listing = bool(options.emit and output and output.suffix not in (".egf", *_FOR_C))
+    suffix = output.suffix.lower() if output else ""
+    is_listing = bool(options.emit and output and suffix not in (".egf", *_FOR_C))
     if output:
         data.check_destination(output, *(() if is_listing else (".egf", *_FOR_C)))
-        if output.resolve() == model.resolve():
-            raise OptionError(f"Cannot write {output}: it is the model itself")
-    if options.name and not (output and output.suffix in _FOR_C):
+    if output and not options.output:
+        writing.check_unnamed(output, container.is_saved, "name the file to write with -o")
+    if output and suffix in _FOR_C:
+        from eggfuse.saving import linking
+
+        linking.checked_names(output, options.name)
+    elif options.name:
         raise OptionError("--name is for an .o or .so file")
     opened = models.open_model(options, data.read(options.data))
     fast, stage = opened.fast, _stage(opened, options.emit)
     targets = models.targets_of(options) if len(options.target) > 1 else None
     written = [output] if output else []
     if output and is_listing:
-        _write_text(output, stage[options.emit] + "\n")
-    elif output and output.suffix in _FOR_C:
+        writing.write(output, stage[options.emit] + "\n")
+    elif output and suffix in _FOR_C:
         written.append(fast.export(output, name=options.name, targets=targets))
     elif output:
         fast.save(output, targets=targets)
@@ -57,8 +63,7 @@ def explain_command(options: argparse.Namespace) -> Reply:
         return str(opened.fast), {**summary(opened), "outputs": outputs}
     report, stage = opened.fast.report, _stage(opened, options.emit)
     if options.html:
-        with store.replacing(options.html) as partial:
-            report.to_html(partial)
+        report.to_html(options.html)
     reply = {
         **summary(opened),
         "kernels": [{name: getattr(k, name) for name in _KERNEL_FIELDS} for k in report.kernels],
@@ -89,8 +94,3 @@ def _stage(opened: Opened, name: str | None) -> dict[str, str]:
     from eggfuse.cli import stages
 
     return {name: stages.text_of(name, opened)}
-
-
-def _write_text(path: Path, text: str) -> None:
-    with store.replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8")

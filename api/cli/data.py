@@ -1,14 +1,17 @@
 """Reads inputs from NumPy's files, and writes results to them."""
 
+import io
 import re
 import zipfile
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from eggfuse.runtime import store
+from eggfuse.cli.grammar import named_file
+from eggfuse.runtime import writing
 from eggfuse.runtime.errors import InputError, OptionError
 from eggfuse.runtime.types import Array
 
@@ -31,38 +34,52 @@ class Batch(NamedTuple):
         return [given[name] for name in names]
 
 
-def read(specifications: Iterable[str | Path]) -> Batch:
+def read(specifications: Iterable[str]) -> Batch:
     batch = Batch([], {})
-    for text in map(str, specifications):
-        name, _, path = ("", "", text) if Path(text).exists() else text.rpartition("=")
-        for key, array in _arrays(Path(path)).items():
-            key = name or key
-            if key in batch.named:
-                raise InputError(f"The input {key!r} is given twice")
-            if re.fullmatch(r"arr_\d+", key):  # as `numpy.savez` names those that have no name
-                batch.positional.append(array)
-            else:
-                batch.named[key] = array
+    for name, path in map(named_file, specifications):
+        found = _arrays(path)
+        if name:
+            if (count := len(found.positional) + len(found.named)) != 1:
+                raise InputError(f"{path} holds {count} arrays, and the input {name!r} is one")
+            found = Batch([], {name: (*found.positional, *found.named.values())[0]})
+        if twice := batch.named.keys() & found.named.keys():
+            raise InputError(f"The input {min(twice)!r} is given twice")
+        batch.positional.extend(found.positional)
+        batch.named.update(found.named)
     return batch
 
 
-def _arrays(path: Path) -> dict[str, Array]:
+def _arrays(path: Path) -> Batch:
     with path.open("rb") as file:
         try:
-            loaded = np.load(file, allow_pickle=False)
-            return {"arr_0": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-        except (ValueError, EOFError, zipfile.BadZipFile):
-            raise InputError(f"{path} is not an .npy or .npz file of numbers") from None
+            loaded = np.load(file if file.seekable() else io.BytesIO(file.read()))
+            members = [("arr_0", loaded)] if isinstance(loaded, np.ndarray) else [*loaded.items()]
+        except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+            reason = "" if "pickle" in str(error) else f" ({error})"
+            raise InputError(f"{path} is not an .npy or .npz file of numbers{reason}") from None
+    arrays = {}
+    for key, x in members:
+        if not isinstance(x, np.ndarray) or x.dtype.kind not in "biufc":
+            held = x.dtype if isinstance(x, np.ndarray) else "no array"
+            where = path if isinstance(loaded, np.ndarray) else f"{key!r} in {path}"
+            raise InputError(f"{where} holds {held}, not numbers")
+        if key in arrays:
+            raise InputError(f"{path} holds two arrays named {key!r}")
+        arrays[key] = np.asarray(x, x.dtype.newbyteorder("="), order="C").view(x.dtype.type)
+    # As `numpy.savez` names those that have no name. Another program may have sorted them as text.
+    unnamed = sorted((x for x in arrays if re.fullmatch(r"arr_\d+", x)), key=lambda x: int(x[4:]))
+    return Batch([arrays.pop(key) for key in unnamed], arrays)
 
 
 def check_destination(path: Path, *suffixes: str) -> None:
     """Before the work, which may be long."""
-    if suffixes and path.suffix not in suffixes:
+    if suffixes and path.suffix.lower() not in suffixes:
         raise OptionError(f"Cannot write {path}: the name must end in {' or '.join(suffixes)}")
     if path.is_dir():
         raise OptionError(f"Cannot write {path}: it is a folder")
     if not path.parent.is_dir():
         raise OptionError(f"Cannot write {path}: there is no folder {path.parent}")
+    writing.check(path)
 
 
 def storable(x: Array) -> Array:
@@ -71,15 +88,15 @@ def storable(x: Array) -> Array:
 
 
 def write(path: Path, results: Mapping[str, Array]) -> None:
-    if path.suffix == ".npy" and len(results) != 1:
+    is_single = path.suffix.lower() == ".npy"
+    if is_single and len(results) != 1:
         raise OptionError(f"The model has {len(results)} results, which need an .npz file")
-    with store.replacing(path) as partial:
-        if path.suffix == ".npy":
-            with partial.open("wb") as file:
-                np.save(file, storable(*results.values()))
+    with writing.replacing(path) as file:
+        if is_single:
+            np.save(file, storable(*results.values()))
             return
         # `numpy.savez` would take a result named "file" for its own argument.
-        with zipfile.ZipFile(partial, "w") as archive:
+        with zipfile.ZipFile(file, "w") as archive:
             for name, x in results.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.lib.format.write_array(member, storable(x), allow_pickle=False)

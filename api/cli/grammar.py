@@ -3,6 +3,7 @@
 import argparse
 import ast
 import math
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -73,6 +74,23 @@ def seconds(text: str) -> float:
     return float(text)
 
 
+def named_file(text: str) -> tuple[str, Path]:
+    """`FILE`, whose name is empty, or `NAME=FILE`. Either part may hold an equals sign."""
+    splits = [(text[:at], text[at + 1 :]) for at, letter in enumerate(text) if letter == "="]
+    readings = [(name, os.path.expanduser(path)) for name, path in [("", text), *splits]]
+    # Failing all, the one whose absence is worth reporting.
+    likeliest = next((each for each in readings[1:2] if "/" not in each[0]), readings[0])
+    name, path = next((each for each in readings if os.path.exists(each[1])), likeliest)
+    return name, Path(path)
+
+
+def files_read(options: argparse.Namespace) -> list[Path]:
+    if "model" not in options:
+        return []
+    data = [named_file(each)[1] for each in (*options.data, *(options.calibration or ()))]
+    return [options.model, *data, *map(Path, options.rules)]
+
+
 def _add_compiling(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("how to compile an .onnx or .pt2 file")
     add = group.add_argument
@@ -84,7 +102,7 @@ def _add_compiling(parser: argparse.ArgumentParser) -> None:
     add("--threads", type=int, metavar="N", help="the most threads that a call uses")
     add("--numerics", help="how far rules may move a result: exact, rounding (default) or fast")
     add("--precision", help="the narrowest type for a layer: bf16, fp16, int8-weights or int8")
-    add("--calibration", type=Path, nargs="+", action="extend", metavar="FILE",
+    add("--calibration", nargs="+", action="extend", metavar="FILE",
         help="typical inputs: an .npz or .npy file for each batch")  # fmt: skip
     add("--max-error", type=float, metavar="SHARE",
         help="keep layers wide until the error on the calibration data is within this")  # fmt: skip

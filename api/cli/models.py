@@ -1,6 +1,7 @@
 """Opens a model of any kind of file, behind one way to call it. An .egf file needs no torch."""
 
 import argparse
+import dataclasses
 import logging
 import runpy
 import zipfile
@@ -47,23 +48,34 @@ class Opened(NamedTuple):
             results = dict(zip(self.outputs, results, strict=True))
         elif len(self.outputs) == 1 and isinstance(results, np.ndarray):
             results = {self.outputs[0]: results}
-        return dict(_leaves(results, "" if isinstance(results, Mapping) else "output"))
+        leaves = list(_leaves(results, () if isinstance(results, Mapping) else ("output",)))
+        names, taken = [""] * len(leaves), set[str]()
+        # Of two that are spelled alike, the less deeply nested keeps its name.
+        for at in sorted(range(len(leaves)), key=lambda at: len(leaves[at][0])):
+            name = "_".join(leaves[at][0])
+            while taken & {name, f"{name}.npy"}:  # NumPy finds a member by either
+                name += "_"
+            names[at] = name
+            taken |= {name, f"{name}.npy"}
+        return {name: x for name, (_, x) in zip(names, leaves, strict=True)}
 
 
-def _leaves(value: Any, name: str) -> Iterator[tuple[str, Array]]:
+def _leaves(value: Any, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Array]]:
+    if dataclasses.is_dataclass(value) and not isinstance(value, Mapping):
+        value = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
     if isinstance(value, Mapping | tuple | list):
         for key, each in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _leaves(each, f"{name}_{key}" if name else str(key))
+            yield from _leaves(each, (*keys, str(key)))
     elif hasattr(value, "detach"):
         from eggfuse.egraph.tensors import to_array
 
-        yield name, to_array(value)
+        yield keys, to_array(value)
     elif value is not None:
-        yield name, np.asarray(value)
+        yield keys, np.asarray(value)
 
 
 def is_saved(path: Path) -> bool:
-    return path.suffix not in (".onnx", ".pt2")
+    return path.suffix.lower() not in (".onnx", ".pt2")
 
 
 def open_model(options: argparse.Namespace, batch: Batch) -> Opened:
@@ -71,11 +83,11 @@ def open_model(options: argparse.Namespace, batch: Batch) -> Opened:
     path.open("rb").close()
     if is_saved(path):
         return _saved(options)
-    return (_onnx if path.suffix == ".onnx" else _exported)(options, batch)
+    return (_onnx if path.suffix.lower() == ".onnx" else _exported)(options, batch)
 
 
 def _saved(options: argparse.Namespace) -> Opened:
-    if options.model.suffix != ".egf":
+    if options.model.suffix.lower() != ".egf":
         raise OptionError(f"{options.model} is not an .onnx, .pt2 or .egf file")
     for name in (*_PLAIN_OPTIONS, "target", "size", "static", "calibration", "rules"):
         if name != "threads" and getattr(options, name):
@@ -179,7 +191,8 @@ def _load_program(path: Path) -> Any:
         raise CaptureError(f"{path} is not a file of torch.export.save, or is damaged")
     logging.getLogger("torch.export").setLevel(logging.ERROR)  # it logs a traceback, then raises
     try:
-        return torch.export.load(path)
+        with path.open("rb") as file:  # given a path, PyTorch minds the case of its suffix
+            return torch.export.load(file)
     except Exception as error:  # PyTorch's reader raises many types
         raise CaptureError(f"Cannot read {path} as a file of torch.export.save: {error}") from None
 

@@ -11,7 +11,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from eggfuse.runtime import store
+from eggfuse.runtime import store, writing
 from eggfuse.runtime.errors import OptionError
 
 _HEADER = {"format": "eggfuse exploration", "version": 1}
@@ -49,9 +49,10 @@ class Record:
 
     def _open(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        text = path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""
+        writing.check(path)
+        text = path.read_text(encoding="utf-8-sig", errors="replace") if path.exists() else ""
         if not text:
-            return self._append(json.dumps(_HEADER))
+            return writing.write(path, f"{json.dumps(_HEADER)}\n")
         header, *lines = map(_parsed, text.splitlines())
         if header.get("format") != _HEADER["format"]:
             raise OptionError("that file holds something else")

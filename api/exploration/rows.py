@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from eggfuse.runtime import writing
 from eggfuse.runtime.errors import OptionError, UnsupportedError, unknown
 
 _COSTS = ("total_cycles", "area")
@@ -95,7 +96,7 @@ class Exploration:
             figures = (getattr(row, column) for column in _COLUMNS)
             writer.writerow([row.name, *map(row.parameters.get, names), *figures])
         if path is not None:
-            Path(path).write_text(text.getvalue(), encoding="utf-8")
+            writing.write(path, text.getvalue())
         return text.getvalue()
 
     def plot(
@@ -125,7 +126,9 @@ class Exploration:
             scale("log" if 0 < 10 * min(values) < max(values) else "linear")
         axes.legend()
         if path is not None:
-            figure.savefig(path)
+            # Given a name without a suffix, matplotlib would write to another.
+            figure.savefig(image := io.BytesIO(), format=Path(path).suffix[1:] or None)
+            writing.write(path, image.getvalue())
         return figure
 
     def __str__(self) -> str:

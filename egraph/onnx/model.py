@@ -3,18 +3,27 @@
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from onnx import external_data_helper, numpy_helper
 
 from eggfuse.egraph.onnx.elements import Element, element
+from eggfuse.runtime import writing
 from eggfuse.runtime.errors import CaptureError, UnsupportedError
 from eggfuse.runtime.types import Array
 
 _NAMELESS = ("", "?", "-1", "None")  # what converters write for a size that is simply unknown
+_HOLDING_TENSORS: dict[type, tuple[str, ...]] = {
+    onnx.ModelProto: ("graph", "functions"),
+    onnx.GraphProto: ("initializer", "sparse_initializer", "node"),
+    onnx.FunctionProto: ("attribute_proto", "node"),
+    onnx.NodeProto: ("attribute",),
+    onnx.AttributeProto: ("t", "tensors", "sparse_tensor", "sparse_tensors", "g", "graphs"),
+    onnx.SparseTensorProto: ("values", "indices"),
+}
 
 
 class Form(NamedTuple):
@@ -66,7 +75,19 @@ def nodes_under(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
             yield from nodes_under(attribute.g.node)
 
 
+def _tensors_under(message: Message) -> Iterator[onnx.TensorProto]:
+    """Initializers and attributes, in graphs, their bodies and functions, dense or sparse."""
+    for name in _HOLDING_TENSORS.get(type(message), ()):
+        held: Any = getattr(message, name)
+        if isinstance(held, Message):
+            held = [held] * message.HasField(name)
+        for each in held:
+            yield from [each] if isinstance(each, onnx.TensorProto) else _tensors_under(each)
+
+
 class Model:
+    """It reads all that it needs at once, so later compiles do not depend on the files."""
+
     def __init__(self, source: str | os.PathLike[str] | onnx.ModelProto) -> None:
         self._folder: Path | None = None
         if isinstance(source, onnx.ModelProto):
@@ -85,6 +106,15 @@ class Model:
         fixed |= {each.values.name for each in graph.sparse_initializer}
         self.inputs = tuple(_port(each) for each in graph.input if each.name not in fixed)
         self.outputs = tuple(each.name for each in graph.output)
+        external = list(filter(external_data_helper.uses_external_data, _tensors_under(self.proto)))
+        files = dict.fromkeys(map(self._location, external))
+        self._external = {
+            each.SerializeToString(): np.require(self._decoded(each), requirements="W")
+            for each in external
+        }
+        self._files = writing.Inputs(
+            [] if isinstance(source, onnx.ModelProto) else [source, *files]
+        )
 
     def initializer(self, tensor: onnx.TensorProto) -> Array:
         """One of the main graph's, which every program for the model shares."""
@@ -101,13 +131,16 @@ class Model:
             return dense
         element(tensor.data_type)
         if external_data_helper.uses_external_data(tensor):
-            self._check_location(tensor)
+            return self._external[tensor.SerializeToString()]
+        return self._decoded(tensor)
+
+    def _decoded(self, tensor: onnx.TensorProto) -> Array:
         try:
             return numpy_helper.to_array(tensor, str(self._folder))
-        except (ValueError, OSError, onnx.checker.ValidationError) as error:
+        except (KeyError, TypeError, ValueError, OSError, onnx.checker.ValidationError) as error:
             raise CaptureError(f"Cannot read the tensor {tensor.name!r}: {error}") from None
 
-    def _check_location(self, tensor: onnx.TensorProto) -> None:
+    def _location(self, tensor: onnx.TensorProto) -> Path:
         where = {each.key: each.value for each in tensor.external_data}.get("location", "")
         about = f"The tensor {tensor.name!r} has external data in {where!r}"
         if self._folder is None:
@@ -117,6 +150,7 @@ class Model:
             raise CaptureError(f"{about}, which is outside the model's folder")
         if not path.is_file():
             raise CaptureError(f"{about}, but {self._folder} has no such file")
+        return path
 
 
 def _read(path: Path) -> onnx.ModelProto:

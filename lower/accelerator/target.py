@@ -31,6 +31,8 @@ from eggfuse.lower.machine import Machine
 from eggfuse.lower.target import Backend, Target
 from eggfuse.lower.usage import Resources, Usage
 from eggfuse.rules.rule import Rule, each_rule
+from eggfuse.runtime import writing
+from eggfuse.runtime.errors import OptionError
 
 
 class Hosted(Target):
@@ -217,15 +219,24 @@ class Accelerator(Hosted):
     def export(self, trace: Mapping[str, Any], folder: str | os.PathLike[str]) -> list[Path]:
         """Writes a trace's listing, binary stream, memory before and after, and any source code."""
         name, program = trace["name"], trace["program"]
-        files = {
-            "txt": f"{self.disassemble(program)}\n".encode(),
+        if "/" in name:
+            raise OptionError(f"A trace's name begins its files' names, so {name!r} will not do")
+        contents = {
             "bin": self.binary(program),
             "before.bin": base64.b64decode(trace["memory_before"]),
             "after.bin": base64.b64decode(trace["memory_after"]),
             **{suffix: write(name, program).encode() for suffix, write in self._exporters.items()},
         }
+        text = writing.sealed(f"{self.disassemble(program)}\n", "# {}", contents.values())
+        listing = Path(folder, f"{name}.txt")
+        files = {listing: text} | {Path(folder, f"{name}.{x}"): contents[x] for x in contents}
+
+        def is_ours(path: Path) -> bool:
+            return writing.vouches(listing, path) or path.read_bytes() == files[path]
+
         Path(folder).mkdir(parents=True, exist_ok=True)
-        paths = [Path(folder, f"{name}.{suffix}") for suffix in files]
-        for path, contents in zip(paths, files.values(), strict=True):
-            path.write_bytes(contents)
-        return paths
+        for path in files:
+            writing.check_unnamed(path, is_ours, "export to another folder")
+        for path in reversed(files):  # the listing last, since it vouches for the old ones
+            writing.write(path, files[path])
+        return list(files)

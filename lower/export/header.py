@@ -1,5 +1,6 @@
 """The C header of an exported model."""
 
+import re
 from collections.abc import Iterator, Mapping
 
 from eggfuse.lower.export.interface import EntryPoint, Interface, Parameter, Status
@@ -56,6 +57,14 @@ def text(interface: Interface, workspaces: Mapping[str, int]) -> str:
         body="\n".join(parts),
         **names,
     )
+
+
+def is_one(text: str) -> bool:
+    """Whether it begins and ends as these headers do."""
+    begins = re.match(
+        r"/\* \w+: a model that eggfuse compiled for .*\n#ifndef \w+_EGGFUSE_H\n", text
+    )
+    return bool(begins) and text.endswith(_HEADER.partition("{body}")[2].format())
 
 
 def _entry(interface: Interface, entry: EntryPoint, workspace: int | None) -> Iterator[str]:

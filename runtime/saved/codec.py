@@ -61,7 +61,7 @@ def encode(value: Any, hint: Any, store: Callable[[Array], int]) -> Any:
     return [encode(*pair, store) for pair in _items(value, hint)]
 
 
-def decode(data: Any, hint: Any, fetch: Callable[[int], Array]) -> Any:
+def decode(data: Any, hint: Any, fetch: Callable[[int, type], Array | bytes]) -> Any:
     """Raises ValueError, or another built-in error, unless `data` spells a value of that type."""
     hint = _plain(hint)
     origin, parts = typing.get_origin(hint), typing.get_args(hint)
@@ -82,8 +82,7 @@ def decode(data: Any, hint: Any, fetch: Callable[[int], Array]) -> Any:
     if origin is type:
         return _exceptions()[data]
     if hint is np.ndarray or hint is bytes:
-        blob = fetch(_expect(data, int))
-        return blob.tobytes() if hint is bytes else blob
+        return fetch(_expect(data, int), hint)
     if hint is dims.Expr:
         return _read_dim(data)
     if hint is dims.Symbol:

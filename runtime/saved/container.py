@@ -2,16 +2,14 @@
 
 import hashlib
 import json
-import mmap
 import os
 import stat
 import struct
 import zlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
-
-import numpy as np
 
 from eggfuse.runtime import cores, memory
 from eggfuse.runtime.errors import LoadError
@@ -66,52 +64,74 @@ def header(manifest: bytes, start: int, version: int = VERSION) -> bytes:
     return fields + _CHECKSUM.pack(zlib.crc32(fields))
 
 
+def is_saved(path: Path) -> bool:
+    """Whether it begins as a saved model of any version does."""
+    with path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
 class Reader:
-    """Checks the header and the manifest at once, and blobs when asked. The file must be open."""
+    """Checks the header and the manifest at once, and copies the blobs that are asked for.
+
+    A mapping, even a private one, would show later writes to the file, and fault once it is cut.
+    """
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, self._name = file, os.fsdecode(file.name)
-        status = os.fstat(file.fileno())
-        if not stat.S_ISREG(status.st_mode):
-            raise LoadError(f"{self._name} is not a regular file, so it cannot be mapped")
-        checksum, self._end, size = self._read_header(status.st_size)
+        self._status = os.fstat(file.fileno())
+        if not stat.S_ISREG(self._status.st_mode):
+            raise LoadError(f"{self._name} is not a regular file")
+        checksum, self._end, size = self._read_header(self._status.st_size)
         text = os.pread(file.fileno(), size, self._end)
         if zlib.crc32(text) != checksum:
             raise self.damaged("its manifest fails its checksum")
         self.manifest = json.loads(text)
         self._blobs = [_Blob(*each) for each in self.manifest["blobs"]]
-        self._bytes = np.frombuffer(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ), np.uint8)
-        self._fetched: set[_Blob] = set()
+        # Pages that no blob is read into cost nothing.
+        self._bytes = memory.allocate(memory.aligned(self._end))
+        self._unread: set[_Blob] = set()
 
     def damaged(self, reason: str) -> LoadError:
         return LoadError(f"{self._name} is damaged: {reason}")
 
-    def fetch(self, number: int) -> Array:
-        """A view of the mapped file, which is not yet checked."""
+    def fetch(self, number: int, kind: type) -> Array | bytes:
+        """A blob as `bytes`, or as a read-only array that `finish` will fill."""
         start, size, _ = blob = self._blobs[range(len(self._blobs)).index(number)]
         if start != memory.aligned(start) or not HEADER_BYTES <= start <= start + size <= self._end:
             raise self.damaged(f"blob {number} is out of place")
-        self._fetched.add(blob)
-        return self._bytes[start : start + size]
+        view = self._bytes[start : start + size]
+        if kind is bytes:
+            self._read(blob, True)
+            return view.tobytes()
+        self._unread.add(blob)
+        view.flags.writeable = False
+        return view
 
-    def verify(self, skipped: Iterable[Array] = ()) -> None:
-        """Checks every blob that has been fetched, but for those `skipped`."""
+    def finish(self, unchecked: Iterable[Array] = ()) -> None:
+        """Fills the arrays that were fetched, and checks all but those `unchecked`."""
         base = memory.address(self._bytes)
-        spans = {(memory.address(each) - base, each.nbytes) for each in skipped}
-        blobs = sorted(each for each in self._fetched if each[:2] not in spans)
+        spans = {(memory.address(each) - base, each.nbytes) for each in unchecked}
+        blobs = sorted(self._unread)
         with ThreadPoolExecutor(min(cores.usable(), _MOST_THREADS)) as pool:
-            for blob, checksum in zip(blobs, pool.map(self._checksum, blobs), strict=True):
-                if checksum != blob.checksum:
-                    end = blob.start + blob.size
-                    raise self.damaged(f"bytes {blob.start} to {end} fail their checksum")
+            list(pool.map(self._read, blobs, [each[:2] not in spans for each in blobs]))
+        if os.fstat(self._file.fileno()).st_mtime_ns != self._status.st_mtime_ns:
+            raise self._changed()
 
-    def _checksum(self, blob: _Blob) -> int:
-        """Read, not mapped, so that weights which no call uses never become resident."""
-        checksum, end = 0, blob.start + memory.aligned(blob.size)
-        for at in range(blob.start, end, _PIECE_BYTES):
-            piece = os.pread(self._file.fileno(), min(_PIECE_BYTES, end - at), at)
-            checksum = zlib.crc32(piece, checksum)
-        return checksum
+    def _read(self, blob: _Blob, is_checked: bool) -> None:
+        checksum, at, end = 0, blob.start, blob.start + memory.aligned(blob.size)
+        while at < end:
+            piece = self._bytes[at : min(at + _PIECE_BYTES, end)].data
+            if not (count := os.preadv(self._file.fileno(), [piece], at)):
+                raise self._changed()
+            if is_checked:
+                checksum = zlib.crc32(piece[:count], checksum)
+            at += count
+        if is_checked and checksum != blob.checksum:
+            end = blob.start + blob.size
+            raise self.damaged(f"bytes {blob.start} to {end} fail their checksum")
+
+    def _changed(self) -> LoadError:
+        return LoadError(f"{self._name} was written to while it was being loaded")
 
     def _read_header(self, length: int) -> tuple[int, int, int]:
         raw = self._file.read(HEADER_BYTES)

@@ -5,7 +5,7 @@ import os
 import struct
 from collections.abc import Iterator
 
-from eggfuse.runtime import abi, dims, store
+from eggfuse.runtime import abi, dims, writing
 from eggfuse.runtime.errors import LoadError, UnsupportedError
 from eggfuse.runtime.features import Needs
 from eggfuse.runtime.program import Callback, Home
@@ -13,17 +13,17 @@ from eggfuse.runtime.saved import codec
 from eggfuse.runtime.saved.container import Reader, Writer
 from eggfuse.runtime.saved.records import MAIN, Model, Routine
 
-FilePath = str | os.PathLike[str]
+FilePath = writing.FilePath
 
 
 def write(model: Model, path: FilePath) -> None:
-    with store.replacing(path) as partial, partial.open("wb") as file:
+    with writing.replacing(path) as file:
         writer = Writer(file)
         writer.finish(codec.encode(model, Model, writer.store))
 
 
 def read(path: FilePath, verify_weights: bool = True) -> Model:
-    """The model with that one variant. Its weights are views of the mapped file."""
+    """The model with that one variant. It keeps nothing of the file open or mapped."""
     with open(os.fspath(path), "rb", opener=_without_waiting) as file, sound(path):
         reader = Reader(file)
         manifest = {key: value for key, value in reader.manifest.items() if key != "blobs"}
@@ -40,7 +40,7 @@ def read(path: FilePath, verify_weights: bool = True) -> Model:
         model: Model = codec.decode(manifest, Model, reader.fetch)
         entries = model.variants[0].entries
         routines = [routine for entry in entries.values() for routine in entry.routines]
-        reader.verify(() if verify_weights else [x for each in routines for x in each.weights])
+        reader.finish(() if verify_weights else [x for each in routines for x in each.weights])
         if MAIN not in entries or not all(entry.routines for entry in entries.values()):
             raise ValueError("an entry point is missing")
         for routine in routines:

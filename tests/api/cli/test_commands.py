@@ -155,7 +155,7 @@ def test_the_lists(command):
         ("compile bad.pt2 -o old.egf", 1, "bad.pt2 is not a file of torch.export.save"),
         ("compile x.npy", 1, "not an .onnx or .pt2 file"),
         ("compile m.onnx -o nowhere/m.egf", 1, "no folder nowhere"),
-        ("compile m.onnx -o m.onnx --emit graph", 1, "the model itself"),
+        ("compile m.onnx -o m.onnx --emit graph", 1, "it is the input"),
         ("compile m.onnx --target cpy -o old.egf", 1, "Did you mean 'cpu'"),
         ("compile m.onnx --precision int3", 1, "Unknown precision"),
         ("run m.onnx bad.onnx", 1, "not an .npy or .npz file"),

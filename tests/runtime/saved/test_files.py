@@ -168,3 +168,29 @@ def test_the_best_variant_that_the_cpu_can_run_is_chosen(monkeypatch):
     reasons = r"v2, as this CPU lacks sse4\.2, popcnt; not aarch64, as it is for aarch64"
     with pytest.raises(eggfuse.LoadError, match=reasons):
         on("x86_64", "sse4.1")
+
+
+@pytest.mark.parametrize("verify", [True, False])
+def test_a_loaded_model_outlives_its_files_contents(single, load, tmp_path, verify):
+    loaded, path = load(single, verify=verify), tmp_path / "model.egf"
+    for later in (b"\x7f" * len(single), b""):
+        path.write_bytes(later)
+        loaded.reset()
+        assert_agrees(loaded, kept.Kept(), torch.tensor([1, 4]), scale=2)
+
+
+@pytest.mark.parametrize("length", [None, 100])
+def test_a_file_that_is_written_to_while_it_loads_is_reported(
+    single, tmp_path, monkeypatch, length
+):
+    (path := tmp_path / "model.egf").write_bytes(single)
+    os.utime(path, (0, 0))
+    finish = container.Reader.finish
+
+    def disturbed(reader, unchecked):
+        path.write_bytes(single[:length])
+        finish(reader, unchecked)
+
+    monkeypatch.setattr(container.Reader, "finish", disturbed)
+    with pytest.raises(eggfuse.LoadError, match="was written to while"):
+        eggfuse.load(path, verify=False)

@@ -48,7 +48,7 @@ def plain(tmp_path_factory):
     return model, fast, path
 
 
-def test_a_fresh_process_maps_the_file_and_needs_no_compiler(plain):
+def test_a_fresh_process_needs_no_compiler_and_keeps_no_mapping(plain):
     model, _, path = plain
     printed = python(f"""
         import sys
@@ -56,7 +56,7 @@ def test_a_fresh_process_maps_the_file_and_needs_no_compiler(plain):
         import numpy as np, eggfuse
 
         loaded = eggfuse.load({str(path)!r})
-        assert {str(path)!r} in open("/proc/self/maps").read()
+        assert {str(path)!r} not in open("/proc/self/maps").read()
         print(*loaded(np.ones((32, 64), np.float32))[0])
     """)
     assert_matches(torch.tensor(list(map(float, printed.split()))), model(torch.ones(64)))
