@@ -200,13 +200,13 @@ class _Writer:
         b, softmax = self.b, Softmax(self.b, self.parts)
         largest = list(map(softmax.offset, largest))
         summation = Summation(b, self.dtype, self.seen, REDUCTION_BLOCK)
-        totals = list(map(summation.accumulator, self.widths))
+        totals = summation.accumulators(self.widths)
         for key in summation.range(self.seen):
             for at, top, total in zip(self.offsets, largest, totals, strict=True):
                 power = softmax.power(b.load(self.scores, key * self.pitch + at), top)
                 b.store(self.scores, key * self.pitch + at, power)
                 total.set(b.op("add", total.get(), power))
-        scales = [softmax.scale(summation.result(total)) for total in totals]
+        scales = list(map(softmax.scale, summation.results()))
         for key in b.range(self.seen):
             for at, scale in zip(self.offsets, scales, strict=True):
                 place = key * self.pitch + at

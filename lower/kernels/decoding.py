@@ -114,12 +114,12 @@ class _Writer:
         totals = []
         for run in vectors.runs(self.parts.keys.extent, [self.lanes]):
             summation = Summation(b, self.dtype, run.trips, REDUCTION_BLOCK)
-            total = summation.accumulator(run.lanes)
+            (total,) = summation.accumulators([run.lanes])
             for counter in summation.range(run.trips):
                 power = softmax.power(b.load(self.scores, run.at(counter)), largest)
                 b.store(self.scores, run.at(counter), power)
                 total.set(add(total.get(), power))
-            totals.append(vectors.fold(b, summation.result(total), add))
+            totals.append(vectors.fold(b, summation.results()[0], add))
         scale = softmax.scale(functools.reduce(add, totals))
         for at in vectors.sweep(b, self.parts.keys.extent, [self.lanes]):
             b.store(self.scores, at, softmax.weight(b.load(self.scores, at), scale))

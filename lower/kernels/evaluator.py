@@ -179,6 +179,6 @@ class Evaluator:
         added = dims.product(run.trips for _, run in loops) if is_sum else 0
         summation = Summation(b, node.dtype, added, REDUCTION_BLOCK)
         neutral = reductions.neutral(node.kind, node.dtype)
-        totals = [summation.accumulator(lanes, neutral) for _ in points]
+        totals = summation.accumulators([lanes] * len(points), neutral)
         add_up(loops, {})
-        return list(map(summation.result, totals))
+        return summation.results()

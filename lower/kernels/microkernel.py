@@ -27,8 +27,10 @@ def multiply(
     dot: Dot | None = None,
 ) -> list[list[Value]]:
     """Sums outer products in registers. `steps` opens the loops, and yields inside them."""
-    b = summation.builder
-    sums = [list(map(summation.accumulator, lanes)) for _ in range(rows)]
+    b, across = summation.builder, len(lanes)
+    lines = [slice(row * across, (row + 1) * across) for row in range(rows)]
+    accumulators = summation.accumulators([*lanes] * rows)
+    sums = [accumulators[line] for line in lines]
     emit, together = (dot.emit, dot.words) if dot else (_multiply_add, 1)
     # Each group is whole before its last loop closes, so the sums are written inside that.
     for group in zip(*[iter(steps)] * together, strict=True):
@@ -40,7 +42,8 @@ def multiply(
                     for x, y in zip(lefts, rights, strict=True)
                 ]
                 total.set(emit(b, total.get(), pairs))
-    return [list(map(summation.result, totals)) for totals in sums]
+    results = summation.results()
+    return [results[line] for line in lines]
 
 
 def _multiply_add(b: Builder, total: Value, words: Words) -> Value:

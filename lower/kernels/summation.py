@@ -6,8 +6,7 @@ compensated summation. A sum that is certain to be short is a plain loop and not
 """
 
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 from eggfuse.lower.builder import Builder, Variable
 from eggfuse.lower.ir import Value
@@ -34,60 +33,58 @@ def compensated_add(b: Builder, total: Value, lost: Value, term: Value) -> tuple
     return grown, b.select(b.op("lt", b.op("fabs", lost), math.inf), lost, 0)
 
 
-class _Sum(NamedTuple):
-    block: Variable
-    total: Variable  # of the blocks before
-    lost: Variable
-
-
 class Summation:
     """Several sums that take `steps` steps together, in loops whose innermost is a `range`."""
 
     def __init__(self, b: Builder, dtype: DType, steps: Dim, block: int = PRODUCT_BLOCK) -> None:
-        self.builder, self._dtype, self._block = b, dtype, block
-        self._sums: dict[Variable, _Sum] = {}
+        self.builder, self._dtype, self._steps, self._block = b, dtype, steps, block
+        self._accumulators: list[Variable] = []
+        self._earlier: list[tuple[Variable, Variable]] = []  # the blocks' total, and what it lost
         # The steps in the accumulators. They are counted, as the loops around may be of any length.
         self._taken = b.variable(b.index(0)) if is_long(dtype, steps, block) else None
 
-    def accumulator(self, lanes: int, neutral: float = 0) -> Variable:
-        """Each step adds to it. Ask for all of them before opening the loops."""
-        start = self.builder.constant(neutral, self._dtype, lanes)
-        block = self.builder.variable(start)
-        if self._taken:
-            self._sums[block] = _Sum(
-                block, self.builder.variable(start), self.builder.variable(start)
-            )
-        return block
+    def accumulators(self, lanes: Sequence[int], neutral: float = 0) -> list[Variable]:
+        """For each step to add to. Ask once, before opening the loops."""
+        b = self.builder
+        starts = [b.constant(neutral, self._dtype, each) for each in lanes]
+        for _ in self._if_in_blocks():
+            self._earlier = [(b.variable(start), b.variable(start)) for start in starts]
+        self._accumulators = list(map(b.variable, starts))
+        return self._accumulators
 
     def range(self, count: Dim, steps_each: int = 1) -> Iterator[Dim]:
         """As the builder's, for a loop whose body takes `steps_each` steps."""
-        b = self.builder
-        if not self._taken:
-            yield from b.range(count)
-            return
-        size = max(self._block // max(steps_each, 1), 1)
-        if dims.at_most(count, size):
-            self._begin(self._taken, count * steps_each)
+        b, size = self.builder, math.ceil(self._block / max(steps_each, 1))
+        if not self._taken or dims.at_most(count, size):
+            self._begin(count * steps_each)
             yield from b.range(count)
             return
         for block in b.range(dims.ceildiv(count, size)):
             start, stop = block * size, dims.minimum(block * size + size, count)
-            self._begin(self._taken, (stop - start) * steps_each)
+            self._begin((stop - start) * steps_each)
             with b.loop(start, stop, count - 1) as counter:
                 yield counter
 
-    def result(self, accumulator: Variable) -> Value:
+    def results(self) -> list[Value]:
         """Once the loops have closed."""
-        if not self._taken:
-            return accumulator.get()
-        b, each = self.builder, self._sums[accumulator]
-        return b.op("add", each.total.get(), b.op("add", each.block.get(), each.lost.get()))
-
-    def _begin(self, taken: Variable, steps: Dim) -> None:
-        """Empties the accumulators, if they hold a block."""
         b = self.builder
-        for _ in b.only_if(b.op("le", self._block // 2 + 1, taken.get())):
-            for block, total, lost in self._sums.values():
+        for _ in self._if_in_blocks():
+            for last, (total, lost) in zip(self._accumulators, self._earlier, strict=True):
+                last.set(b.op("add", total.get(), b.op("add", last.get(), lost.get())))
+        return [each.get() for each in self._accumulators]
+
+    def _if_in_blocks(self) -> Iterator[None]:
+        """A sum that turns out to be short never touches the totals, which lie on the stack."""
+        if self._taken:
+            yield from self.builder.only_if(self.builder.holds(self._steps - self._block))
+
+    def _begin(self, steps: Dim) -> None:
+        """Makes room for more steps: the accumulators are emptied if they hold a block."""
+        b, taken = self.builder, self._taken
+        if not taken:
+            return
+        for _ in b.only_if(b.op("le", self._block, taken.get())):
+            for block, (total, lost) in zip(self._accumulators, self._earlier, strict=True):
                 grown, rest = compensated_add(b, total.get(), lost.get(), block.get())
                 total.set(grown)
                 lost.set(rest)
