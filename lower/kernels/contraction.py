@@ -13,7 +13,7 @@ from eggfuse.extract.plan import Kernel
 from eggfuse.lower import primitives
 from eggfuse.lower.builder import lane
 from eggfuse.lower.ir import MAIN, Type, Value
-from eggfuse.lower.kernels import blocking, dots, products, tiles, vectors
+from eggfuse.lower.kernels import blocking, dots, microkernel, products, tiles, vectors
 from eggfuse.lower.kernels.addresses import place
 from eggfuse.lower.kernels.blocking import Blocking
 from eggfuse.lower.kernels.evaluator import Evaluator, Point
@@ -21,6 +21,7 @@ from eggfuse.lower.kernels.formula import Apply, Node, Read, Reduce
 from eggfuse.lower.kernels.products import Feed, Product
 from eggfuse.lower.kernels.schedule import Schedule, Setting
 from eggfuse.lower.kernels.signature import Signature
+from eggfuse.lower.kernels.summation import REDUCTION_BLOCK, Summation, compensated_add, is_long
 from eggfuse.lower.machine import Technique
 from eggfuse.runtime import dims
 from eggfuse.runtime.abi import CACHE_LINE
@@ -110,10 +111,11 @@ class _Writer:
             self.rights = signature.operand(self._packed(product.right, self.strip))
         if product.scale:
             self.scales = signature.operand(self._packed(product.scale, self.width))
+        block_size = block_rows * self.width * blocks.tiles_across
         if blocks.passes > 1:
-            self.partial = signature.scratch(
-                self.dtype, block_rows * self.width * blocks.tiles_across
-            )
+            self.partial = signature.scratch(self.dtype, block_size)
+        compensates = is_long(self.dtype, blocks.passes, REDUCTION_BLOCK)
+        self.lost = signature.scratch(self.dtype, block_size) if compensates else None
 
     def _packed(self, weight: Node, strip: int) -> Term:
         """As `[stream, batch, panel, word, column, step in the word]`."""
@@ -215,14 +217,22 @@ class _Writer:
             return
         slot = (panel - self.first_panel) * blocks.tiles_down + tile - self.first_tile
         kept = b.offset(self.partial, slot * self.height * self.width)
+        lost = self.lost and b.offset(self.lost, slot * self.height * self.width)
+
+        def added(value: Value, at: Dim) -> Value:
+            if not lost:
+                return b.op("add", value, b.load(kept, at))
+            total, rest = compensated_add(b, b.load(kept, at), b.load(lost, at), value)
+            b.store(lost, at, rest)
+            return total
+
         for _ in b.only_if(b.holds(-part)):
             self._spill(kept, sums)
+            if lost:
+                self._spill(lost, [[b.constant(0, self.dtype, n) for n in lanes]] * len(sums))
         for _ in b.only_if(b.holds(part - 1)):
             sums = [
-                [
-                    b.op("add", each, b.load(kept, self._in_tile(row, at, each)))
-                    for at, each in enumerate(line)
-                ]
+                [added(each, self._in_tile(row, at, each)) for at, each in enumerate(line)]
                 for row, line in enumerate(sums)
             ]
             for _ in b.only_if(b.holds(blocks.passes - 2 - part)):
@@ -244,8 +254,10 @@ class _Writer:
         b, product = self.b, self.product
 
         def summed(outer: Iterable[tuple[Dim, Callable[[Dim], Point]]]) -> list[list[Value]]:
-            steps = self._factors(outer, part, tile, rows, panel, lanes)
-            return tiles.multiply(b, self.dtype, len(rows), lanes, steps, product.dot)
+            depth = self.counts[-1] if product.scale else self.depth
+            summation = Summation(b, self.dtype, depth // product.group)
+            steps = self._factors(summation, outer, part, tile, rows, panel, lanes)
+            return microkernel.multiply(summation, len(rows), lanes, steps, product.dot)
 
         if not product.scale:
             return summed(self._outer_steps(part))
@@ -279,13 +291,14 @@ class _Writer:
 
     def _factors(
         self,
+        summation: Summation,
         outer: Iterable[tuple[Dim, Callable[[Dim], Point]]],
         part: Dim,
         tile: Dim,
         rows: Sequence[Dim],
         panel: Dim,
         lanes: Sequence[int],
-    ) -> Iterator[tiles.Factors]:
+    ) -> Iterator[microkernel.Factors]:
         b, product, feed, group = self.b, self.product, self.blocks.right, self.product.group
         starts = range(0, len(lanes) * product.lanes, product.lanes)
         offsets = [start + lane(width) for start, width in zip(starts, lanes, strict=True)]
@@ -302,7 +315,8 @@ class _Writer:
             if product.dot:
                 pointers = [b.pure("bitcast", Type(dots.WORD, 1, MAIN), each) for each in pointers]
             words = self.counts[-1] // group
-            for word, leads in tiles.unrolled(b, words, product.effort.machine, product.step):
+            machine = product.effort.machine
+            for word, leads in microkernel.unrolled(summation, words, machine, product.step):
                 step = done + word * group
                 if feed is Feed.DIRECT:
                     places = [product.columns.at(panel * self.width + at) for at in offsets]

@@ -2,28 +2,20 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from eggfuse.lower.builder import Builder, lane
 from eggfuse.lower.ir import Value
 from eggfuse.lower.kernels import vectors
-from eggfuse.lower.kernels.dots import Dot, Words
 from eggfuse.lower.machine import Machine, Technique
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim
-from eggfuse.runtime.types import DType
 
 MOST_ROWS = 12
 _MOST_ROWS_OF_ONE = 8  # such a tile is bound by its loads, and a taller one only spills
 _MOST_VECTORS = 8
 _LOAD_SLOTS = 0.4
-_UNROLLED_STEPS = 4
-_FULLY_UNROLLED_STEPS = 9
-
-# One step of the sum: the scalar for each row, and the vectors that they all multiply.
-# The scalars come lazily, so that each is loaded just before its use.
-Factors = tuple[Iterable[Value], Sequence[Value]]
 
 
 class Step(NamedTuple):
@@ -101,54 +93,6 @@ def _cover(extent: int, size: int) -> list[tuple[int, int]]:
 
 def widths(columns: int, lanes: int) -> list[int]:
     return [min(lanes, columns - start) for start in range(0, columns, lanes)]
-
-
-def multiply(
-    b: Builder,
-    dtype: DType,
-    rows: int,
-    lanes: Sequence[int],
-    steps: Iterable[Factors],
-    dot: Dot | None = None,
-) -> list[list[Value]]:
-    """Sums outer products in registers. `steps` opens the loops, and yields inside them."""
-    sums = [[b.variable(b.constant(0, dtype, width)) for width in lanes] for _ in range(rows)]
-    emit, together = (dot.emit, dot.words) if dot else (_multiply_add, 1)
-    # Each group is whole before its last loop closes, so the sums are written inside that.
-    for group in zip(*[iter(steps)] * together, strict=True):
-        scalars, columns = zip(*group, strict=True)
-        for totals, *lefts in zip(sums, *scalars, strict=True):
-            for total, *rights in zip(totals, *columns, strict=True):
-                pairs = [
-                    (b.splat(x, max(x.lanes, y.lanes)), y)
-                    for x, y in zip(lefts, rights, strict=True)
-                ]
-                total.set(emit(b, total.get(), pairs))
-    return [[total.get() for total in totals] for totals in sums]
-
-
-def _multiply_add(b: Builder, total: Value, words: Words) -> Value:
-    if total.dtype.is_float:
-        return b.op("fmuladd", *words[0], total)
-    return b.op("add", b.op("mul", *words[0]), total)
-
-
-def unrolled(
-    b: Builder, count: Dim, machine: Machine, step: Step = PLAIN
-) -> Iterator[tuple[Dim, int]]:
-    """Loops over `count` steps, a few at a time. Yields each, and how many it leads (or 0)."""
-    if not machine.is_x86:
-        group = 1  # LLVM would hoist the later steps' loads until the accumulators spill
-    elif step.registers:
-        group = 2  # LLVM would regroup longer chains of additions, and spill their terms
-    elif isinstance(count, int) and count <= _FULLY_UNROLLED_STEPS:
-        group = count
-    else:
-        group = _UNROLLED_STEPS if count % _UNROLLED_STEPS == 0 or count % 3 != 0 else 3
-    for run in vectors.runs(count, [max(machine.side_by_side(group), step.words)]):
-        for counter in b.range(run.trips):
-            for within in range(run.lanes):
-                yield run.start + counter * run.lanes + within, 0 if within else run.lanes
 
 
 def pack_panel(
