@@ -16,7 +16,7 @@ from eggfuse.egraph.operators.declare import (
     require,
 )
 from eggfuse.egraph.operators.sources import full
-from eggfuse.egraph.term import Operator, Role, Term
+from eggfuse.egraph.term import Operator, Role, Stage, Term
 from eggfuse.runtime.types import Array, DType, Kind, TensorType
 
 _FLOATS = (Kind.FLOAT,)
@@ -161,6 +161,13 @@ def where(condition: TensorType, a: TensorType, b: TensorType) -> Typed:
 def cast(x: TensorType, *, dtype: DType) -> Typed:
     require(DType.object not in (x.dtype, dtype), "is not defined on objects")
     return TensorType(dtype, x.shape), {"dtype": dtype}
+
+
+@operator(Role.ELEMENTWISE, 1, meaning=lambda x: x, stage=Stage.CALL)
+def watch(x: TensorType) -> Typed:
+    """Its operand. A kernel that sees a NaN or an infinity here fails its check."""
+    require(x.dtype is not DType.object, "is not defined on objects")
+    return x, {}
 
 
 def _relu(x: Term) -> Term:
