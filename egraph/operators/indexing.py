@@ -154,9 +154,9 @@ def affine(
     """Element `i` is `x[start + sum(i[axis] * steps[axis])]`. This is how weights are packed."""
     require(len(steps) == len(shape), "needs a step for each axis")
     for axis, extent in enumerate(x.shape):
-        moves = [dims.example((n - 1) * step[axis]) for n, step in zip(shape, steps, strict=True)]
-        first = start[axis] + sum(move for move in moves if move < 0)
-        last = start[axis] + sum(move for move in moves if move > 0)
-        require(first >= 0 and dims.at_most(last + 1, extent), "is out of range")
+        moves = [(n - 1) * step[axis] for n, step in zip(shape, steps, strict=True)]
+        first = start[axis] + dims.total(move for move in moves if dims.example(move) < 0)
+        last = start[axis] + dims.total(move for move in moves if dims.example(move) > 0)
+        require(dims.at_most(0, first) and dims.at_most(last + 1, extent), "is out of range")
     attributes = {"shape": tuple(shape), "start": tuple(start), "steps": tuple(map(tuple, steps))}
     return TensorType(x.dtype, tuple(shape)), attributes

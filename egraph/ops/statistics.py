@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from eggfuse.egraph.operators import ordering
+from eggfuse.egraph.operators import indexing, ordering
 from eggfuse.egraph.operators import reductions as op
 from eggfuse.egraph.ops.promotion import is_kind, promoted, to
 from eggfuse.egraph.ops.shapes import coordinate, expand, reshape
@@ -94,6 +94,22 @@ argmax, argmin = _position_of(amax), _position_of(amin)
 
 def mean(x: Term, dim: Axes = None, keepdim: bool = False, *, dtype: Any = None) -> Term:
     return promoted(lambda x: sum(x, dim, keepdim) / _count(x, dim), x, dtype=dtype)
+
+
+def deviations(x: Term, dim: Axes) -> Term:
+    """From the mean, which is taken of the differences from the first element.
+
+    The mean of the values themselves would be rounded by an amount that depends on their size,
+    and can exceed their spread.
+    """
+    if x.is_pattern:
+        x = x - indexing.affine(x)
+    elif x.shape and 0 not in x.shape:
+        every, axes = range(x.ndim), [axis % x.ndim for axis in _axes(x, dim)]
+        shape = [1 if axis in axes else x.shape[axis] for axis in every]
+        steps = [[int(axis == other) for other in every] for axis in every]
+        x = x - indexing.affine(x, shape=shape, start=[0] * x.ndim, steps=steps)
+    return x - mean(x, dim, True)
 
 
 def var(x: Term, dim: Axes = None, *, correction: Any = 1, keepdim: bool = False) -> Term:
