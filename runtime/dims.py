@@ -13,6 +13,7 @@ from functools import lru_cache
 from typing import NoReturn, TypeAlias
 
 _memoised = lru_cache(maxsize=1 << 16)
+_LARGEST_DIVIDEND = 2**62
 
 
 class Undecided(TypeError):
@@ -168,6 +169,14 @@ def compounds(dim: Dim) -> Iterator[Compound]:
                 yield from compounds(atom.right)
 
 
+@_memoised
+def distinct_compounds(dim: Dim) -> frozenset[Compound]:
+    """The same without repeats, of which there may be exponentially many."""
+    atoms = {atom for monomial, _ in terms(dim) for atom in monomial if isinstance(atom, Compound)}
+    nested = (distinct_compounds(side) for atom in atoms for side in (atom.left, atom.right))
+    return frozenset(atoms).union(*nested)
+
+
 def total(dims: Iterable[Dim]) -> Dim:
     return _collect([term for dim in dims for term in terms(dim)])
 
@@ -308,7 +317,7 @@ def without_remainders(dim: Dim) -> Dim:
             return without_remainders(atom.left) - atom.left // atom.right * atom.right
         return of(atom)
 
-    return _rebuild(dim, rewritten) if any(compounds(dim)) else dim
+    return _rebuild(dim, rewritten) if distinct_compounds(dim) else dim
 
 
 def flatten(index: Iterable[Dim], shape: Iterable[Dim]) -> Dim:
@@ -322,7 +331,7 @@ def _flatten(index: Shape, shape: Shape) -> Dim:
     for position, extent in zip(index, shape, strict=True):
         flat = flat * extent + position
     joined = without_remainders(flat)
-    return joined if len(set(compounds(joined))) < len(set(compounds(flat))) else flat
+    return joined if len(distinct_compounds(joined)) < len(distinct_compounds(flat)) else flat
 
 
 @_memoised
@@ -398,7 +407,25 @@ def _divide(dim: Dim, divisor: Dim) -> tuple[Dim, Dim]:
         for monomial, factor in terms(dim)
         if (rest := _without(monomial, lead)) is not None and (factor % scale == 0 or not monomial)
     )
-    return whole, dim - whole * divisor
+    rest = dim - whole * divisor
+    return (0, dim) if _may_overflow(rest) else (whole, rest)
+
+
+def _may_overflow(part: Dim) -> bool:
+    """An index fits in 64 bits, but its terms may be far larger and cancel.
+
+    That is harmless in a sum, which wraps, but not in a part of it that is to be divided. Terms
+    grow with each remainder that is written as a difference, and then divided again.
+    """
+    largest = max(map(abs, interval(part)))
+    if largest < math.inf:
+        return largest >= _LARGEST_DIVIDEND and bool(distinct_compounds(part))
+    return any(_subtracts_a_quotient(each.left) for each in distinct_compounds(part))
+
+
+def _subtracts_a_quotient(dim: Dim) -> bool:
+    subtracted = (atom for monomial, factor in terms(dim) if factor < 0 for atom in monomial)
+    return any(isinstance(atom, Compound) and atom.combine is floordiv for atom in subtracted)
 
 
 def _split_off_fraction(dim: Dim, divisor: int) -> tuple[int, Dim, Dim] | None:
