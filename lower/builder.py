@@ -51,6 +51,7 @@ class Builder:
         self._numbers = itertools.count()
         self._shared: dict[object, Value] = {}
         self._symbols: dict[Symbol, Value] = {}
+        self.peaks: dict[Type, Variable] = {}  # what `watch` has seen of each type
 
     def function(self) -> Function:
         return Function(self._name, tuple(self._parameters), self._blocks[0])
@@ -122,6 +123,18 @@ class Builder:
 
     def unpack(self, x: Value) -> list[Value]:
         return [x] if x.lanes == 1 else [self.shuffle(x, x, [at]) for at in range(x.lanes)]
+
+    def watch(self, x: Value) -> Value:
+        """Keeps the largest magnitude, as bits: infinity and NaN are then larger than any other."""
+        if x.dtype.is_float:
+            width = 8 * x.dtype.size
+            size = self.op("and", self.bits(x, DType[f"int{width}"]), 2 ** (width - 1) - 1)
+            if x.type not in self.peaks:
+                with self.outside(0):
+                    self.peaks[x.type] = self.variable(self.constant(0, size.dtype, x.lanes))
+            peak = self.peaks[x.type].get()
+            self.peaks[x.type].set(self.select(self.op("lt", peak, size), size, peak))
+        return x
 
     # Indices
 

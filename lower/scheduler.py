@@ -101,7 +101,11 @@ def _work() -> Function:
             )
 
     note_time(0)
-    for step in b.range(_count(b, job, Job.COUNT)):
+    count, following = _count(b, job, Job.COUNT), b.variable(b.index(0))
+    with b.repeat():
+        step = b.name(following.get(), 0, None)
+        b.break_if(b.holds(step - count))
+        following.set(b.index(step + 1))
         record = b.offset(steps, step * len(Step))
         function, arguments = (
             _pointer(b, record, Step.FUNCTION),
@@ -131,10 +135,17 @@ def _work() -> Function:
                     atomic(b, "add", counters, step, done.get())
         with _spinning(b):
             finished = peek(b, counters, step)
-            for _ in b.only_if(b.op("lt", b.index(tasks), finished)):
+            b.break_if(b.op("le", b.index(tasks), finished))
+        finished = peek(b, counters, step)
+        for _ in b.only_if(b.op("lt", b.index(tasks), finished)):
+            # Every thread takes a forward jump by itself, so it costs no more than a step.
+            target = step + b.name(finished, 0, None) - 1 - abi.JUMP
+            for _ in b.only_if(b.op("or", b.holds(step - target), b.holds(target - count - 1))):
                 b.effect("return", b.index(step))
-            b.break_if(b.op("eq", finished, b.index(tasks)))
-        note_time(step + 1)
+            following.set(b.index(target))
+        for _ in b.only_if(timed):
+            with b.loop(step + 1, b.name(following.get(), 0, None) + 1, count) as passed:
+                note_time(passed)
     b.effect("return", b.index(-1))
     return b.function()
 
