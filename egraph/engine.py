@@ -10,7 +10,6 @@ import contextlib
 import ctypes
 import os
 import re
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -21,6 +20,7 @@ from egglog import bindings
 
 from eggfuse.egraph.patterns import ANY_OF, Head, Match, is_variable
 from eggfuse.egraph.term import Operator, Term, in_order, subterms
+from eggfuse.runtime import writing
 
 Row = tuple[int, ...]
 
@@ -41,11 +41,11 @@ _PRELUDE = (
 @contextlib.contextmanager
 def _plainly_named_folder() -> Iterator[Path]:
     """Its name goes into egglog's source, which has quotes and escapes, and must be UTF-8."""
-    with tempfile.TemporaryDirectory(prefix="eggfuse-") as name:
-        if re.fullmatch(r"[\w/. -]+", name, re.ASCII):
-            yield Path(name)
+    with writing.scratch() as folder:
+        if re.fullmatch(r"[\w/. -]+", str(folder), re.ASCII):
+            yield folder
             return
-        descriptor = os.open(name, os.O_PATH)
+        descriptor = os.open(folder, os.O_PATH)
         try:
             yield Path(f"/proc/self/fd/{descriptor}")
         finally:

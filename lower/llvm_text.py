@@ -31,7 +31,8 @@ _BINARY = {
     "lt": ("fcmp olt", "icmp slt", "icmp ult"),
     "le": ("fcmp ole", "icmp sle", "icmp ule"),
 }
-_INTRINSICS = ("fmuladd", "sqrt", "fabs", "floor", "ceil", "trunc", "rint", "copysign")
+_ROUNDINGS = ("floor", "ceil", "trunc", "roundeven", "rint")  # the last, in the thread's mode
+_INTRINSICS = ("fmuladd", "sqrt", "fabs", "copysign", *_ROUNDINGS)
 
 
 def module_text(functions: Iterable[Function], machine: Machine) -> str:

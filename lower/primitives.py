@@ -97,7 +97,7 @@ _ON_ANY: dict[Operator, Primitive] = {
         for each in (op.add, op.sub, op.mul, op.eq, op.ne, op.lt, op.le)
     },
     **{each: _instruction(each.name) for each in (op.floor, op.ceil, op.trunc)},
-    op.round_: _instruction("rint"),
+    op.round_: _instruction("roundeven"),
     op.div: _instruction("div", 3.5),
     op.sqrt: _instruction("sqrt", 5),
     op.bitwise_and: _instruction("and"),

@@ -85,7 +85,7 @@ class Symbolic:
 
     def round(self) -> Symbolic:
         """To the nearest whole number, ties to even."""
-        return self._like(self.builder.op("rint", self.value))
+        return self._like(self.builder.op("roundeven", self.value))
 
     def clamp(self, low: Number | None = None, high: Number | None = None) -> Symbolic:
         """NaN becomes `low`."""

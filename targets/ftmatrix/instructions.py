@@ -74,7 +74,8 @@ _FLOAT: list[tuple[Any, ...]] = [
     ("fneg", "negate", 1, 1),
     ("fabs", "fabs", 1, 1),
     ("fsign", "copysign", 2, 1),
-    *((f"f{name}", name, 1, 4) for name in ("floor", "ceil", "trunc", "rint")),
+    *((f"f{name}", name, 1, 4) for name in ("floor", "ceil", "trunc")),
+    ("frint", "roundeven", 1, 4),
     *((f"f{name}", name, 2, 2) for name in ("eq", "ne", "lt", "le")),
 ]
 _INTEGER: list[tuple[Any, ...]] = [

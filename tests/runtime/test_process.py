@@ -52,6 +52,14 @@ def test_workers_take_the_callers_modes_for_each_call(modes, value, tmp_path):
     assert len(results) == 2
 
 
+def test_round_goes_to_the_nearest_in_any_mode():
+    x = torch.tensor([0.25, 0.5, 1.5, 2.5, -1.75])
+    fast = eggfuse.optimize(torch.round, x)
+    with rounding_up():
+        found = fast(x)
+    assert found.tolist() == [0, 0, 2, 2, -2]
+
+
 def test_float16_subnormals_are_widened_while_float32_ones_are_flushed():
     x = torch.arange(-(2**15), 2**15).short().view(torch.float16)
     fast = eggfuse.optimize(
