@@ -4,6 +4,8 @@ import contextlib
 import ctypes
 from collections.abc import Iterator
 
+import numpy as np
+
 _DEFAULT = ctypes.c_void_p(-1)  # FE_DFL_ENV, in glibc and in musl
 _WORDS = 16  # more than any fenv_t takes
 
@@ -15,6 +17,7 @@ def default_modes() -> Iterator[None]:
     libm.fegetenv(saved)
     try:
         libm.fesetenv(_DEFAULT)
-        yield
+        with np.errstate(all="warn", under="ignore"):  # NumPy's own defaults
+            yield
     finally:
         libm.fesetenv(saved)
