@@ -12,6 +12,8 @@ from eggfuse.runtime.program import Callback, Home, Launch, Program
 from eggfuse.runtime.shapes import Extent
 from eggfuse.runtime.types import Array
 
+_ROOM_TO_GROW = 4096  # bytes
+
 
 class Job(NamedTuple):
     """Consecutive launches, which take one native call."""
@@ -54,25 +56,43 @@ class Frame:
         self.sizes: Sequence[int] | None = None
         self.weights: object = None
         self.steps: list[Job | Callback] = []
+        # Layers repeat, so there are few different spans and counts of tasks.
+        spans = (program.buffers[place].type.bytes for place in program.arena_order)
+        self._spans = dict.fromkeys([*spans, *program.scratch_bytes], 0)
+        self._tasks = {step.tasks: 0 for step in program.steps if isinstance(step, Launch)}
 
     def resize(self, sizes: Sequence[int]) -> None:
         """Lays out the arena and the tables for these values of the program's sizes."""
         program = self._program
         self._values = dict(zip(program.sizes, sizes, strict=True))
+        was_whole, self.sizes = self.sizes is not None, None
+        self.slots[len(program.buffers) : -1] = list(sizes)
+        spans = {size: self._span(size) for size in self._spans}
+        tasks = {count: self._evaluate(count) for count in self._tasks}
+        if not was_whole or spans != self._spans or tasks != self._tasks:
+            self._spans, self._tasks = spans, tasks
+            self._lay_out()
+        self.sizes = sizes
+
+    def _span(self, size: dims.Dim) -> int:
+        """One that creeps up from call to call, as in decoding, gets room, so it seldom moves."""
+        had, needed = self._spans[size], memory.aligned(self._evaluate(size))
+        if not had or abs(needed - had) > _ROOM_TO_GROW:
+            return needed
+        return had if needed <= had else needed + _ROOM_TO_GROW
+
+    def _lay_out(self) -> None:
+        program, spans = self._program, self._spans
         starts, self.arena_bytes = stack_up(
-            program,
-            lambda size: memory.aligned(self._evaluate(size)),
-            lambda ends: max(ends, default=0),
+            program, spans.__getitem__, lambda ends: max(ends, default=0)
         )
-        scratch = memory.aligned(max(map(self._evaluate, program.scratch_bytes), default=0))
+        scratch = max(map(spans.__getitem__, program.scratch_bytes), default=0)
         needed = self.arena_bytes + scratch * program.threads
         if needed > self._memory.size:
             self._memory = memory.allocate(needed)
         base = memory.address(self._memory)
         for place, start in starts.items():
             self.slots[place] = base + start
-        for place, size in enumerate(sizes, len(program.buffers)):
-            self.slots[place] = size
 
         self.steps = []
         first = 0
@@ -84,7 +104,6 @@ class Frame:
             else:
                 self.steps += [step for step in steps if isinstance(step, Callback)]
             first += len(steps)
-        self.sizes = sizes
 
     def array(self, place: int) -> Array:
         """A view of a buffer, good until the call ends."""
@@ -105,7 +124,7 @@ class Frame:
         arguments = np.fromiter(itertools.chain(*lists), np.int64)
         steps = np.empty((len(launches), len(abi.Step)), np.int64)
         steps[:, abi.Step.FUNCTION] = [self._functions[step.function] for step in launches]
-        steps[:, abi.Step.TASKS] = [self._evaluate(step.tasks) for step in launches]
+        steps[:, abi.Step.TASKS] = [self._tasks[step.tasks] for step in launches]
         offsets = np.cumsum([0, *map(len, lists[:-1])])
         steps[:, abi.Step.ARGUMENTS] = memory.address(arguments) + 8 * offsets
         threads = int(np.clip(steps[:, abi.Step.TASKS].max(), 1, program.threads))

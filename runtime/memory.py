@@ -19,7 +19,10 @@ def allocate(size: int) -> Array:
     """Zeroed bytes. Large blocks ask for huge pages, which spare streaming its TLB misses."""
     huge = size >= _HUGE_PAGE // 2
     length = aligned(size, _HUGE_PAGE) + _HUGE_PAGE if huge else max(size, 1)
-    pages = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    try:
+        pages = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"Cannot allocate {size:,} bytes") from error
     block = np.frombuffer(pages, np.uint8)
     if not huge:
         return block[:size]
