@@ -71,6 +71,7 @@ class KernelEntry:
     classes: tuple[ClassEntry, ...] = field(default=(), repr=False)  # where it had a choice
     reads: tuple[int, ...] = ()  # places in `Report.kernels`
     computes: tuple[int, ...] = field(default=(), repr=False)  # places in `Report.operators`
+    checks: tuple[str, ...] = ()  # the rewrites that each call checks, with the plain form behind
 
     @property
     def summary(self) -> str:

@@ -38,8 +38,8 @@ def kernel_entries(
     describer = _Describer(alternatives, plan)
     entries: list[KernelEntry] = []
     makers: dict[Stored, int] = {}
-    for launch, (planned, method) in zip(lowered.program.steps, lowered.notes, strict=True):
-        if not isinstance(launch, Launch) or launch.failure:
+    for launch, (planned, method, guards) in zip(lowered.program.steps, lowered.notes, strict=True):
+        if not isinstance(launch, Launch) or launch.failure or guards:
             continue
         if planned is None:
             result, plain = str(lowered.program.buffers[launch.buffers[0]].type), "row-major"
@@ -85,6 +85,7 @@ class _Describer:
             rules=step.rules,
             predicted_seconds=step.seconds,
             rewrites=step.rewrites,
+            checks=step.guard.rules if step.guard else (),
             alternatives=tuple(
                 Alternative(tuple(map(self._outline, kernels)), rules, self._seconds + extra, extra)
                 for extra, kernels, rules in step.rivals

@@ -154,6 +154,7 @@ def _times(report: Report) -> str:
 
 def _detail(report: Report, number: int, kernel: KernelEntry) -> str:
     layouts = f"({', '.join(kernel.operand_layouts)}) → {kernel.layout}; {kernel.method}"
+    layouts += f"; checks {', '.join(kernel.checks)}" * bool(kernel.checks)
     rules = (
         f"<code>{escape(name)}</code> <small>{escape(report.reasons.get(name, ''))}</small>"
         for name in kernel.rules

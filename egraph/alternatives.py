@@ -1,8 +1,8 @@
 """A saturated e-graph, frozen: every way to compute each tensor, to fuse it and to store it."""
 
 import enum
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from eggfuse.egraph.graph import Graph, Origin, Region
@@ -63,6 +63,21 @@ class ENode(NamedTuple):
     rule: str | None  # the rule that first built it
 
 
+class Condition(NamedTuple):
+    """It holds if any of its tests, each one bool, is true. They are tried in order."""
+
+    tests: tuple[Term, ...]
+    about: Term | None = None  # it is void if further rewrites have done away with this term
+
+
+class Checked(NamedTuple):
+    """One use of a rewrite that holds only if its result is finite and its conditions hold."""
+
+    rule: str
+    conditions: tuple[Condition, ...]
+    operands: tuple[Term, ...]  # what its variables stood for
+
+
 @dataclass(frozen=True)
 class EClass:
     """Equal tensors. The first node is the oldest: the model's own, if the model has one here."""
@@ -84,6 +99,26 @@ class Alternatives:
     classes: Mapping[int, EClass]
     class_of: Mapping[Term, int]
     regions: Mapping[Region, "Alternatives"] = field(default_factory=dict)
+    # By an e-node's term: the rewrites that it rests on, and the seconds that checking them takes.
+    checks: Mapping[Term, tuple[Checked, ...]] = field(default_factory=dict)
+    surcharges: Mapping[Term, float] = field(default_factory=dict)
+    # The alternatives of another graph, such as a condition, by rules that need no check.
+    unchecked: Callable[[Graph], "Alternatives"] | None = None
+
+    def without(self, terms: Collection[Term]) -> "Alternatives":
+        """Less the e-nodes of these terms. A class always keeps its oldest."""
+        classes = {
+            number: replace(
+                each, nodes=(each.nodes[0], *(x for x in each.nodes[1:] if x.term not in terms))
+            )
+            for number, each in self.classes.items()
+        }
+        checks = {term: each for term, each in self.checks.items() if term not in terms}
+        return replace(self, classes=classes, checks=checks)
+
+    def without_checks(self) -> "Alternatives":
+        regions = {region: each.without_checks() for region, each in self.regions.items()}
+        return replace(self.without(self.checks) if self.checks else self, regions=regions)
 
     def __str__(self) -> str:
         lines = []

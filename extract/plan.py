@@ -6,9 +6,12 @@ from typing import NamedTuple, Protocol
 
 from eggfuse.egraph.alternatives import ROW_MAJOR, ENode, Layout
 from eggfuse.egraph.graph import Graph, Origin
-from eggfuse.egraph.operators import sources
+from eggfuse.egraph.operators import elementwise, sources
 from eggfuse.egraph.term import Role, Term, spell, subterms
-from eggfuse.runtime.types import TensorType
+from eggfuse.runtime.types import DType, TensorType
+
+# A kernel that watches values writes false here if one of them is not finite.
+PASSED = sources.input_(name="passed", dtype=DType.bool, shape=())
 
 
 class Kernel(NamedTuple):
@@ -29,8 +32,13 @@ class Kernel(NamedTuple):
         return self.body.op.role is Role.CONTROL
 
     @property
+    def watches(self) -> bool:
+        return any(term.op is elementwise.watch for term in subterms([self.body]))
+
+    @property
     def operators(self) -> tuple[str, ...]:
-        return tuple(term.op.name for term in subterms([self.body]) if term.operands)
+        terms = [term for term in subterms([self.body]) if term.op is not elementwise.watch]
+        return tuple(term.op.name for term in terms if term.operands)
 
     def __str__(self) -> str:
         pairs = zip(self.parameters, self.layouts, strict=True)
@@ -71,6 +79,37 @@ class Rival(NamedTuple):
     rewrites: tuple[str, ...]  # the rules that their operators come from
 
 
+class Side(NamedTuple):
+    """A small plan, with one output, that runs on tensors of a larger one."""
+
+    plan: "Plan"
+    parameters: tuple[Term, ...]  # its inputs and weights
+    operands: tuple[Stored, ...]  # what each of those is
+
+    @property
+    def calls_python(self) -> bool:
+        return any(step.kernel.is_fallback for step in self.plan.steps)
+
+
+@dataclass(frozen=True)
+class Guard:
+    """What keeps a step that rests on checked rewrites true to the model.
+
+    A condition is some tests, of which one must pass. If a condition fails, or the step's kernel
+    watches a value that is not finite, `plain` computes the step's result as the model wrote it.
+    """
+
+    rules: tuple[str, ...]
+    before: tuple[tuple[Side, ...], ...]
+    after: tuple[tuple[Side, ...], ...]
+    plain: Side
+
+    @property
+    def reads(self) -> list[Stored]:
+        tests = [test for condition in (*self.before, *self.after) for test in condition]
+        return [each for side in (*tests, self.plain) for each in side.operands]
+
+
 @dataclass(frozen=True)
 class Step:
     kernel: Kernel
@@ -84,6 +123,7 @@ class Step:
     rivals: tuple[Rival, ...] = ()
     bodies: tuple["Plan", ...] = ()  # of a loop or a branch; their steps are listed just before it
     nested: bool = False  # whether it is one of those
+    guard: Guard | None = None
 
 
 @dataclass(frozen=True)

@@ -114,6 +114,7 @@ _ON_ANY: dict[Operator, Primitive] = {
     op.neg: Primitive(_negate, 0.5),
     op.abs_: Primitive(_absolute, 0.5),
     op.where: Primitive(Builder.select, 0.5),
+    op.watch: Primitive(Builder.watch, 1),
     **{each: _round_to(dtype) for dtype, each in op.ROUND_TO.items()},
 }
 _ON_FLOAT32: dict[Operator, Primitive] = {

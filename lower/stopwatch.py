@@ -45,4 +45,5 @@ class Stopwatch:
     def medians(self) -> dict[int, float]:
         """The seconds of each of the Plan's steps, by its place."""
         pairs = zip(self._lowered.notes, np.median(self._runs, axis=0), strict=True)
-        return {note.planned: float(each) for note, each in pairs if note.planned is not None}
+        own = [(note.planned, each) for note, each in pairs if not note.guards]
+        return {planned: float(each) for planned, each in own if planned is not None}

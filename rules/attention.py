@@ -1,5 +1,6 @@
 """Attention as one operator, however it is spelled, and as the operators that define it."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -8,11 +9,11 @@ from random import Random
 import numpy as np
 
 from eggfuse.egraph import interpreter, ops
-from eggfuse.egraph.operators import contractions
+from eggfuse.egraph.operators import contractions, elementwise
 from eggfuse.egraph.patterns import Head
 from eggfuse.egraph.term import Stage, Term
 from eggfuse.rules.heads import Attention, Broadcast, Cast, Rearrange, Reshape, Softmax
-from eggfuse.rules.rewrite import Sides, rule
+from eggfuse.rules.rewrite import Rewrite, Sides, in_range, rule
 from eggfuse.rules.samples import given
 from eggfuse.rules.scores import attended
 from eggfuse.runtime import dims
@@ -39,6 +40,15 @@ def _weights(random: Random) -> Term:
     return scores.softmax(-1)
 
 
+def _in_written_order(rewrite: Rewrite) -> Rewrite:
+    """Attention keeps the model's arithmetic, unless a temperature has moved onto the queries."""
+    scales = (elementwise.mul, elementwise.div)
+    return dataclasses.replace(
+        rewrite, keeps_range=lambda added: not any(term.op in scales for term in added)
+    )
+
+
+@_in_written_order
 @rule(
     family="fusion",
     numerics="rounding",
@@ -49,6 +59,7 @@ def fuse_attention(scores: Term, v: Term, softmax: Softmax) -> Sides:
     return softmax(scores) @ v, lambda: attended(softmax(scores), v)
 
 
+@_in_written_order
 @rule(
     family="fusion",
     numerics="rounding",
@@ -59,6 +70,7 @@ def fuse_viewed_attention(weights: Term, v: Term, view: Rearrange) -> Sides:
     return view(weights) @ v, lambda: attended(view(weights), v)
 
 
+@_in_written_order
 @rule(
     family="fusion",
     numerics="rounding",
@@ -100,6 +112,7 @@ def _rounded_weights(random: Random) -> list[Term]:
     return [_weights(random).half().float() @ given("v", 3, 5, 7)]
 
 
+@_in_written_order
 @rule(family="fusion", numerics="rounding", examples=_rounded_weights)
 def fuse_rounded_attention(weights: Term, v: Term, widen: Cast) -> Sides:
     """The same in a half type, with every rounding kept."""
@@ -124,6 +137,7 @@ def _a_literal_mask(random: Random) -> list[Term]:
     return [ops.scaled_dot_product_attention(q, k, v, keep)]
 
 
+@in_range
 @rule(family="algebra", numerics="rounding", examples=_a_literal_mask)
 def know_literal_mask(q: Term, k: Term, v: Term, mask: Term, attend: Attention) -> Sides:
     """A mask that hides nothing is dropped. One that hides the future saves half of the work."""

@@ -6,19 +6,22 @@ match, attributes included, and the right one joins its class.
 """
 
 import enum
+import inspect
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from eggfuse.egraph import ops
+from eggfuse.egraph.alternatives import Condition
 from eggfuse.egraph.graph import Graph
 from eggfuse.egraph.operators import sources
 from eggfuse.egraph.patterns import Head, Match, is_variable
-from eggfuse.egraph.term import Term
+from eggfuse.egraph.term import Term, in_order
 from eggfuse.rules.rule import Rule
 from eggfuse.rules.variables import Bindings, Variables, bound_by, guesses
 from eggfuse.runtime.errors import IllTyped, RuleError
+from eggfuse.runtime.types import DType
 
 # The right side may be None, to decline, or a function of no arguments that gives it.
 Sides = tuple[Any, Any]
@@ -49,10 +52,30 @@ class Equation(Rule):
     reverse: "Equation | None" = None
     # Its pattern is one operator, which it moves a step at a time: it need not wait for a search.
     runs_on: bool = False
+    # Given the new terms of a right side: whether that is provably finite wherever the left is.
+    keeps_range: Callable[[Sequence[Term]], bool] | None = None
 
     def equalities(self, fresh: Sequence[Match], earlier: Sequence[Match]) -> Iterator[Equality]:
         """Pairs of a matched term and a term that equals it."""
         raise NotImplementedError
+
+    def derivations(
+        self, fresh: Sequence[Match], earlier: Sequence[Match]
+    ) -> Iterator[tuple[Equality, Sequence[Match]]]:
+        """Each equality, with the matches that it may have come from."""
+        rooted: dict[Term, list[Match]] = {}
+        for left, right in self.equalities(fresh, earlier):
+            for match in () if rooted else (*earlier, *fresh):
+                for root in self.spelling_of(match):
+                    rooted.setdefault(match.terms[root], []).append(match)
+            matches = rooted.get(left, [])
+            bound = {x for match in matches for x in operands_of(match)}
+            read = set(in_order([right], lambda x: () if x in bound else x.operands))  # noqa: B023
+            yield (left, right), [x for x in matches if read >= {*operands_of(x)}] or matches
+
+    def conditions(self, match: Match) -> list[Condition]:
+        """What must hold of the values for the right side to be as accurate as the left."""
+        return []
 
     @property
     def spellings(self) -> tuple[Patterns, ...]:
@@ -72,11 +95,40 @@ class Rewrite(Equation):
     variables: Variables = field(repr=False)
     guard: Callable[..., Any] | None = None
     guarded: tuple[str, ...] = ()  # the variables that the guard takes
+    condition: Callable[..., Any] | None = None
 
     def equalities(self, fresh: Sequence[Match], earlier: Sequence[Match]) -> Iterator[Equality]:
         for match in fresh:
             if not isinstance(outcome := self.apply(match), Declined):
                 yield from outcome
+
+    def derivations(
+        self, fresh: Sequence[Match], earlier: Sequence[Match]
+    ) -> Iterator[tuple[Equality, Sequence[Match]]]:
+        return ((each, [match]) for match in fresh for each in self.equalities([match], ()))
+
+    def conditions(self, match: Match) -> list[Condition]:
+        if self.condition is None:
+            return []
+        bindings = next(each for each in self._bindings(match) if self._fits(each, match))
+        try:
+            stated = self.condition(*map(bindings.__getitem__, parameters_of(self.condition)))
+        except Exception as error:
+            raise mistake(self.name, self.condition, error) from error
+        if isinstance(stated, Condition):
+            return [stated]
+        if stated is None:
+            return []
+        if not isinstance(stated, Term) or stated.dtype is not DType.bool:
+            complaint = f"its condition must give a bool tensor or None, not {stated!r}"
+            raise mistake(self.name, self.condition, complaint)
+        return [Condition((stated.all(),))]
+
+    def _fits(self, bindings: Bindings, match: Match) -> bool:
+        try:
+            return confirms(self.spelling_of(match), several(self.sides(**bindings)[0]), match)
+        except Exception:  # a wrong guess at an attribute may raise anything
+            return False
 
     def apply(self, match: Match) -> list[Equality] | Declined:
         roots = self.spelling_of(match)
@@ -136,6 +188,15 @@ class Rewrite(Equation):
         )
         if not isinstance(error, UNSUITED) and not unsure:
             raise mistake(self.name, self.sides, error) from error
+
+
+def operands_of(match: Match) -> list[Term]:
+    """What its variables stand for."""
+    return [term for node, term in match.terms.items() if is_variable(node)]
+
+
+def parameters_of(function: Callable[..., Any] | None) -> tuple[str, ...]:
+    return tuple(inspect.signature(function).parameters) if function else ()
 
 
 def several(side: Any) -> tuple[Any, ...]:

@@ -6,9 +6,16 @@ of their own.
 
 import dataclasses
 
-from eggfuse.egraph.operators import contractions, indexing, sources
+from eggfuse.egraph.alternatives import Condition
+from eggfuse.egraph.operators import contractions, elementwise, indexing, reductions, sources
 from eggfuse.egraph.patterns import Head, Match
 from eggfuse.egraph.term import Role, Term, in_order
+from eggfuse.rules.conditions import (
+    does_not_cancel,
+    products_stay_normal,
+    relative_sizes,
+    size_by_row,
+)
 from eggfuse.rules.heads import Contraction, PlusOrMinus, Scale
 from eggfuse.rules.placement import Ahead
 from eggfuse.rules.rewrite import Rewrite, Sides, rule
@@ -16,6 +23,7 @@ from eggfuse.rules.rewrite import Rewrite, Sides, rule
 _WIDEST_SCALE = 2.0**40
 _PICKING = (indexing.slice_, indexing.gather, indexing.reshape, indexing.permute)
 _MOST_PICKS = 6
+_SMALL_SHIFT = 8  # a norm that shifts by more has found a large mean
 
 fold_constants = Ahead(
     name="fold_constants",
@@ -73,7 +81,19 @@ def _output_scaled(w: Term, s: Term, contract: Head, scale: Head) -> Term | None
     return factors and scale(w, factors.reshape((-1, *[1] * trailing)))
 
 
-@rule(family="algebra", numerics="rounding", when=lambda w, s: w.is_constant and is_ordinary(s))
+def scales_safely(w: Term, s: Term, scale: Head) -> Term | None:
+    return products_stay_normal(w, s, divides=scale.op is elementwise.div)
+
+
+_scaling = rule(
+    family="algebra",
+    numerics="rounding",
+    when=lambda w, s: w.is_constant and is_ordinary(s),
+    condition=scales_safely,
+)
+
+
+@_scaling
 def fold_scale(x: Term, w: Term, s: Term, contract: Contraction, scale: Scale) -> Sides:
     """A scale for each output channel moves into the weights."""
 
@@ -88,6 +108,7 @@ def fold_scale(x: Term, w: Term, s: Term, contract: Contraction, scale: Scale) -
     family="algebra",
     numerics="rounding",
     when=lambda w, bias, s: w.is_constant and bias.is_constant and is_ordinary(s),
+    condition=scales_safely,
 )
 def fold_scale_past_bias(
     x: Term, w: Term, bias: Term, s: Term, contract: Contraction, scale: Scale
@@ -115,7 +136,7 @@ def fold_shift(
 
 
 @_once
-@rule(family="algebra", numerics="rounding", when=lambda w, s: w.is_constant and is_ordinary(s))
+@_scaling
 def fold_input_scale(x: Term, w: Term, s: Term, contract: Contraction, scale: Scale) -> Sides:
     """A scale for each input channel moves into the weights."""
 
@@ -132,9 +153,39 @@ def fold_input_scale(x: Term, w: Term, s: Term, contract: Contraction, scale: Sc
     return contract(scale(x, s), w), folded
 
 
-# Only an addition: a subtraction often removes a large mean, which the product must not see.
+def _removes_no_mean(x: Term, w: Term, c: Term, contract: Head) -> Condition | Term | None:
+    """What cancels here costs nothing more if `x` was rounded at the same size when it was made.
+
+    A contraction or a norm errs as much as the next product can. One multiplication errs less, so
+    after that only a small shift goes untested.
+    """
+    source = x
+    while source.op.role is Role.VIEW or source.op in (elementwise.mul, elementwise.div):
+        varying = [each for each in source.operands if not each.is_constant]
+        if len(varying) != 1:
+            break
+        (source,) = varying
+    is_rounded = source.op.role is Role.CONTRACTION or source.op is reductions.normalize
+    if is_rounded or not x.dtype.is_float:
+        return None
+    if contract.op is contractions.matmul:
+        test = does_not_cancel(x + c, size_by_row(w), -1)
+    else:
+        shares = relative_sizes(w, 0).reshape((contract.groups, -1, *w.shape[1:]))
+        usual = shares.mean([1, *range(3, shares.ndim)])
+        test = does_not_cancel(x + c, usual.reshape((-1, *[1] * (x.ndim - 2))), 1)
+    is_scaled = x.op in (elementwise.mul, elementwise.div)
+    return Condition((c.abs().amax() <= _SMALL_SHIFT, test)) if is_scaled else test
+
+
+# Only an addition: a subtraction often removes a large mean, and the check would then always fail.
 @_once
-@rule(family="algebra", numerics="rounding", when=lambda w, c: w.is_constant and is_bias(c))
+@rule(
+    family="algebra",
+    numerics="rounding",
+    when=lambda w, c: w.is_constant and is_bias(c),
+    condition=_removes_no_mean,
+)
 def fold_input_shift(x: Term, w: Term, c: Term, contract: Contraction) -> Sides:
     """A shift for each input channel becomes a bias, which differs near a padded border."""
 

@@ -22,7 +22,7 @@ from eggfuse.rules.heads import (
     Reshape,
     TwoOperands,
 )
-from eggfuse.rules.rewrite import Sides, rule
+from eggfuse.rules.rewrite import Sides, in_range, rule
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim, Shape
 
@@ -264,12 +264,15 @@ def concat_three_after_left(
     return f(cat(a, b, c), y), lambda: _joined_later(f(cat(a, b, c), y))
 
 
+# It adds the same terms in another order, as any contraction may.
+@in_range
 @regrouping
 def contract_by_piece(a: Term, b: Term, w: Term, cat: Concat, contract: Contraction) -> Sides:
     """`cat(a, b) @ w` is `a @ w[:k] + b @ w[k:]`, and nothing is concatenated."""
     return contract(cat(a, b), w), lambda: _summed_by_piece(contract(cat(a, b), w))
 
 
+@in_range
 @regrouping
 def contract_by_three_pieces(
     a: Term, b: Term, c: Term, w: Term, cat: Concat, contract: Contraction

@@ -10,6 +10,7 @@ from eggfuse.egraph import ops
 from eggfuse.egraph.operators import contractions, elementwise, indexing
 from eggfuse.egraph.patterns import Head
 from eggfuse.egraph.term import Term
+from eggfuse.rules.conditions import products_stay_normal
 from eggfuse.rules.folding import by_channel, is_bias, is_composed, is_ordinary
 from eggfuse.rules.heads import Contraction, Conv, PlusOrMinus
 from eggfuse.rules.rewrite import Sides, rule
@@ -25,7 +26,12 @@ def _composable(a: Term, b: Term, inner: Head) -> bool:
     return a.is_constant and b.is_constant and inner.groups == 1 and not is_composed(b)
 
 
-@rule(family="algebra", numerics="rounding", when=_composable)
+@rule(
+    family="algebra",
+    numerics="rounding",
+    when=_composable,
+    condition=lambda a, b: products_stay_normal(a, b),
+)
 def compose_convolutions(x: Term, a: Term, b: Term, inner: Conv, outer: Conv) -> Sides:
     """Two convolutions are one, by the convolution of their filters."""
 

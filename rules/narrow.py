@@ -16,7 +16,7 @@ from eggfuse.egraph.patterns import Head
 from eggfuse.egraph.term import Term
 from eggfuse.rules.equation import Rewrite
 from eggfuse.rules.heads import Contraction
-from eggfuse.rules.rewrite import Sides, rule
+from eggfuse.rules.rewrite import Sides, in_range, rule
 from eggfuse.rules.samples import given
 from eggfuse.runtime import dims
 from eggfuse.runtime.types import DType, Kind
@@ -52,6 +52,7 @@ def _half_layers(random: Random) -> list[Term]:
     return [ops.conv2d(image, _weight("w", dtype, 3, depth, 3, 2), padding=1)]
 
 
+@in_range
 @rule(family="narrow", numerics="rounding", when=lambda w: w.is_constant, examples=_half_layers)
 def read_narrow(x: Term, w: Term, contract: Contraction) -> Sides:
     """A contraction reads a narrow weight as it is stored, and its input too if that is narrow."""

@@ -3,10 +3,11 @@
 from random import Random
 
 from eggfuse.egraph.operators import reductions
+from eggfuse.egraph.ops.statistics import deviations
 from eggfuse.egraph.patterns import Head
 from eggfuse.egraph.term import Term
 from eggfuse.rules.heads import Reduce
-from eggfuse.rules.rewrite import Sides, rule
+from eggfuse.rules.rewrite import Sides, in_range, rule
 from eggfuse.rules.samples import given
 from eggfuse.runtime import dims
 
@@ -23,8 +24,9 @@ def _a_softmax(random: Random) -> list[Term]:
 
 def _a_norm(random: Random) -> list[Term]:
     x, axis = _some_rows(random)
-    centred, spread = x - x.mean(axis, True), x.var(axis, correction=0, keepdim=True) + 1e-5
-    return [centred / spread.sqrt(), centred * spread.rsqrt()]
+    centred = x - x.mean(axis, True)
+    spreads = [each.square().mean(axis, True) + 1e-5 for each in (centred, deviations(x, axis))]
+    return [centred / spreads[0].sqrt(), *(centred * spread.rsqrt() for spread in spreads)]
 
 
 def _along_one_axis(top: Head, total: Head) -> bool:
@@ -32,6 +34,8 @@ def _along_one_axis(top: Head, total: Head) -> bool:
     return bool(kinds and top.axes == total.axes and len(top.axes) == 1)
 
 
+# The sum is at least 1, so its reciprocal is in range.
+@in_range
 @rule(family="algebra", numerics="rounding", when=_along_one_axis, examples=_a_softmax)
 def find_softmax(x: Term, top: Reduce, total: Reduce) -> Sides:
     """Exponentials less their maximum, over their sum."""
@@ -39,6 +43,8 @@ def find_softmax(x: Term, top: Reduce, total: Reduce) -> Sides:
     return powers / total(powers), lambda: x.softmax(top.axes[0])
 
 
+# So is the reciprocal of any root.
+@in_range
 @rule(
     family="algebra", numerics="rounding", when=lambda total: total.kind == "sum", examples=_a_norm
 )
@@ -55,6 +61,7 @@ def _is_mean(x: Term, count: float, total: Head) -> bool:
     return bool(whole and total.kind == "sum" and total.keep)
 
 
+@in_range
 @rule(family="algebra", numerics="rounding", when=_is_mean, examples=_a_norm)
 def find_normalize(x: Term, count: float, eps: float, total: Reduce) -> Sides:
     """Deviations from the mean, over the root of the mean of their squares."""
@@ -63,4 +70,13 @@ def find_normalize(x: Term, count: float, eps: float, total: Reduce) -> Sides:
     return written, lambda: reductions.normalize(x, axes=total.axes, eps=eps)
 
 
-RULES = (find_softmax, multiply_by_inverse_root, find_normalize)
+@in_range
+@rule(family="algebra", numerics="rounding", when=_is_mean, examples=_a_norm)
+def find_normalize_with_var(x: Term, count: float, eps: float, total: Reduce) -> Sides:
+    """The same with `var`, which takes deviations of its own."""
+    own = deviations(x, None if x.is_pattern else total.axes)
+    written = (x - total(x) / count) * (total(own * own) / count + eps).rsqrt()
+    return written, lambda: reductions.normalize(x, axes=total.axes, eps=eps)
+
+
+RULES = (find_softmax, multiply_by_inverse_root, find_normalize, find_normalize_with_var)

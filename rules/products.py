@@ -4,17 +4,20 @@ A chain of n products has exponentially many groupings. Short chains get them al
 only the steps that save multiplications.
 """
 
+import functools
 from random import Random
 
-from eggfuse.egraph.operators import contractions
+from eggfuse.egraph.operators import contractions, elementwise, indexing
+from eggfuse.egraph.patterns import Head
 from eggfuse.egraph.term import Term
+from eggfuse.rules.conditions import pairs_do_not_cancel, size_by_row, survives_underflow
 from eggfuse.rules.folding import is_composed, is_ordinary
 from eggfuse.rules.heads import Contraction, PlusOrMinus, Scale
 from eggfuse.rules.rewrite import Sides, rule
 from eggfuse.rules.samples import given
 from eggfuse.runtime import dims
 
-regrouping = rule(family="algebra", numerics="rounding")
+regrouping = functools.partial(rule, family="algebra", numerics="rounding")
 
 _SHORT_CHAIN = 5
 
@@ -43,13 +46,13 @@ def _regrouped(old_first: Term, old: Term, first: Term, new: Term, outer: Term) 
     return new if saves or _is_short(*old_first.operands, outer) else None
 
 
-@regrouping
+@regrouping(condition=lambda a, b, c: survives_underflow(b @ c, a))
 def associate_right(a: Term, b: Term, c: Term) -> Sides:
     """`(a @ b) @ c` is `a @ (b @ c)`. If `b` and `c` are weights, two layers become one."""
     return a @ b @ c, lambda: _regrouped(a @ b, a @ b @ c, b @ c, a @ (b @ c), c)
 
 
-@regrouping
+@regrouping(condition=lambda a, b, c: survives_underflow(a @ b, c))
 def associate_left(a: Term, b: Term, c: Term) -> Sides:
     """`a @ (b @ c)` is `(a @ b) @ c`."""
     return a @ (b @ c), lambda: _regrouped(b @ c, a @ (b @ c), a @ b, a @ b @ c, a)
@@ -59,6 +62,7 @@ def associate_left(a: Term, b: Term, c: Term) -> Sides:
     family="algebra",
     numerics="rounding",
     when=lambda b, s: not b.is_constant and not s.shape and is_ordinary(s),
+    condition=lambda a, b, c, s, scale: survives_underflow(scale(a, s), b, c),
 )
 def associate_past_scale(a: Term, b: Term, c: Term, s: Term, scale: Scale) -> Sides:
     """A scale between two products moves into the first, as in linear attention."""
@@ -88,7 +92,15 @@ def factor_right(a: Term, b: Term, w: Term, contract: Contraction, join: PlusOrM
     return join(contract(a, w), contract(b, w)), factored
 
 
-def _both_broadcast(a: Term, b: Term) -> bool:
+def _unviewed(x: Term) -> Term:
+    while x.op in (indexing.reshape, indexing.permute, indexing.broadcast):
+        (x,) = x.operands
+    return x
+
+
+def _both_broadcast(a: Term, b: Term, join: Head) -> bool:
+    if join.op is elementwise.sub and a.dtype.is_float and _unviewed(a) is _unviewed(b):
+        return False  # each row meets itself, so the check would always fail
     if min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-1]:
         return False
     return 2 * dims.example(a.type.elements + b.type.elements) <= dims.example(
@@ -102,7 +114,11 @@ def _all_pairs(random: Random) -> list[Term]:
     return [random.choice([a + b, a - b]) @ given("w", depth, random.randint(1, 5))]
 
 
-@rule(family="algebra", numerics="rounding", when=_both_broadcast, examples=_all_pairs)
+def _pairs_stay_apart(a: Term, b: Term, w: Term, join: Head) -> Term | None:
+    return pairs_do_not_cancel(join(a, b), size_by_row(w)) if a.dtype.is_float else None
+
+
+@regrouping(when=_both_broadcast, condition=_pairs_stay_apart, examples=_all_pairs)
 def distribute_over_pairs(a: Term, b: Term, w: Term, join: PlusOrMinus) -> Sides:
     """`(a + b) @ w` is `a @ w + b @ w`, for a sum that pairs every row with every row."""
     return join(a, b) @ w, lambda: join(a @ w, b @ w)
@@ -112,7 +128,7 @@ def _if_cheaper(update: Term, *instead: Term) -> bool:
     return _multiplications(*instead) < _multiplications(update)
 
 
-@regrouping
+@regrouping(condition=lambda x, u, v: survives_underflow(x @ u, v))
 def distribute_right_update(x: Term, w: Term, u: Term, v: Term, join: PlusOrMinus) -> Sides:
     """`x @ (w + u @ v)` is `x @ w + (x @ u) @ v`, for an update of low rank."""
 
@@ -123,7 +139,7 @@ def distribute_right_update(x: Term, w: Term, u: Term, v: Term, join: PlusOrMinu
     return x @ join(w, u @ v), distributed
 
 
-@regrouping
+@regrouping(condition=lambda x, u, v: survives_underflow(v @ x, u))
 def distribute_left_update(x: Term, w: Term, u: Term, v: Term, join: PlusOrMinus) -> Sides:
     """`(w + u @ v) @ x` is `w @ x + u @ (v @ x)`, for an update of low rank."""
 

@@ -23,6 +23,7 @@ from eggfuse.rules.equation import (
     Sides,
     malformed,
     mistake,
+    parameters_of,
     several,
 )
 from eggfuse.rules.rule import Numerics, Rule
@@ -43,6 +44,7 @@ def rule(
     *,
     numerics: str = ...,
     when: Callable[..., Any] | None = ...,
+    condition: Callable[..., Any] | None = ...,
     both_ways: bool = ...,
     family: str = ...,
     name: str | None = ...,
@@ -58,6 +60,7 @@ def rule(
     *,
     numerics: str = "exact",
     when: Callable[..., Any] | None = None,
+    condition: Callable[..., Any] | None = None,
     both_ways: bool = False,
     family: str = "user",
     name: str | None = None,
@@ -70,6 +73,8 @@ def rule(
     Args:
         numerics: How far it may move a result: "exact", "rounding" or "fast".
         when: A guard. Its parameters name the variables that it reads.
+        condition: What a "rounding" rule needs of the values. Its parameters name variables, and
+            it gives a bool tensor. In a call where any of that is false, the left side is computed.
         both_ways: Rewrite the right side to the left as well.
         family: The group that it belongs to, which `disable=` can name.
         name: By default, the function's.
@@ -87,6 +92,12 @@ def rule(
         try:
             _refuse_duplicate(title, sides)
             made, named = rewrite_of(sides, when)
+            if strangers := set(parameters_of(condition)) - set(made.variables):
+                raise RuleError(
+                    f"its condition reads {_listed(strangers)}, not one of its variables"
+                )
+            if condition and level is not Numerics.rounding:
+                raise RuleError('only a rule with numerics="rounding" may have a condition')
             if both_ways:
                 made = dataclasses.replace(made, reverse=_reversed(made))
                 named = (named[0] | named[1],) * 2
@@ -96,12 +107,17 @@ def rule(
                 error = UnknownOperator(str(error.name)).with_traceback(error.__traceback__)
             raise mistake(title, sides, error) from None
         shared: dict[str, Any] = {"name": title, "family": family, "numerics": level}
-        shared |= {"tolerance": tolerance, "costs": costs}
+        shared |= {"tolerance": tolerance, "costs": costs, "condition": condition}
         reverse = made.reverse and dataclasses.replace(made.reverse, **shared)
         doc = inspect.getdoc(sides) or ""
         return dataclasses.replace(made, **shared, doc=doc, examples=examples, reverse=reverse)
 
     return define if sides is None else define(sides)
+
+
+def in_range(rewrite: Rewrite) -> Rewrite:
+    """Marks a built-in rule whose right side is provably finite wherever its left side is."""
+    return dataclasses.replace(rewrite, keeps_range=lambda added: True)
 
 
 class Family:
@@ -130,7 +146,7 @@ def rewrite_of(
 ) -> tuple[Rewrite, tuple[set[Any], set[Any]]]:
     """The rule, with default options, and the custom operators on each of its sides."""
     variables: Variables = variables_of(sides)
-    guarded = tuple(inspect.signature(when).parameters) if when else ()
+    guarded = parameters_of(when)
     if strangers := set(guarded) - set(variables):
         raise RuleError(f"its guard reads {_listed(strangers)}, which is not one of its variables")
     written = _written(sides, variables)

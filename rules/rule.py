@@ -37,6 +37,18 @@ class Rule:
     costs: Mapping[Any, Any] = field(default_factory=dict)
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Checking(Rule):
+    """Where it is among the rules, what a "rounding" rule makes is checked in each call."""
+
+    # If not, no check will ever run: values are taken to be finite, but to meet no other condition.
+    runs: bool = True
+
+
+CHECKING = Checking(name="check_rewrites", family="checks", numerics=Numerics.rounding)
+ASSUMING_FINITE = Checking(name="assume_finite", family="checks", runs=False)
+
+
 @dataclass(frozen=True)
 class Selection:
     rules: tuple[Rule, ...]
@@ -55,7 +67,7 @@ def each_rule(rules: Any) -> Iterator[Rule]:
 
 
 def select(given: Iterable[Rule], disable: Iterable[str], numerics: Numerics) -> Selection:
-    rules = list(dict.fromkeys(each_rule(given)))
+    rules = [each for each in dict.fromkeys(each_rule(given)) if each is not CHECKING]
     names: set[str] = set()
     for rule in rules:
         if rule.name in names:
@@ -71,4 +83,5 @@ def select(given: Iterable[Rule], disable: Iterable[str], numerics: Numerics) ->
             left_out[rule.name] = "disabled"
         elif rule.numerics > numerics:
             left_out[rule.name] = f"needs numerics={rule.numerics.name!r}"
-    return Selection(tuple(rule for rule in rules if rule.name not in left_out), left_out)
+    kept = [rule for rule in rules if rule.name not in left_out]
+    return Selection(tuple(kept), left_out)

@@ -1,5 +1,6 @@
 """Runs rules on a graph until nothing new follows or the budget ends, and freezes the result."""
 
+import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -8,17 +9,18 @@ from dataclasses import dataclass, field, replace
 from eggfuse.egraph.alternatives import ROW_MAJOR, Alternatives, EClass, ENode
 from eggfuse.egraph.engine import EGraph
 from eggfuse.egraph.graph import Graph, Origin
-from eggfuse.egraph.operators import sources
+from eggfuse.egraph.operators import elementwise, sources
 from eggfuse.egraph.patterns import ANY_OF, Head, Match
 from eggfuse.egraph.term import Role, Term
-from eggfuse.rules import BUILTIN, placement
+from eggfuse.rules import BUILTIN, checks, placement
 from eggfuse.rules.equation import Equation
-from eggfuse.rules.rule import Rule
+from eggfuse.rules.rule import CHECKING, Checking, Rule
 from eggfuse.runtime import dims
 from eggfuse.runtime.errors import RuleError
 
 _DEEPEST_PATTERN = 4
 _MOST_ELEMENTS = 2**48  # a rule that builds more than any memory holds is running away
+_ONLY_FOR_SPEED = ("im2col", "merge")  # not worth searching for what seldom runs
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,9 @@ class _Search:
     origins: dict[Term, Origin]
     allowance: int
     roomy_class: int
+    checking: Checking | None
+    written: set[Term]  # the model's own terms
+    derivations: list[checks.Derivation] = field(default_factory=list)
     equals: dict[Term, set[Term]] = field(default_factory=dict)  # short of congruence
     built_by: dict[Term, str] = field(default_factory=dict)
     applied: Counter[str] = field(default_factory=Counter)
@@ -72,14 +77,19 @@ class _Search:
         if len(rule.patterns) > 1:
             fresh = [match for match in fresh if self._are_siblings(rule, match)]
         before = self.applied[rule.name]
-        for left, right in rule.equalities(fresh, self.matches[rule]) if fresh else ():
+        for (left, right), sources_ in rule.derivations(fresh, self.matches[rule]) if fresh else ():
             if left is right or (rule.name, left, right) in self.credited:
                 continue
             self.credited.add((rule.name, left, right))
             if left.type != right.type:
                 raise RuleError(f"Rule {rule.name} made {left.type} equal to {right.type}")
+            if self.checking and not self.checking.runs and _depends_on_values(rule, sources_):
+                continue
             self.known.setdefault((left, right), rule.name)
+            if self._must_stay_apart(rule, left, right):
+                right = elementwise.watch(right)
             added = self.egraph.add([left, right])
+            self.derivations.append(checks.Derivation(rule, left, right, sources_, added))
             self.egraph.union(left, right)
             for term in added:
                 self.built_by[term] = rule.name
@@ -96,6 +106,20 @@ class _Search:
         self.matches[rule] += fresh
         return self.applied[rule.name] > before
 
+    @property
+    def is_checked(self) -> bool:
+        return bool(self.checking and self.checking.runs)
+
+    def _must_stay_apart(self, rule: Equation, left: Term, right: Term) -> bool:
+        """A check belongs to an e-node, so a right side that brings no new one is given one."""
+        ids = self.egraph.ids
+        if not self.is_checked or not checks.needs_check(rule) or not left.dtype.is_float:
+            return False
+        if right in self.equals.get(left, ()):
+            return False
+        is_older = ids.get(right, math.inf) < ids.get(left, math.inf)
+        return right.is_constant or is_older or right in self.written
+
     def _joined(self, *terms: Term) -> int:
         """Records that they are equal, and counts the terms that are known to be."""
         fewer, more = sorted((self.equals.setdefault(x, {x}) for x in terms), key=len)
@@ -108,6 +132,12 @@ class _Search:
         """Merging a term with itself, or with an earlier merge, would never end."""
         roots = [match.terms[root] for root in rule.spelling_of(match)]
         return len(set(roots)) == len(roots) and rule.name not in map(self.built_by.get, roots)
+
+
+def _depends_on_values(rule: Equation, matches: Iterable[Match]) -> bool:
+    """Whether it needs more of a call's values than that they stay in range."""
+    stated = (each for match in matches for each in rule.conditions(match))
+    return any(not each.about and not each.tests[0].is_constant for each in stated)
 
 
 def is_ahead(rule: Equation, match: Match) -> bool:
@@ -141,9 +171,11 @@ def saturate(graph: Graph, rules: Sequence[Rule], budget: Budget | None = None) 
     # A term is credited to the rule that first builds it, and a user looks for their own.
     equations.sort(key=BUILTIN.__contains__)
     with EGraph() as egraph:
-        size = len(egraph.add([*graph.inputs, *graph.roots]))
-        allowance = budget.terms_per_rule + budget.terms_per_rule_and_operator * size
-        search = _Search(egraph, dict(graph.origins), allowance, budget.roomy_class)
+        written = set(egraph.add([*graph.inputs, *graph.roots]))
+        allowance = budget.terms_per_rule + budget.terms_per_rule_and_operator * len(written)
+        checking = next((rule for rule in rules if isinstance(rule, Checking)), None)
+        origins = dict(graph.origins)
+        search = _Search(egraph, origins, allowance, budget.roomy_class, checking, written)
         queries = {rule: list(map(egraph.watch, rule.spellings)) for rule in equations}
         scopes = {rule: rule.scope(graph) for rule in equations if rule.scope}
         busy, iterations, last = equations, 0, budget.iterations
@@ -171,7 +203,7 @@ def saturate(graph: Graph, rules: Sequence[Rule], budget: Budget | None = None) 
         applied.update(body.applied)
         stopped.update(dict.fromkeys(body.over_budget))
     alternatives = replace(alternatives, regions={k: v.alternatives for k, v in bodies.items()})
-    counts = {rule.name: applied[rule.name] for rule in rules}
+    counts = {rule.name: applied[rule.name] for rule in rules if rule is not checking}
     return Saturation(alternatives, counts, tuple(stopped), iterations, search.known)
 
 
@@ -182,11 +214,11 @@ def _freeze(
     class_of = dict(zip(egraph.terms, egraph.classes(), strict=True))
     placed = placement.derive(egraph, rules)
     ahead = [rule for rule in rules if isinstance(rule, placement.Ahead)]
-    nodes: dict[int, dict[object, ENode]] = defaultdict(dict)
+    nodes: dict[int, dict[checks.Key, ENode]] = defaultdict(dict)
     constants: dict[int, Term] = {}
     for term, number in class_of.items():
         children = tuple(class_of[operand] for operand in term.operands)
-        key = (term.op, term.label, tuple(sorted(children)) if term.op.commutative else children)
+        key = checks.key_of(term.op, term.label, children)
         nodes[number].setdefault(key, ENode(term, children, search.built_by.get(term)))
         if term.op is sources.weight:
             constants[number] = term
@@ -203,4 +235,23 @@ def _freeze(
         )
         for number, found in nodes.items()
     }
-    return Alternatives(graph, classes, class_of), placed.applied
+    alternatives = Alternatives(graph, classes, class_of)
+    if search.is_checked and any(checks.needs_check(x.rule, x.added) for x in search.derivations):
+        found = checks.checks_of(search.derivations, class_of, lambda x: x not in search.written)
+        marked = {
+            x.term: found[key] for own in nodes.values() for key, x in own.items() if key in found
+        }
+        unchecked = functools.partial(_unchecked, list(filter(_is_plain, rules)))
+        alternatives = replace(alternatives, checks=marked, unchecked=unchecked)
+    return alternatives, placed.applied
+
+
+def _is_plain(rule: Rule) -> bool:
+    if not isinstance(rule, Equation):
+        return not isinstance(rule, Checking)
+    return rule in BUILTIN and rule.family not in _ONLY_FOR_SPEED and not checks.needs_check(rule)
+
+
+def _unchecked(rules: Sequence[Rule], graph: Graph) -> Alternatives:
+    """Some of the rules need a check only now and then, and those forms are left out."""
+    return saturate(graph, [*rules, CHECKING]).alternatives.without_checks()

@@ -10,7 +10,6 @@ from eggfuse.rules.axes import along
 from eggfuse.rules.cuts import sunk
 from eggfuse.rules.folding import is_ordinary
 from eggfuse.runtime.dims import Shape
-from eggfuse.runtime.types import DType
 
 _MOST_STEPS = 8  # of arithmetic between the product and the softmax
 _A_CAST = 0.25  # of a step, since a half type has two around each operator
@@ -109,13 +108,12 @@ def attended(weights: Term, v: Term) -> Term | None:
         return None
     for move in reversed(moves):
         v = move.inverse().by_key(v)
-    (q, q_scale), (k, k_scale) = _unscaled(scores.q), _unscaled(scores.k)
     result = contractions.attention(
-        q,
-        k,
+        scores.q,
+        scores.k,
         v,
         *scores.masks,
-        scale=scores.scale * q_scale * k_scale,
+        scale=scores.scale,
         causal=False,
         zero_empty=False,
         fill=-math.inf if scores.fill is None else scores.fill,
@@ -218,37 +216,20 @@ def _applied(matrices: _Matrices, place: int, scores: _Scores) -> _Scores | None
         mask = matrices.framed(other if op is elementwise.add else -other)
         return scores._replace(masks=(*scores.masks, mask))
     is_scale = op in (elementwise.mul, elementwise.div) and not scores.steps
-    if not is_scale:
+    if not is_scale or scores.masks:
         return None if _literal(other) is None else scores.then(op.name, _literal(other))
     if (value := _literal(other)) is not None:
         if not is_ordinary(other):
             return None
         factor = value if op is elementwise.mul else 1 / value
-        masks = tuple(x if x.dtype is DType.bool else x * factor for x in scores.masks)
-        fill = None if scores.fill is None else scores.fill * factor
-        return scores._replace(scale=scores.scale * factor, masks=masks, fill=fill)
+        scale = scores.scale * factor
+        is_first = scores.scale == 1  # several scales together might leave the range of a float
+        return scores._replace(scale=scale) if is_first else scores.then(op.name, value)
     temperature = matrices.framed(other)
-    if scores.masks or temperature.shape[-1] != 1:
+    if temperature.shape[-1] != 1:
         return None
     return scores._replace(q=op(scores.q, temperature))
 
 
 def _literal(term: Term) -> float | None:
     return float(term.attrs["value"]) if term.op is sources.full and term.is_constant else None
-
-
-def _unscaled(x: Term) -> tuple[Term, float]:
-    """A query or key without the literal scale that it was given, and that scale."""
-    views: list[Term] = []
-    term = x
-    while term.op in _REARRANGING and len(views) < _MOST_VIEWS:
-        views.append(term)
-        (term,) = term.operands
-    if term.op in (elementwise.mul, elementwise.div):
-        for inner, other in (term.operands, term.operands[::-1])[: 1 + term.op.commutative]:
-            value = _literal(other)
-            if value is not None and is_ordinary(other) and inner.shape == term.shape:
-                for view in reversed(views):
-                    inner = view.with_operands([inner])
-                return inner, value if term.op is elementwise.mul else 1 / value
-    return x, 1

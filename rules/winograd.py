@@ -1,10 +1,17 @@
 """Winograd's convolution: a 3x3 filter in 2.25 or 4 times fewer multiplications."""
 
-from eggfuse.egraph.operators import winograd
+from eggfuse.egraph import ops
+from eggfuse.egraph.operators import reductions, winograd
+from eggfuse.egraph.operators.indexing import Padding
 from eggfuse.egraph.patterns import Head
 from eggfuse.egraph.term import Term
+from eggfuse.rules.conditions import GROWTH, relative_sizes
 from eggfuse.rules.heads import Conv
-from eggfuse.rules.rewrite import Sides, rule
+from eggfuse.rules.rewrite import Definer, Sides, rule
+from eggfuse.runtime import dims
+
+# The bounds on a filter's share of a tap or a channel, as multiples of the usual share.
+_LEAST_SHARE, _MOST_SHARE = 1 / 16, 32
 
 
 def _dense_3x3(w: Term, conv: Head) -> bool:
@@ -19,13 +26,48 @@ def _in_tiles(x: Term, w: Term, conv: Head, tile: int) -> Term:
     return winograd.from_tiles(products, tile=tile, shape=conv(x, w).shape)
 
 
-@rule(family="winograd", numerics="rounding", when=_dense_3x3)
+def _is_even(x: Term, w: Term, conv: Head, tile: int) -> Term:
+    """A result feels its whole tile, so no pixel there may be far larger than its own window.
+
+    A pixel's size is a weighted sum of its channels' magnitudes. A channel that some filter favours
+    counts for more in the tile, and one that some filter ignores counts for less in the window.
+    """
+    shares = relative_sizes(w, 0)
+    is_live = (shares.amax((1, 2, 3)) > 0).reshape((-1, 1))
+    by_channel, by_tap = shares.mean((2, 3)), shares.mean(1).flatten(1)
+    usual = by_channel.mean(0)
+    most = ops.maximum(usual, by_channel.amax(0) / _MOST_SHARE)
+    least = ops.minimum(usual, by_channel.where(is_live, 1).amin(0) / _LEAST_SHARE)
+
+    def pooled(y: Term, kind: str, size: int, stride: int, padding: Padding) -> Term:
+        sizes = {"size": (size, size), "stride": (stride, stride), "dilation": (1, 1)}
+        return reductions.pool(y, kind=kind, padding=padding, **sizes)
+
+    spare = [(0, dims.ceildiv(n, tile) * tile - n) for n in conv(x, w).shape[2:]]
+    whole = [(a, b + more) for (a, b), (_, more) in zip(conv.padding, spare, strict=True)]
+    high, low = ((x.abs() * each.reshape((-1, 1, 1))).sum(1) for each in (most, least))
+    peaks = pooled(high, "max", tile + winograd.TAPS - 1, tile, whole)
+    windows = -pooled(-pooled(low, "sum", winograd.TAPS, 1, conv.padding), "max", tile, tile, spare)
+    has_every_tap = by_tap.where(is_live, 1).amin() >= _LEAST_SHARE
+    return (peaks <= windows * (GROWTH / winograd.TAPS**2)).all() & has_every_tap
+
+
+def _tiled(tile: int) -> Definer:
+    return rule(
+        family="winograd",
+        numerics="rounding",
+        when=_dense_3x3,
+        condition=lambda x, w, conv: _is_even(x, w, conv, tile),
+    )
+
+
+@_tiled(2)
 def winograd_2x2(x: Term, w: Term, conv: Conv) -> Sides:
     """Each 2x2 tile of a 3x3 convolution takes 16 products rather than 36."""
     return conv(x, w), lambda: _in_tiles(x, w, conv, 2)
 
 
-@rule(family="winograd", numerics="rounding", when=_dense_3x3)
+@_tiled(4)
 def winograd_4x4(x: Term, w: Term, conv: Conv) -> Sides:
     """Each 4x4 tile of a 3x3 convolution takes 36 products rather than 144."""
     return conv(x, w), lambda: _in_tiles(x, w, conv, 4)

@@ -15,7 +15,7 @@ from eggfuse.egraph.operators.sources import Foreign
 from eggfuse.egraph.term import Term
 from eggfuse.options import Options
 from eggfuse.rules import BUILTIN
-from eggfuse.rules.rule import Rule
+from eggfuse.rules.rule import CHECKING, Rule
 from eggfuse.runtime.dims import Expr
 from eggfuse.targets.cpu import Cpu
 
@@ -60,7 +60,7 @@ def _plain(value: object, numbers: Mapping[Term, int]) -> object:
         case Foreign():  # its function is taken from the graph at hand, not from the cache
             parts = value.operator, value.reason, repr(value.use)
         case Rule():
-            if value not in (*BUILTIN, *Cpu.rules):
+            if value not in (*BUILTIN, *Cpu.rules, CHECKING):
                 raise Uncacheable(f"the rule {value.name} is not built in")
             parts = value.name
         case Cpu():

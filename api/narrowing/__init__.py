@@ -21,6 +21,7 @@ from eggfuse.narrowing.prices import cheapest_forms
 from eggfuse.options import Options
 from eggfuse.precision import calibration_values, example_values, graph_of
 from eggfuse.progress import Progress
+from eggfuse.rules.rule import ASSUMING_FINITE
 from eggfuse.rules.saturate import saturate
 from eggfuse.runtime.types import Array
 
@@ -63,7 +64,8 @@ def narrow(
 def _narrowed(graph: Graph, batches: Sequence[Mapping[Term, Array]], options: Options) -> _Narrowed:
     assert options.precision
     rules, backend = options.selection.rules, options.target.backend(graph, options.threads)
-    algebra = saturate(graph, [rule for rule in rules if rule.family not in _AFTER_NARROWING])
+    early = [rule for rule in rules if rule.family not in _AFTER_NARROWING]
+    algebra = saturate(graph, [ASSUMING_FINITE, *early])
     plan = extract(algebra.alternatives, with_custom_costs(backend, rules))
     settled = mixed.with_weights_last(graph_of(plan, algebra.alternatives))
     is_static = bool(batches) and options.precision == "int8"

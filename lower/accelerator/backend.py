@@ -42,6 +42,8 @@ class AcceleratorBackend:
 
     def price(self, kernel: Kernel) -> float:
         host = self.target.host
+        if kernel.watches:  # a check's jumps cannot cross a launch
+            return math.inf
         if launch := self.target.launch_in(kernel):
             return (host.launch + launch.tiling.cycles) / host.hertz
         if kernel.is_control:

@@ -1,10 +1,15 @@
 """How a kernel's function finds its buffers, its sizes, its task and its scratch memory."""
 
+import functools
 from collections.abc import Iterable
 
+import numpy as np
+
 from eggfuse.egraph.term import Term
+from eggfuse.extract.plan import PASSED
 from eggfuse.lower.builder import Builder
 from eggfuse.lower.ir import INDEX, MAIN, Type, Value
+from eggfuse.lower.kernels import vectors
 from eggfuse.lower.scheduler import BYTES, WORDS
 from eggfuse.runtime import dims
 from eggfuse.runtime.abi import CACHE_LINE
@@ -31,6 +36,15 @@ class Signature:
         self.streams = False  # whether whole lines of the result may bypass the caches
 
     def finish(self) -> None:
+        b = self.builder
+        for type, peak in b.peaks.items():
+            infinity = int(np.array(np.inf, type.dtype.numpy).view(f"i{type.dtype.size}"))
+            is_wild = vectors.fold(
+                b, b.op("le", infinity, peak.get()), functools.partial(b.op, "or")
+            )
+            passed = self.operand(PASSED)
+            for _ in b.only_if(is_wild):
+                b.store(passed, 0, b.constant(False, DType.bool))
         if self.streams:
             self.builder.effect("fence")
 

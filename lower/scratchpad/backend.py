@@ -51,7 +51,7 @@ class ClusterBackend(NativeBackend):
         host = self._target.host
         if kernel.is_control or (0 in kernel.body.shape and not kernel.is_fallback):
             return 0
-        if _must_be_split(kernel):
+        if _must_be_split(kernel) or kernel.watches:
             return math.inf
         if isinstance(proposal := self._proposal(kernel), Proposal):
             return (host.launch + proposal.cycles) / self._target.hertz

@@ -1,0 +1,188 @@
+"""Prices the checks of rewrites before a plan is chosen, and adds them to it afterwards.
+
+A kernel that holds a checked e-node watches that value as it computes it. Its conditions and its
+plain form are side plans, which read whatever the plan has stored by then.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+
+from eggfuse.egraph.alternatives import ROW_MAJOR, Alternatives, Checked, Condition
+from eggfuse.egraph.graph import Graph
+from eggfuse.egraph.operators import elementwise, sources
+from eggfuse.egraph.term import Term, subterms
+from eggfuse.extract.plan import CostModel, Guard, Kernel, Plan, Side, Step, Stored, parameter
+from eggfuse.extract.sides import Sides, Unavailable, is_large
+from eggfuse.runtime import dims
+from eggfuse.runtime.errors import UnsupportedError
+from eggfuse.runtime.types import DType, TensorType
+
+Choose = Callable[[Alternatives, bool], Plan]  # the second argument: whether it is a side plan
+
+_NEGLIGIBLE = 1e-6  # seconds; a check of less is not worth changing a plan for
+# A plain form needs the model's own weights, which a saved program then holds as well.
+_SECONDS_A_BYTE_KEPT = 4e-12
+_PROBE = TensorType(DType.float32, (1 << 14,))
+_PROBE_DEPTH = 32
+
+
+def with_checks(alternatives: Alternatives, costs: CostModel, choose: Choose) -> Plan:
+    """The plan that `choose` finds, with a guard on each step that needs one."""
+    if not alternatives.checks:
+        return choose(alternatives, False)
+    if not can_check(costs):
+        return choose(alternatives.without(alternatives.checks), False)
+    checker = _Checker(alternatives, costs, choose)
+    surcharges = {term: sum(checker.price(term)) for term in alternatives.checks}
+    unusable = {term for term, seconds in surcharges.items() if seconds == math.inf}
+    while True:
+        priced = replace(alternatives.without(unusable), surcharges=surcharges)
+        plan, stuck = checker.guarded(choose(priced, False))
+        if not stuck:
+            return plan
+        unusable |= stuck
+
+
+def can_check(costs: CostModel) -> bool:
+    return costs.price(_probe(1)) < math.inf
+
+
+def _probe(depth: int) -> Kernel:
+    body = x = parameter(0, _PROBE, constant=False)
+    for _ in range(depth):
+        body = elementwise.watch(body)
+    return Kernel(body, (x,), (ROW_MAJOR,), ROW_MAJOR)
+
+
+class _Checker:
+    def __init__(self, alternatives: Alternatives, costs: CostModel, choose: Choose) -> None:
+        def plan(graph: Graph) -> Plan:
+            assert alternatives.unchecked
+            return choose(alternatives.unchecked(graph), True)
+
+        self._alternatives, self._costs = alternatives, costs
+        self._sides = Sides(alternatives, plan)
+        self._testing, self._keeping = map(functools.cache, (self._test_seconds, _keeping))
+        deep, shallow = (costs.price(_probe(n * _PROBE_DEPTH)) for n in (2, 1))
+        self._watching = max(deep - shallow, 0) / _PROBE_DEPTH / dims.example(_PROBE.elements)
+
+    def price(self, term: Term) -> tuple[float, float]:
+        """The seconds that an e-node's checks take, and those that its weights are deemed to."""
+        checks = self._alternatives.checks[term]
+        # A later rewrite has mostly done away with what an earlier one's condition was about.
+        tested = [
+            (check, each)
+            for check in checks
+            for each in check.conditions
+            if check is checks[-1] or not each.about
+        ]
+        testing = sum(self._testing(*each) for each in tested)
+        watching = self._watching * dims.example(term.type.elements)
+        return max(testing + watching - _NEGLIGIBLE, 0), sum(map(self._keeping, checks))
+
+    def _test_seconds(self, check: Checked, condition: Condition) -> float:
+        """With the rule's operands taken to be in memory, and the first test to pass."""
+        if condition.tests[0].is_constant:
+            return 0
+        class_of = self._alternatives.class_of
+        at_hand = [x for x in (*check.operands, condition.about) if x and x in class_of]
+        known = {class_of[x]: Stored(x) for x in at_hand}
+        try:
+            return self._sides.side(condition.tests[0], known).plan.seconds
+        except (Unavailable, UnsupportedError):
+            return math.inf
+
+    def guarded(self, plan: Plan) -> tuple[Plan, set[Term]]:
+        """Also the checked e-nodes for which no guard could be made."""
+        class_of, checks = self._alternatives.class_of, self._alternatives.checks
+        known = {class_of[x]: plan.stored[x] for x in plan.graph.inputs}
+        computed = {number for step in plan.steps for number in step.members}
+        steps, stuck = [], set[Term]()
+        for step in plan.steps:
+            marked = [
+                node.term
+                for node in step.members.values()
+                if node.term in checks or node.term.op is elementwise.watch
+            ]
+            if marked and 0 not in step.kernel.body.shape:
+                try:
+                    step = self._guarded(step, marked, known, computed)
+                except (Unavailable, UnsupportedError):
+                    stuck.update(marked)
+            if not step.nested:
+                known[class_of[step.result.term]] = step.result
+            steps.append(step)
+        return replace(plan, steps=tuple(steps)), stuck
+
+    def _guarded(
+        self, step: Step, marked: list[Term], known: Mapping[int, Stored], computed: set[int]
+    ) -> Step:
+        class_of, checks = self._alternatives.class_of, self._alternatives.checks
+        own = list(dict.fromkeys(each for term in marked for each in checks.get(term, ())))
+        conditions = [
+            each
+            for check in own
+            for each in check.conditions
+            if not each.about or class_of.get(each.about) in computed
+        ]
+        result = class_of[step.result.term]
+        # The step may compute a tensor that is stored already, in another layout.
+        earlier = {number: each for number, each in known.items() if number != result}
+        plain = self._sides.side(step.result.term, earlier, step.result.layout)
+        floats = [term for term in marked if term.dtype.is_float]
+        kernel, later = self._watched(step, floats), []
+        if kernel is None:
+            later = [Condition(((term.abs() < math.inf).all(),)) for term in floats]
+        if step.kernel.is_fallback:  # which no jump can skip
+            conditions, later = [], conditions + later
+        guard = Guard(
+            tuple(dict.fromkeys(check.rule for check in own)),
+            self._tests(conditions, earlier),
+            self._tests(later, {**earlier, result: step.result}),
+            plain,
+        )
+        keeping = sum(self.price(term)[1] for term in marked if term in checks)
+        return replace(
+            step, kernel=kernel or step.kernel, seconds=step.seconds - keeping, guard=guard
+        )
+
+    def _watched(self, step: Step, terms: list[Term]) -> Kernel | None:
+        """The step's kernel, watching these e-nodes; or None if another pass would be cheaper."""
+        if step.kernel.is_fallback:
+            return None
+        class_of, kernel = self._alternatives.class_of, step.kernel
+        pairs = zip(step.operands, kernel.parameters, strict=True)
+        made = {class_of[stored.term]: each for stored, each in pairs}
+        for number, node in step.members.items():
+            made[number] = node.term.with_operands(map(made.__getitem__, node.children))
+            if node.term in terms and node.term.op is not elementwise.watch:
+                made[number] = elementwise.watch(made[number])
+        watched = kernel._replace(body=made[class_of[step.result.term]])
+        is_cheap = self._costs.price(watched) <= 2 * self._costs.price(kernel)
+        return watched if is_cheap else None
+
+    def _tests(
+        self, conditions: Iterable[Condition], known: Mapping[int, Stored]
+    ) -> tuple[tuple[Side, ...], ...]:
+        """Those with one test are made together, the tests of weights first."""
+        distinct = dict.fromkeys(each.tests for each in conditions)
+        together = [
+            [tests[0] for tests in distinct if len(tests) == 1 and tests[0].is_constant is ahead]
+            for ahead in (True, False)
+        ]
+        joined = [(functools.reduce(Term.__and__, each),) for each in together if each]
+        found = tuple(
+            tuple(self._sides.side(test, known) for test in tests)
+            for tests in (*joined, *(tests for tests in distinct if len(tests) > 1))
+        )
+        if any(test.calls_python for tests in found for test in tests):
+            raise Unavailable
+        return found
+
+
+def _keeping(check: Checked) -> float:
+    terms = subterms(each for each in check.operands if each.is_constant)
+    kept = [each for each in terms if each.op is sources.weight and is_large(each)]
+    return _SECONDS_A_BYTE_KEPT * sum(dims.example(each.type.bytes) for each in kept)
