@@ -407,8 +407,8 @@ def _divide(dim: Dim, divisor: Dim) -> tuple[Dim, Dim]:
         for monomial, factor in terms(dim)
         if (rest := _without(monomial, lead)) is not None and (factor % scale == 0 or not monomial)
     )
-    rest = dim - whole * divisor
-    return (0, dim) if _may_overflow(rest) else (whole, rest)
+    left = dim - whole * divisor
+    return (0, dim) if _may_overflow(left) else (whole, left)
 
 
 def _may_overflow(part: Dim) -> bool:
