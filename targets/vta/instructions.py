@@ -1,11 +1,12 @@
 """VTA's instructions: their bits, their effects and their timing."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from eggfuse.lower.accelerator.errors import demand_positive
+from eggfuse.lower.accelerator.errors import demand, demand_positive
 from eggfuse.targets.hardware import (
     Channel,
     DescriptionError,
@@ -18,10 +19,15 @@ from eggfuse.targets.hardware import (
 )
 
 MIN, MAX, ADD, SHR, MUL = range(5)
-SOURCE_BIT, WEIGHT_BIT = 11, 22  # where a micro-op holds those indices
+LONGEST_SHIFT = 15  # the FPGA design reads five bits of a shift's count, and reads them as signed
 
 _PIPELINE_FILL, _ALU_STEP_CYCLES, _BURST_CYCLES = 6, 2, 2
 _MICRO_OPS, _MICRO_OPS_IN_CHISEL = 8192, 2048
+_MICRO_OP_BITS = 32
+_USUAL_BITS = {"ACC": 11, "INP": 11, "WGT": 10}
+# ALU's four factors share a word with its immediate; sram_base has 16 bits; and each tile in half
+# of WGT takes a micro-op.
+_MOST_BITS = {"ACC": 11, "INP": 16, "WGT": 12}
 
 
 @dataclass(frozen=True)
@@ -61,17 +67,25 @@ _LOOPS = {
     "uop_end": Field(34, 21),
     "iter_out": Field(48, 35),
     "iter_in": Field(62, 49),
-    "dst_factor_out": Field(74, 64),
-    "dst_factor_in": Field(85, 75),
-    "src_factor_out": Field(96, 86),
-    "src_factor_in": Field(107, 97),
 }
-_GEMM = {"wgt_factor_out": Field(117, 108), "wgt_factor_in": Field(127, 118)}
-_ALU = {
-    "alu_opcode": Field(110, 108),
-    "use_imm": Field(111, 111),
-    "imm": Field(127, 112, signed=True),
-}
+
+
+def _packed(low: int, **widths: int) -> dict[str, Field]:
+    """Fields that follow one another from bit `low`, as C lays out bit fields."""
+    starts = itertools.accumulate(widths.values(), initial=low)
+    return {
+        name: Field(at + widths[name] - 1, at) for name, at in zip(widths, starts, strict=False)
+    }
+
+
+def _factors(**widths: int) -> dict[str, int]:
+    return {
+        f"{name}_factor_{side}": bits for name, bits in widths.items() for side in ("out", "in")
+    }
+
+
+def _part(word: Any, field: Field) -> Any:
+    return word >> field.low & (1 << field.width) - 1
 
 
 def _from_trace(entry: Any) -> int:
@@ -80,11 +94,21 @@ def _from_trace(entry: Any) -> int:
     return int(entry, 16)
 
 
-def _buffer(name: str, dtype: DType, kib: int, lanes: int, deepest: int) -> Memory:
-    rows = kib * 1024 // (lanes * dtype.size)
-    if rows > deepest:
-        raise DescriptionError(f"{name} would have {rows} elements; a micro-op can index {deepest}")
-    return Memory(name, dtype, rows, lanes)
+def _buffer(name: str, dtype: DType, kib: int, lanes: int) -> Memory:
+    return Memory(name, dtype, kib * 1024 // (lanes * dtype.size), lanes)
+
+
+def _index_bits(*buffers: Memory) -> list[int]:
+    """Each index is as wide as its buffer is deep, so other sizes move the fields after it."""
+    bits = {each.name: max((each.rows - 1).bit_length(), 1) for each in buffers}
+    excess = bits["ACC"] + max(bits["ACC"], bits["INP"]) + bits["WGT"] - _MICRO_OP_BITS
+    for name, rows in ((each.name, each.rows) for each in buffers):
+        room = min(_MOST_BITS[name], max(bits[name] - excess, _USUAL_BITS[name]))
+        demand(
+            bits[name] <= room,
+            f"{name} would have {rows} elements; beside the others, VTA can index {1 << room}",
+        )
+    return list(bits.values())
 
 
 class Vta:
@@ -93,9 +117,14 @@ class Vta:
         self.uop = Memory(
             "UOP", DType.int32, _MICRO_OPS_IN_CHISEL if p.hardware_limits else _MICRO_OPS
         )
-        self.wgt = _buffer("WGT", DType.int8, p.weight_kib, block * block, 1024)
-        self.inp = _buffer("INP", DType.int8, p.input_kib, block, 2048)
-        self.acc = _buffer("ACC", DType.int32, p.accumulator_kib, block, 2048)
+        self.wgt = _buffer("WGT", DType.int8, p.weight_kib, block * block)
+        self.inp = _buffer("INP", DType.int8, p.input_kib, block)
+        self.acc = _buffer("ACC", DType.int32, p.accumulator_kib, block)
+        acc, inp, wgt = _index_bits(self.acc, self.inp, self.wgt)
+        self.micro_op = _packed(0, dst=acc, src=max(acc, inp), wgt=wgt)
+        gemm = _packed(64, **_factors(dst=acc, src=inp, wgt=wgt))
+        alu = _packed(64, **_factors(dst=acc, src=acc), alu_opcode=3, use_imm=1, imm=16)
+        alu["imm"] = alu["imm"]._replace(signed=True)
         self._in_out = Memory("OUT", DType.int8, self.acc.rows)  # whether OUT mirrors that element
         load, compute, store = (Unit(name, queue=512) for name in ("load", "compute", "store"))
         self._illegal = {load: ("pop_prev", "push_prev"), store: ("pop_next", "push_next")}
@@ -121,8 +150,8 @@ class Vta:
         self.store = self._declare(
             "store", 1, store, self._store, {"memory_type": Field(9, 7), **_MOVE}
         )
-        self.gemm = self._declare("gemm", 2, compute, self._gemm, _LOOPS | _GEMM)
-        self.alu = self._declare("alu", 4, compute, self._alu, _LOOPS | _ALU)
+        self.gemm = self._declare("gemm", 2, compute, self._gemm, _LOOPS | gemm)
+        self.alu = self._declare("alu", 4, compute, self._alu, _LOOPS | alu)
         fields = {"opcode": Field(2, 0, 3), **_TOKENS}
         self.finish = Instruction("finish", compute, fields, words=2, final=True)
         loads = self.load_inp, self.load_wgt, self.load_uop, self.load_acc, self.load_acc8
@@ -217,8 +246,9 @@ class Vta:
             for i in m.range(f.iter_in):
                 for u in m.range(f.uop_end - f.uop_bgn):
                     uop = m.read(self.uop, f.uop_bgn + u)
-                    d = (uop & 2047) + o * f.dst_factor_out + i * f.dst_factor_in
-                    s = (uop >> SOURCE_BIT & 2047) + o * f.src_factor_out + i * f.src_factor_in
+                    d, s = (_part(uop, self.micro_op[name]) for name in ("dst", "src"))
+                    d = d + o * f.dst_factor_out + i * f.dst_factor_in
+                    s = s + o * f.src_factor_out + i * f.src_factor_in
                     self._limit(m, d != previous[0], "consecutive steps write one ACC element")
                     previous[0] = d
                     yield o, i, uop, d, s
@@ -232,7 +262,7 @@ class Vta:
             with m.when(f.reset):
                 m.write(self.acc, d, 0)
             with m.when(f.reset == 0):
-                w = (uop >> WEIGHT_BIT & 1023) + o * f.wgt_factor_out + i * f.wgt_factor_in
+                w = _part(uop, self.micro_op["wgt"]) + o * f.wgt_factor_out + i * f.wgt_factor_in
                 repeated = m.read(self.inp, s).to(DType.int16).pick(list(range(block)) * block)
                 products = (repeated * m.read(self.wgt, w).to(DType.int16)).to(DType.int32)
                 m.write(self.acc, d, m.read(self.acc, d) + products.sums(block))
@@ -243,6 +273,7 @@ class Vta:
         self._limit(m, f.alu_opcode != MUL, "the hardware has no MUL")
         operand = m.scratch(DType.int32, 1, self.p.block)
         for _, _, _, d, s in self._steps(m, f, _ALU_STEP_CYCLES):
+            m.require(s < self.acc.rows, "its source, row {} of ACC, is out of range", s)
             operand[0] = f.imm
             with m.when(f.use_imm == 0):
                 operand[0] = m.read(self.acc, s)
@@ -250,6 +281,8 @@ class Vta:
             with m.when(f.alu_opcode == SHR):
                 m.require(((y > 31) | (y < -31)).any() == 0, "a shift past 31 bits is undefined")
                 self._limit(m, (f.use_imm == 1) | ~(y < 0).any(), "only an immediate shifts left")
+                wraps = ((y > LONGEST_SHIFT) | (y < -LONGEST_SHIFT - 1)).any()
+                self._limit(m, ~wraps, "the FPGA design shifts the other way outside -16 to 15")
             shifted = m.where(y >= 0, x >> (y & 31), x << (-y & 31))
             result = x * y
             for opcode, value in {

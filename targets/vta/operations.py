@@ -24,7 +24,7 @@ from eggfuse.targets.hardware import (
     saturate,
     shift,
 )
-from eggfuse.targets.vta.instructions import ADD, MAX, MIN, SHR, SOURCE_BIT, WEIGHT_BIT, Vta
+from eggfuse.targets.vta.instructions import ADD, LONGEST_SHIFT, MAX, MIN, SHR, Vta
 
 _OUT = 4
 _LONGEST_STRIDE = (1 << 16) - 1
@@ -42,7 +42,8 @@ def _move(instruction: Instruction, region: Region, skip: int = 0, **fields: int
 
 
 def _micro_ops(v: Vta, table: Any, target: Any, source: Any = 0, weight: Any = 0) -> Commands:
-    words = (target | source << SOURCE_BIT | weight << WEIGHT_BIT).astype(np.uint32)
+    source, weight = source << v.micro_op["src"].low, weight << v.micro_op["wgt"].low
+    words = (target | source | weight).astype(np.uint32)
     return v.load_uop(dram_base=table(words) // _MICRO_OP_BYTES, y_size=1, x_size=len(words))
 
 
@@ -129,7 +130,9 @@ def _store_narrow(v: Vta, sums: Sums, least: int) -> list[Commands]:
         )
     rows = _Rows(v, sums, region.row, region.lines * region.rows)
     if sums.parameters:
-        rows.vector(SHR, sums.table(sums.parameters["bits"] & 31))
+        bits = sums.parameters["bits"] & 31
+        for done in range(0, bits.max() or 1, LONGEST_SHIFT):  # shifts that round down add up
+            rows.vector(SHR, sums.table((bits - done).clip(0, LONGEST_SHIFT)))
     if not sums.window:
         rows.immediate(MAX, least)
     rows.immediate(MIN, 127)

@@ -1,10 +1,15 @@
-"""What VTA's simulator rejects, and how it keeps time."""
+"""What VTA's simulator rejects, how it keeps time, and what its streams keep to."""
+
+import base64
+import ctypes
 
 import pytest
+import torch
 
 import eggfuse
 from eggfuse.targets.hardware import ProgramError
-from support.accelerators import int8, machine, replays
+from support.accelerators import int8, interpreted, machine, replays
+from support.models import Net
 
 ONE = "y_size=1 x_size=1"
 STEP = "uop_end=1 iter_out=1 iter_in=1"
@@ -35,6 +40,8 @@ def run(listing):
         ("load_inp", "one finish, at its end"),
         (f"{RESET}alu alu_opcode=3 use_imm=1 imm=32 {STEP}\nfinish", "shift past 31"),
         (f"{RESET}alu alu_opcode=4 use_imm=1 {STEP}\nfinish", "no MUL"),
+        (f"{RESET}alu alu_opcode=3 use_imm=1 imm=16 {STEP}\nfinish", "shifts the other way"),
+        (f"{RESET}alu alu_opcode=3 use_imm=1 imm=-17 {STEP}\nfinish", "shifts the other way"),
         (f"{RESET}gemm reset=1 uop_end=1 iter_out=2 iter_in=1\nfinish", "consecutive steps"),
         (f"{RESET}load_acc push_next=1\n{STORE} pop_prev=1\nfinish", "no step has written"),
     ],
@@ -72,3 +79,68 @@ def test_a_compiled_stream_is_rejected_without_its_tokens():
         stripped = stripped.replace(f" {token}=1", "")
     with pytest.raises(ProgramError, match="token is missing"):
         replays(target, {**trace, "program": target.assemble(stripped)})
+
+
+@pytest.mark.parametrize("bits", [16, 31])
+def test_long_shifts_are_made_of_short_ones(bits):
+    def body(m, x):
+        return (x.int() @ m.w.int() + m.bias >> bits).clamp(-128, 127).to(torch.int8)
+
+    bias = torch.randint(-(2**22), 2**22, (32,), dtype=torch.int32)
+    model, x = Net(body, w=int8(32, 32), bias=bias), int8(32, 32)
+    fast = eggfuse.optimize(model, (x,), target=machine("vta"))
+    assert torch.equal(fast(x), model(x))
+    assert "shift" in fast.report.layers[0].work
+
+
+def test_a_deep_layer_of_positive_numbers_is_quantised_for_the_hardware():
+    model = torch.nn.Sequential(torch.nn.Linear(4096, 16), torch.nn.ReLU(), torch.nn.Linear(16, 16))
+    torch.nn.init.uniform_(model[0].weight, 0.5, 1)
+    x, *batches = torch.rand(4, 8, 4096) + 1
+    options = {"precision": "int8", "calibration": [(each,) for each in batches]}
+    fast = eggfuse.optimize(model, (x,), target=machine("vta"), **options)
+    assert torch.equal(fast(x), interpreted(fast, x))
+    assert "shift" in fast.report.layers[0].work
+    assert (fast(x) - model(x)).norm() < 0.03 * model(x).norm()
+
+
+def unpacked(data, word, widths):
+    """As a C compiler lays out bit fields."""
+    fields = [(name, word, bits) for name, bits in widths.items()]
+    record = type("Record", (ctypes.LittleEndianStructure,), {"_fields_": fields})
+    return {name: getattr(record.from_buffer_copy(data), name) for name in widths}
+
+
+@pytest.mark.parametrize(
+    ("parameters", "acc", "inp", "wgt"),
+    [
+        ({"input_kib": 16}, 11, 10, 10),
+        ({"input_kib": 64, "accumulator_kib": 32, "weight_kib": 64}, 9, 12, 8),
+        ({"block": 32}, 10, 10, 8),
+    ],
+)
+def test_fields_are_as_wide_as_buffers_are_deep(parameters, acc, inp, wgt):
+    target, args = eggfuse.targets.get("vta", **parameters), (int8(20, 96), int8(96, 64))
+    fast = eggfuse.optimize(lambda x, w: x.int() @ w.int(), args, target=target)
+    assert torch.equal(fast(*args), args[0].int() @ args[1].int())
+
+    def second_word(line, **widths):
+        (command,) = target.assemble(line)
+        return list(unpacked(target.binary([command])[8:], ctypes.c_uint64, widths).values())
+
+    factors = "dst_factor_out=1 dst_factor_in=2 src_factor_out=3 src_factor_in=4"
+    gemm = f"gemm {factors} wgt_factor_out=5 wgt_factor_in=6"
+    assert second_word(gemm, a=acc, b=acc, c=inp, d=inp, e=wgt, f=wgt) == [1, 2, 3, 4, 5, 6]
+    alu = f"alu {factors} alu_opcode=2 use_imm=1 imm=7"
+    assert second_word(alu, a=acc, b=acc, c=acc, d=acc, e=3, f=1, g=16) == [1, 2, 3, 4, 2, 1, 7]
+
+    # The first micro-ops take each tile of weights in turn, with the same inputs for a row of them.
+    (trace,) = fast.traces(*args)
+    line = next(x for x in target.disassemble(trace["program"]).splitlines() if "load_uop" in x)
+    load = {name: int(n, 0) for name, n in (each.split("=") for each in line.split()[1:])}
+    table = base64.b64decode(trace["memory_before"])[4 * load["dram_base"] :]
+    widths = {"dst": acc, "src": max(acc, inp), "wgt": wgt}
+    found = [unpacked(table[4 * at :], ctypes.c_uint32, widths) for at in range(load["x_size"])]
+    columns = len({each["dst"] for each in found})
+    wanted = [{"dst": n % columns, "src": n // columns, "wgt": n} for n in range(len(found))]
+    assert found == wanted and len(found) > columns
