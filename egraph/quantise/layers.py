@@ -119,6 +119,10 @@ def _int8(product: Term, w: Term, short: int = 0) -> tuple[Term, Term]:
         # This leaves room for rounding, and a set of equal weights needs none.
         limit = narrow.SHORT_LIMIT - short
     step = ops.clamp(_over_depth(product, sizes, "max"), _SMALLEST_SCALE) / limit
+    depth = dims.product(w.shape[1:]) if _is_conv(product) else w.shape[axis]
+    if not dims.at_most(depth * LARGEST * LEVELS, 2**31 - 1):
+        # An int32 sum must not wrap, even if rounding doubles every weight.
+        step = ops.maximum(step, _over_depth(product, abs(w), "sum") * (LEVELS / 2**30))
     return ops.to(elementwise.round_(w / step), DType.int8), step
 
 

@@ -28,6 +28,7 @@ from eggfuse.egraph.quantise.structure import (
 )
 from eggfuse.egraph.quantise.weights import round_bias, round_weight
 from eggfuse.egraph.term import Term, in_order, subterms
+from eggfuse.runtime import dims
 from eggfuse.runtime.errors import InputError
 from eggfuse.runtime.types import Array, DType, dtype_of
 
@@ -37,6 +38,7 @@ WORST_FIXED_ROUNDING = 0.02
 _ROWS_TO_TRUST = 4
 _SMALLEST_SCALE = 1e-30
 _SAMPLED_ROWS = 4096
+_DEEPEST = (2**31 - 1) // LARGEST**2  # more products than this could wrap an int32
 
 
 class LayerError(NamedTuple):
@@ -186,7 +188,11 @@ class _Rewriter:
         """Whether it is a matrix product that is no layer: its scales are found at run time."""
         is_layer = term.operands and term.operands[-1].is_constant and term.operands[-1].ndim == 2
         wanted = self._scheme.wide and term.op is contractions.matmul and not is_layer
-        return wanted and is_float_contraction(term)
+        return (
+            wanted
+            and is_float_contraction(term)
+            and dims.at_most(term.operands[0].shape[-1], _DEEPEST)
+        )
 
     def _rewrite(self, term: Term) -> _Held:
         if term.op is sources.input_:

@@ -13,6 +13,7 @@ from eggfuse.runtime.types import Array
 
 _MOST_SHIFT = 22  # so that an int8 result, scaled up, leaves room in an int32 for the bias
 _LARGEST_BIAS = 2.0**30
+_LARGEST_SUM = 2.0**29  # rounding may double it, and with the bias it must not wrap an int32
 _BLOCK = 288  # inputs whose correlations are used together
 _DAMPING = 0.02
 
@@ -33,6 +34,7 @@ def round_weight(
     """
     rows = weight.reshape(len(weight), -1)
     step = np.maximum(np.abs(rows).max(1) / LARGEST, np.abs(bias) / _LARGEST_BIAS)
+    step = np.maximum(step, np.abs(rows).sum(1) * ((LARGEST + 1) / _LARGEST_SUM))
     ratio = None
     if output is None:
         step = np.where(step > 0, step, 1).astype(np.float32)
