@@ -22,6 +22,7 @@ from eggfuse.runtime.errors import IllTyped, OptionError
 from eggfuse.runtime.types import Array, DType
 
 _FLOAT_TOLERANCE = 1e-5  # of the largest result
+_PERSISTENCE = 10
 
 
 def check_target(target: str | Target, *, examples: int = 25) -> None:
@@ -48,8 +49,8 @@ def check_target(target: str | Target, *, examples: int = 25) -> None:
         suppress_health_check=list(hypothesis.HealthCheck),
     )
 
-    def for_all(check: Any, *arguments: Any) -> None:
-        @settings
+    def for_all(check: Any, *arguments: Any, times: int = 1) -> None:
+        @hypothesis.settings(settings, max_examples=examples * times)
         @hypothesis.given(st.data())
         def holds(data: st.DataObject) -> None:
             check(*arguments, data.draw)
@@ -61,6 +62,8 @@ def check_target(target: str | Target, *, examples: int = 25) -> None:
     for finish in machine.operations.finishes:
         launched: list[Term] = []
         for_all(_check_finish, machine, finish, launched)
+        if not launched:  # its `when` may take few shapes
+            for_all(_check_finish, machine, finish, launched, times=_PERSISTENCE)
         if not launched:
             raise AssertionError(f"No example reached {finish.name}, so it is unchecked")
 
@@ -96,7 +99,9 @@ class _Example:
         kinds = ["conv"] if pools else ["matmul", "conv"]
         kinds += ["sum"] * bool(machine.operations.can_add and not finish.parameters and not pools)
         kind = draw(st.sampled_from(kinds), label="kind")
-        width = self._size("columns", 3 * self._tile.width)
+        # Only a row of exactly one block reaches a finish that mixes columns.
+        widths = st.integers(1, 3 * self._tile.width) | st.just(self._tile.width)
+        width = draw(widths, label="columns")
         if kind == "sum":
             shape = (self._size("rows", 40), width)
             self.bindings = {name: self._operand(name, shape) for name in ("x", "y")}

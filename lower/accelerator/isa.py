@@ -170,6 +170,8 @@ class Instruction:
             if name not in encodings:
                 raise ProgramError(f"{self.name} has no field {name!r}: {', '.join(encodings)}")
             low, mask, allowed = encodings[name]
+            if type(value) is not int and not _is_whole(value):
+                raise ProgramError(f"{self.name}: {name} takes whole numbers, not {value!r}")
             if isinstance(value, np.ndarray) and value.size != 1:
                 array = value.ravel()
                 ends = (array.argmin(), array.argmax()) if array.size else ()  # faster than min
@@ -188,8 +190,18 @@ class Instruction:
         words = split_words(number, self.words)[None].repeat(count, 0)
         for low, mask, array in varying:
             word, shift = divmod(low, WORD_BITS)
-            words[:, word] |= (array.astype(np.uint64) & mask >> low) << shift
+            words[:, word] |= (_unsigned(array) & mask >> low) << shift
         return Commands(words, self)
+
+
+def _is_whole(value: Any) -> bool:
+    array = np.asarray(value)
+    return array.dtype.kind in "iub" or bool(np.isfinite(array).all() and (array % 1 == 0).all())
+
+
+def _unsigned(array: Array) -> Array:
+    """In two's complement. The cast of a negative float to an unsigned type is undefined."""
+    return (array.astype(np.int64) if array.dtype.kind == "f" else array).astype(np.uint64)
 
 
 def split_words(number: int, count: int) -> Array:

@@ -15,9 +15,10 @@ from eggfuse.egraph.term import Role, Term
 from eggfuse.lower.accelerator.estimate import ceil_div
 from eggfuse.lower.accelerator.host import multiply_adds
 from eggfuse.lower.accelerator.layer import Axis, Layer
+from eggfuse.lower.accelerator.reach import Reach, reach
 from eggfuse.lower.accelerator.tiles import Finish, Product
 from eggfuse.runtime import dims
-from eggfuse.runtime.types import DType, TensorType
+from eggfuse.runtime.types import DType, Kind, TensorType
 
 Order = tuple[int, ...]
 # From a layer, its operands, its result's shape, and how the result and the operands lie in memory.
@@ -36,6 +37,16 @@ class Epilogue:
     bias: Term | None
     parameters: Mapping[str, Term]
     pool: Head | None
+
+    def suits(self, sums: Term, axis: int, are_rows_whole: bool = False) -> bool:
+        """Whether it can be done to these sums block by block. Their columns lie along `axis`."""
+        finish = self.finish
+        if (finish.when and not finish.when(self.pool, sums)) or (
+            finish.planes and self.dtype.kind is not Kind.INTEGER
+        ):
+            return False
+        furthest = Reach.ROW if are_rows_whole else Reach.ELEMENT
+        return reach(finish, sums, axis, self.parameters, self.pool) <= furthest
 
 
 class _Form(NamedTuple):
@@ -111,6 +122,10 @@ def _image_form(product: Term, x: Term, w: Term, unfolded: int, tile: Product) -
         tile.depth // math.gcd(tile.depth, depth), tile.width // math.gcd(tile.width, width)
     )
     merged = merged if groups % merged == 0 else groups
+    if merged > 1 and w.dtype.is_float:  # a zero times one group's infinity would spoil another's
+        if not tile.ragged:
+            return None
+        merged = 1
     right = w.reshape((groups // merged, merged, width, 1, depth, -1))
     if merged > 1:
         places = sources.iota(length=merged)
@@ -133,8 +148,8 @@ def _packed(right: Term, tile: Product) -> Term:
     )
 
 
-def _is_shared(vector: Term, columns: int) -> bool:
-    """Whether its form, whatever its values, makes it equal within each run of so many columns."""
+def _is_shared(vector: Term, columns: int, groups: int) -> bool:
+    """Whether its form, whatever its values, makes it equal in each run of a group's columns."""
     if columns == 1 or vector.type.elements == 1:
         return True
     leaf = vector
@@ -142,12 +157,12 @@ def _is_shared(vector: Term, columns: int) -> bool:
         (leaf,) = leaf.operands
     numbered = np.arange(math.prod(_shape(leaf))).reshape(_shape(leaf)).astype(leaf.dtype.numpy)
     (places,) = interpreter.evaluate([vector], {leaf: numbered})
-    places = places.ravel()
-    return bool((places == np.repeat(places[::columns], columns)[: len(places)]).all())
+    places = places.reshape(groups, -1)
+    return bool((places == places[:, np.arange(places.shape[1]) // columns * columns]).all())
 
 
-def _vectors(product: Term, epilogue: Epilogue, tile: Product) -> list[Term] | None:
-    """The bias and the parameters, each with a value for every column."""
+def _vectors(product: Term, epilogue: Epilogue, groups: int, tile: Product) -> list[Term] | None:
+    """The bias and the parameters, each with a value for every column of every group's blocks."""
     axis, finish = channel_axis(product), epilogue.finish
     bias = [] if epilogue.bias is None else [epilogue.bias]
     for name, each in epilogue.parameters.items():
@@ -156,12 +171,15 @@ def _vectors(product: Term, epilogue: Epilogue, tile: Product) -> list[Term] | N
     vectors = [*bias, *epilogue.parameters.values()]
     if not all(varies_only_along(each, axis, product.ndim) for each in vectors):
         return None
-    if not all(_is_shared(each, finish.shared) for each in epilogue.parameters.values()):
-        return None
     width = _shape(product)[axis]
     if any(each.type.elements not in (1, width) for each in vectors):
         return None
-    return [_padded(each.reshape((-1,)).expand((width,)), tile.width) for each in vectors]
+    if not all(_is_shared(each, finish.shared, groups) for each in epilogue.parameters.values()):
+        return None
+    vectors = [each.reshape((-1,)).expand((width,)) for each in vectors]
+    if groups > 1 and width // groups % tile.width:
+        vectors = [each.reshape((groups, -1)) for each in vectors]
+    return [_padded(each, tile.width).reshape((-1,)) for each in vectors]
 
 
 def _channels_last(rank: int) -> Order:
@@ -206,15 +224,13 @@ def contraction(
     ):
         return None
     form = _image_form(product, x, w, unfolded, tile) if is_conv else _matrix_form(product, x, w)
-    vectors = _vectors(product, epilogue, tile)
+    vectors = form and _vectors(product, epilogue, form.groups, tile)
     if form is None or vectors is None:
         return None
     axes, outer, images = form.axes, form.outer, form.images
     if epilogue.pool:
         attrs = epilogue.pool.attrs
         if not is_conv or attrs["kind"] != "max" or attrs["dilation"] != (1,) * (product.ndim - 2):
-            return None
-        if finish.when and not finish.when(epilogue.pool, product):
             return None
         outer = (images, *_shape(epilogue.pool(product))[2:])
         pool = _axes(_shape(product)[2:], outer[1:], attrs["size"], attrs)
@@ -224,6 +240,9 @@ def contraction(
             return None
     elif is_conv and all(axis.is_trivial for axis in axes):
         axes, images = (_ONE, Axis(*[math.prod(outer)] * 2)), 1
+    axis = channel_axis(product)
+    if not epilogue.suits(product, axis, are_rows_whole=product.shape[axis] == tile.width):
+        return None
     left, width, axis = form.left, _shape(form.right)[-1], 1 if form.is_image else -1
     if not tile.ragged:
         left = _padded(left, tile.depth, *[1] * (left.ndim - 2) * form.is_image)
@@ -249,12 +268,22 @@ def contraction(
 
 
 def addition(
-    x: Term, y: Term, epilogue: Epilogue, channels_last: bool, tile: Product, launch: Launcher
+    total: Term,
+    x: Term,
+    y: Term,
+    epilogue: Epilogue,
+    channels_last: bool,
+    tile: Product,
+    launch: Launcher,
 ) -> Term | None:
-    """The epilogue of `x + y` by the device, which takes both as they lie in memory."""
+    """The epilogue of `total`, which is `x + y` widened. The device takes both as they lie."""
     if x.type != y.type or x.dtype is not tile.operand_dtype or not x.type.is_static:
         return None
-    if x.ndim < (3 if channels_last else 1) or 0 in x.shape:
+    if (
+        x.ndim < (3 if channels_last else 1)
+        or 0 in x.shape
+        or not epilogue.suits(total, x.ndim - 1)
+    ):
         return None
     order = _channels_last(x.ndim) if channels_last else ()
     elements, width = math.prod(_shape(x)), _SUM_BLOCKS * tile.width

@@ -115,11 +115,12 @@ def product_rule(
 
 def sum_rule(finish: Finish, channels_last: bool, tile: Product, launch: Launcher) -> Rewrite:
     def sides(x: Term, y: Term) -> Sides:
-        written = finish.meaning(elementwise.add(_widened(x, tile), _widened(y, tile)))
+        total = elementwise.add(_widened(x, tile), _widened(y, tile))
+        written = finish.meaning(total)
 
         def launched() -> Term | None:
             epilogue = Epilogue(finish, written.dtype, None, {}, None)
-            return lowering.addition(x, y, epilogue, channels_last, tile, launch)
+            return lowering.addition(total, x, y, epilogue, channels_last, tile, launch)
 
         return written, launched
 

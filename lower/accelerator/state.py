@@ -14,7 +14,7 @@ from eggfuse.lower.accelerator.errors import demand
 from eggfuse.lower.accelerator.isa import WORD_BITS, Instruction, Memory, Registers, Unit
 from eggfuse.lower.accelerator.symbolic import Cells, Number, Symbolic, count_to, lift
 from eggfuse.lower.builder import Builder
-from eggfuse.lower.ir import INDEX, MAIN, Type
+from eggfuse.lower.ir import INDEX, MAIN, Type, Value
 from eggfuse.runtime.types import DType
 
 PER_BYTE, PER_COMMAND = "per byte", "per command"
@@ -50,10 +50,12 @@ class Trace:
 
 
 class Scratch:
-    """A matrix for an effect's own working, indexed by row or by row and lane. It is unchecked."""
+    """A matrix for an effect's own working, indexed by row or by row and lane."""
 
-    def __init__(self, cells: Cells, lanes: int) -> None:
-        self._cells, self._lanes = cells, lanes
+    def __init__(self, state: State, builder: Builder, dtype: DType, rows: int, lanes: int) -> None:
+        self._state, self._builder, self._rows, self._lanes = state, builder, rows, lanes
+        self._cells = Cells(builder, builder.local(dtype, rows * lanes))
+        self._checks: dict[tuple[Value, int], Value] = {}  # a mark of where each was made
 
     def __getitem__(self, index: Any) -> Symbolic:
         return self._cells.get(*self._place(index))
@@ -64,8 +66,20 @@ class Scratch:
 
     def _place(self, index: Any) -> tuple[Number, int]:
         if isinstance(index, tuple):
-            return index[0] * self._lanes + index[1], 1
-        return index * self._lanes, self._lanes
+            row, lane = index
+            return self._below(row, self._rows) * self._lanes + self._below(lane, self._lanes), 1
+        return self._below(index, self._rows) * self._lanes, self._lanes
+
+    def _below(self, index: Number, limit: int) -> Number:
+        complaint = f"index {{}} is out of range of a scratch matrix's {limit}"
+        if not isinstance(index, Symbolic):
+            demand(0 <= index < limit, complaint.format(index))
+        elif not ((mark := self._checks.get((index.value, limit))) and self._builder.sees(mark)):
+            self._state.require((index >= 0) & (index < limit), complaint, index)
+            self._checks[index.value, limit] = self._builder.ordered(
+                "add", index.value.type, *index.alike(0)
+            )
+        return index
 
 
 class State:
@@ -106,7 +120,7 @@ class State:
         return Symbolic(self._builder, self._builder.constant(numbers, DType.int32, count))
 
     def scratch(self, dtype: DType, rows: int, lanes: int = 1) -> Scratch:
-        return Scratch(Cells(self._builder, self._builder.local(dtype, rows * lanes)), lanes)
+        return Scratch(self, self._builder, dtype, rows, lanes)
 
     # On-chip storage
 

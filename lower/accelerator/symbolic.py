@@ -6,20 +6,31 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeAlias
 
+import numpy as np
+
 from eggfuse.lower.accelerator.errors import DescriptionError, demand
 from eggfuse.lower.builder import Builder
 from eggfuse.lower.ir import Type, Value
-from eggfuse.runtime.types import DType
+from eggfuse.runtime.types import DType, Kind
 
 Number: TypeAlias = "Symbolic | int | float"
 
 
 def _binary(opcode: str, swapped: bool = False) -> Callable[[Symbolic, Number], Symbolic]:
     def method(self: Symbolic, other: Number) -> Symbolic:
-        pair = self.alike(other)
+        # An integer that wrapped would compare wrongly.
+        is_widened = opcode in ("lt", "le", "eq", "ne") and _is_outside(other, self.dtype)
+        pair = (self.to(DType.int64) if is_widened else self).alike(other)
         return Symbolic(self.builder, self.builder.op(opcode, *pair[:: -1 if swapped else 1]))
 
     return method
+
+
+def _is_outside(number: Number, dtype: DType) -> bool:
+    if isinstance(number, Symbolic) or dtype.kind is not Kind.INTEGER:
+        return False
+    limits = np.iinfo(dtype.numpy)
+    return not limits.min <= number <= limits.max
 
 
 class Symbolic:
@@ -98,7 +109,7 @@ class Symbolic:
         elif isinstance(otherwise, Symbolic):
             pair = otherwise.alike(chosen)[::-1]
         else:
-            pair = self._like(self.builder.constant(chosen, DType.int64)).alike(otherwise)
+            pair = lift(self.builder, chosen).alike(lift(self.builder, otherwise))
         return self._like(self.builder.select(self.to(DType.bool).value, *pair))
 
     def pick(self, lanes: Any) -> Symbolic:
@@ -127,6 +138,10 @@ class Symbolic:
         if not isinstance(other, Symbolic):
             counted = self.dtype is DType.bool and other not in (-1, True, False)
             mine = b.convert(self.value, DType.int64) if counted else self.value
+            demand(
+                mine.dtype.is_float or other % 1 == 0,
+                f"{other} meets an integer: convert that with .to(DType.float32) first",
+            )
             return mine, b.constant(other, mine.dtype)
         leader = max(self, other, key=lambda x: (x.dtype.kind, x.lanes > 1, x.dtype.size))
         return b.convert(self.value, leader.dtype), b.convert(other.value, leader.dtype)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from eggfuse.egraph.term import Term
-from eggfuse.lower.accelerator.errors import demand, demand_positive
+from eggfuse.lower.accelerator.errors import DescriptionError, demand, demand_positive
 from eggfuse.lower.accelerator.isa import Commands, Memory
 from eggfuse.runtime.types import Array, DType
 
@@ -190,6 +191,7 @@ class Buffer:
     def __post_init__(self) -> None:
         span, name = self.span, self.memory.name
         demand(0 <= span.start <= span.stop <= self.memory.rows, f"{span} lies outside {name}")
+        demand(span.step == 1, f"A buffer's rows must be consecutive, and {span} skips some")
 
     @property
     def span(self) -> range:
@@ -301,13 +303,17 @@ class Bias:
     spare_rows: int = 0  # for each block of columns
     concurrent: bool = True  # it runs beside the finish of other columns
 
+    def __post_init__(self) -> None:
+        _demand_spare_rows("Bias", self.spare_rows)
+
 
 @dataclass(frozen=True, eq=False)
 class Finish:
     """Stores `meaning(sums, ...)`, a function in the tensor language.
 
     Its other parameters are constants with one value for every `shared` columns, of the dtypes in
-    `parameters`, and perhaps `pool`, a max-pooling that `when(pool, sums)` may decline.
+    `parameters`, and perhaps `pool`, a max-pooling. `when(pool, sums)` may decline any use; `pool`
+    is None if the meaning takes none.
     """
 
     name: str
@@ -318,7 +324,7 @@ class Finish:
     parameters: Mapping[str, DType] = field(default_factory=dict)
     shared: int = 1
     when: Callable[[Any, Term], bool] | None = None
-    longest: int = 1 << 30  # the most lines, and the most rows, of sums in a pooled block
+    longest: int = 1 << 30  # the most lines, and the most rows, of a block's sums or results
     spare_rows: int = 0  # for each block of columns
     copies: bool = False  # it needs a spare row for each pooled result too
     planes: bool = False  # it stores each byte of the results as a tensor of its own
@@ -326,3 +332,13 @@ class Finish:
 
     def __post_init__(self) -> None:
         demand_positive(f"Finish {self.name}", shared=self.shared, longest=self.longest)
+        _demand_spare_rows(f"Finish {self.name}", self.spare_rows)
+        try:
+            if self.when is not None:
+                inspect.signature(self.when).bind(None, None)
+        except TypeError:
+            raise DescriptionError(f"Finish {self.name}: when= must take (pool, sums)") from None
+
+
+def _demand_spare_rows(owner: str, rows: object) -> None:
+    demand(type(rows) is int and rows >= 0, f"{owner}: spare_rows must be a count, not {rows!r}")

@@ -65,8 +65,7 @@ def _fits(layer: Layer, operations: Operations, blocks: Blocks) -> Array:
     sums, held = blocks.sums(layer), blocks.held(layer)
     spare = operations.spare_rows(finish) + blocks.lines * blocks.rows * finish.copies
     fits: Array = (sums[0] * sums[1] + spare) * blocks.columns <= result.half
-    if layer.pool:
-        fits &= np.maximum(*sums) <= finish.longest
+    fits &= np.max([*sums, blocks.lines, blocks.rows], 0) <= finish.longest
     if layer.is_sum:
         return fits if operations.add else fits & (2 * blocks.rows * blocks.columns <= left.half)
     fits &= held[0] * held[1] * blocks.depth <= left.half

@@ -23,6 +23,7 @@ ACCUMULATOR, ADDS, FULL_WIDTH, GARBAGE = 1 << 31, 1 << 30, 1 << 29, 0xFFFFFFFF
 ONE = 0x3F800000  # as a float32
 REQUEST_BYTES = 64
 COUNTER = 126
+BLOCK_STRIDES = 1 << 14
 
 _ROCC, _FENCE = 0x00B5307B, 0x0FF0000F
 _RETURNS = 1 << 14 | 10 << 7  # a result, in a0
@@ -249,6 +250,7 @@ class Gemmini:
         self._require_size(m, f, narrow)
         m.require(rows >= 1, "it moves no rows")
         m.require((blocks == 1) | (rows <= gap), "its blocks overlap")
+        m.require((blocks == 1) | (gap < BLOCK_STRIDES), "the hardware's block stride would wrap")
         m.require((repeats <= 1) | (repeats * cols <= dim), "its repeated pixels overflow a row")
         transfer, shifted = _Transfer(m, self.p), m.scratch(DType.int32, 2, dim)
         fetched = m.scratch(DType.int32, self.widest // dim, dim)

@@ -10,6 +10,7 @@ from eggfuse.targets.gemmini import costs
 from eggfuse.targets.gemmini.instructions import (
     ACCUMULATOR,
     ADDS,
+    BLOCK_STRIDES,
     FULL_WIDTH,
     GARBAGE,
     ONE,
@@ -36,13 +37,12 @@ from eggfuse.targets.hardware import (
 
 _LEFT, _RIGHT, _BIAS = range(3)  # the load set that each uses
 _LARGEST_WINDOW, _LONGEST_POOLED = 3, 255
-_BLOCK_STRIDES = 1 << 14
 
 
 def _move_in(g: Gemmini, which: int, flags: int, region: Region) -> list[Commands]:
     dim = g.p.dim
     wide = (
-        dim <= region.block_step < _BLOCK_STRIDES
+        dim <= region.block_step < BLOCK_STRIDES
         or region.lines * region.rows == region.block_step < dim
     )
     address, row, rows, columns = region.tiles(dim, g.widest // dim if wide else 1)

@@ -1,9 +1,12 @@
 """Faulty descriptions are refused as they are built."""
 
+import numpy as np
 import pytest
 
+from eggfuse.lower.accelerator.simulator import Simulator
 from eggfuse.lower.accelerator.timing import trace_simulator
 from eggfuse.targets import hardware as hw
+from eggfuse.targets.cpu import host
 
 UNIT, MEMORY = hw.Unit("unit"), hw.Memory("memory", hw.DType.int8, 64, 4)
 
@@ -43,6 +46,11 @@ def product(*spans):
         (lambda: traced(lambda m, f: list(range(f.x))), "m.range"),
         (lambda: traced(lambda m, f: m.takes(f.y)), "op: .*'y'"),
         (lambda: traced(lambda m, f: (m.start, m.read(MEMORY, 0))), "before it asks the time"),
+        (lambda: traced(lambda m, f: m.takes(f.x * 0.5)), "0.5 meets an integer"),
+        (lambda: traced(lambda m, f: m.scratch(hw.DType.int8, 2)[2]), "index 2 is out of range"),
+        (lambda: hw.Buffer(MEMORY, range(0, 64, 2)), "must be consecutive"),
+        (lambda: hw.Finish("f", abs, list, when=lambda sums: True), r"take \(pool, sums\)"),
+        (lambda: hw.Bias(list, spare_rows=-1), "must be a count"),
     ],
 )
 def test_refused(build, complaint):
@@ -53,3 +61,30 @@ def test_refused(build, complaint):
 def test_a_value_that_does_not_fit_is_not_encoded():
     with pytest.raises(hw.ProgramError, match="8 does not fit the 4 bits of a"):
         instruction(a=hw.Field(5, 2, signed=True))(a=8)
+
+
+@pytest.mark.parametrize("value", [0.5, np.float32(2.5), np.array([1, 1.5]), np.nan])
+def test_a_fraction_is_not_encoded(value):
+    with pytest.raises(hw.ProgramError, match="a takes whole numbers"):
+        instruction(a=hw.Field(5, 2))(a=value)
+
+
+def run(effect, x):
+    only = instruction(effect=effect, x=hw.Field(33, 2))
+    return Simulator(hw.InstructionSet([only]), host.machine()).run(only(x=x).words, bytes([9]))
+
+
+def test_a_program_cannot_reach_outside_a_scratch_matrix():
+    def effect(m, f):
+        m.scratch(hw.DType.int8, 2, 4)[f.x] = 1
+
+    assert run(effect, 1).commands == 1
+    with pytest.raises(hw.ProgramError, match="index 2 is out of range"):
+        run(effect, 2)
+
+
+def test_a_bound_outside_a_type_does_not_wrap():
+    def effect(m, f):
+        m.store(0, m.load(0, hw.DType.int8, 1).clamp(-200, 200))
+
+    assert run(effect, 0).memory == bytes([9])
