@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 
-from eggfuse.egraph import ops, regions
+from eggfuse.egraph import assumptions, ops, regions
 from eggfuse.egraph.aten.table import Call, InTraining, translates
 from eggfuse.egraph.operators.sources import iota
 from eggfuse.egraph.term import Term
@@ -79,6 +79,7 @@ def _recurrent(
     if train and dropout > 0 and layers > 1:
         raise InTraining("The dropout between recurrent layers")
     x, ways = x.transpose(0, 1) if batch_first else x, 1 + bidirectional
+    call.assumptions += assumptions.at_most(1, x.shape[0])
     each = len(weights) // (layers * ways)
     initial = [initial] if isinstance(initial, Term) else initial
     finals: list[State] = []
