@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from eggfuse.egraph import ops
+from eggfuse.egraph import ops, pieces
 from eggfuse.egraph.aten.table import Call, translates
 from eggfuse.egraph.operators import indexing
 from eggfuse.egraph.term import Term
@@ -40,7 +40,7 @@ def _index_select(call: Call, x: Term, dim: int, index: Term) -> Term:
 @translates("select.int")
 def _select(call: Call, x: Term, dim: int, index: Dim | Term) -> Term:
     if not isinstance(index, Term):
-        return x.select(dim, index)
+        return pieces.selected(x, dim, index)
     place = checked(call, index, x.shape[dim], IndexError, wraps=True)
     return indexing.gather(x.movedim(dim, 0), place)
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from eggfuse.egraph import ops
+from eggfuse.egraph import ops, pieces
 from eggfuse.egraph.aten.lookup import checked
 from eggfuse.egraph.aten.table import Call, translates
 from eggfuse.egraph.operators import indexing, ordering, reductions, sources
@@ -175,7 +175,7 @@ def _slice_scatter(
     # A scatter can write to an input in place, but a concatenation can be fused.
     if step != 1 or (x.op is sources.input_ and part.shape != x.shape):
         return _scattered(x, dim, sources.iota(length=count) * step + first, part)
-    return ops.cat([before, part, slice_axis(x, dim, first + count)], dim)
+    return pieces.spliced(x, dim, first, part)
 
 
 @translates("select_scatter")

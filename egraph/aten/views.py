@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from eggfuse.egraph import assumptions, ops
+from eggfuse.egraph import assumptions, ops, pieces
 from eggfuse.egraph.aten.table import Call, as_in_ops, same_as, translates
 from eggfuse.egraph.operators import indexing
 from eggfuse.egraph.operators.sources import iota
@@ -14,10 +14,11 @@ from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim
 
 as_in_ops("""
-    cat flip movedim.int narrow.default pad permute repeat stack t transpose.int tril triu unfold
+    cat flip movedim.int pad permute repeat stack t transpose.int tril triu unfold
 """)
 same_as(ops.cat, "concat", "concatenate")
-same_as(slice_axis, "slice.Tensor")
+same_as(lambda *args: pieces.forwarded(slice_axis(*args)), "slice.Tensor")
+same_as(lambda *args: pieces.forwarded(ops.narrow(*args)), "narrow.default")
 same_as(ops.transpose, "swapaxes", "swapdims")
 same_as(ops.t, "numpy_T")
 same_as(lambda x: x.mT, "mT")

@@ -16,6 +16,9 @@ from eggfuse.egraph.term import Term, pattern
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim
 
+# A wider concatenation is a tree: the e-graph needs memory quadratic in the width of an operator.
+MOST_PIECES = 32
+
 
 def _listed(values: Sequence[Any]) -> Any:
     """Accepts `f(x, 2, 3)` as well as `f(x, (2, 3))`, as tensor methods do."""
@@ -179,6 +182,9 @@ def cat(tensors: Sequence[Term], dim: int = 0) -> Term:
     # PyTorch lets a one-dimensional empty tensor stand beside any shape.
     shaped = [x for x in tensors if x.shape != (0,)] or list(tensors)
     pieces = [to(x, dtype) for x in shaped if x.shape[dim] != 0] or [to(shaped[0], dtype)]
+    while len(pieces) > MOST_PIECES:
+        runs = range(0, len(pieces), MOST_PIECES)
+        pieces = [cat(pieces[first : first + MOST_PIECES], dim) for first in runs]
     return op.concat(*pieces, axis=dim) if len(pieces) > 1 else pieces[0]
 
 
