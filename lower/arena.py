@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from eggfuse.runtime.memory import aligned
 
 
@@ -13,29 +15,28 @@ class Lifetime(NamedTuple):
 
 
 def stack(lifetimes: Mapping[int, Lifetime]) -> dict[int, tuple[int, ...]]:
-    """For each buffer, from the bottom up, the buffers below it that it must not overlap.
+    """For each buffer, from the bottom up, the buffers that it lies on at some step of its life.
 
-    Offsets follow from that at any sizes. The largest are placed first, each in the lowest gap.
+    Offsets follow from that at any sizes.
     """
-    clashes: dict[int, list[int]] = {buffer: [] for buffer in lifetimes}
-    live: list[int] = []
-    for buffer in sorted(lifetimes, key=lifetimes.__getitem__):
-        live = [other for other in live if lifetimes[other].last >= lifetimes[buffer].first]
-        for other in live:
-            clashes[other].append(buffer)
-        clashes[buffer] += live
-        live.append(buffer)
-    starts: dict[int, int] = {}
-    for buffer in sorted(lifetimes, key=lambda buffer: -lifetimes[buffer].size):
-        start = 0
-        for other in sorted(
-            (each for each in clashes[buffer] if each in starts), key=starts.__getitem__
-        ):
-            if start + lifetimes[buffer].size <= starts[other]:
-                break
-            start = max(start, starts[other] + aligned(lifetimes[other].size))
-        starts[buffer] = start
+    starts = _starts(lifetimes)
+    topmost = np.full(1 + max((life.last for life in lifetimes.values()), default=0), -1)
     stacked: dict[int, tuple[int, ...]] = {}
     for buffer in sorted(starts, key=lambda buffer: (starts[buffer], lifetimes[buffer].size)):
-        stacked[buffer] = tuple(other for other in clashes[buffer] if other in stacked)
+        during = topmost[lifetimes[buffer].first : lifetimes[buffer].last + 1]
+        stacked[buffer] = tuple(np.unique(during[during >= 0]).tolist())
+        during[:] = buffer
     return stacked
+
+
+def _starts(lifetimes: Mapping[int, Lifetime]) -> dict[int, int]:
+    """The largest are placed first, each in the lowest gap among those that it lives with."""
+    order = sorted(lifetimes, key=lambda buffer: -lifetimes[buffer].size)
+    firsts, lasts, starts, ends = np.zeros((4, len(order)), np.int64)
+    for at, (first, last, size) in enumerate(map(lifetimes.__getitem__, order)):
+        (clashing,) = np.nonzero((firsts[:at] <= last) & (lasts[:at] >= first))
+        clashing = clashing[np.argsort(starts[clashing], kind="stable")]
+        floors = np.maximum.accumulate(np.append(0, ends[clashing]))
+        start = floors[np.argmax(np.append(floors[:-1] + size <= starts[clashing], True))]
+        firsts[at], lasts[at], starts[at], ends[at] = first, last, start, start + aligned(size)
+    return dict(zip(order, starts.tolist(), strict=True))

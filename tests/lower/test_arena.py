@@ -45,3 +45,8 @@ def test_small_buffers_share_the_room_of_a_large_dead_one():
     lives = [Lifetime(0, 1, 4096), *[Lifetime(2, 3, 1024)] * 4]
     where = spans(stack(dict(enumerate(lives))), [life.size for life in lives])
     assert max(span.stop for span in where.values()) == 4096
+
+
+def test_buffers_that_all_live_together_each_name_one_other():
+    stacked = stack({step: Lifetime(step, 300, 64) for step in range(300)})
+    assert max(map(len, stacked.values())) == 1
