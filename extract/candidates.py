@@ -18,6 +18,7 @@ from eggfuse.egraph.operators import contractions, indexing, sources
 from eggfuse.egraph.term import Role, Term
 from eggfuse.extract.acyclic import usable_nodes
 from eggfuse.extract.groups import Group, Grouper, fusions
+from eggfuse.extract.limits import is_modest
 from eggfuse.extract.parts import Parts
 from eggfuse.extract.plan import CostModel, Kernel, copy_kernel
 from eggfuse.extract.sharing import Sharing
@@ -25,7 +26,6 @@ from eggfuse.runtime import dims
 
 Place = tuple[int, Layout]
 
-_LARGEST_GROUP = 64
 _MOST_OPERANDS_VARIED = 4
 _MOST_VIEWS_KEPT = 3
 _MOST_FORMS_KEPT = 3
@@ -267,14 +267,16 @@ class Candidates:
         """Each group that ends in one of the nodes, with the groups that it extends."""
         found: dict[object, tuple[Group, list[Group]]] = {}
         for node in nodes:
-            for inner in self._ways_to_read(node):
-                group = self._join(number, node, inner)
+            ways = [(self._join(number, node, inner), inner) for inner in self._ways_to_read(node)]
+            if not is_modest(ways[0][0].members):
+                ways.append((self._join(number, node, []), []))
+            for group, inner in ways:
                 if node.term.op.role is Role.CONTRACTION and node.rule:
                     # Inlining what a rule took out of a contraction only gives that one back.
                     first = self._classes[number].nodes[0]
                     if inner and first.term.op is node.term.op and first.children == group.leaves:
                         continue
-                if len(group.members) <= _LARGEST_GROUP or not inner:
+                if is_modest(group.members) or not inner:
                     found.setdefault((group.body, group.leaves), (group, inner))
         for group, _ in list(found.values()):
             for whole, producer in self._as_epilogue(group):
@@ -292,7 +294,7 @@ class Candidates:
                 for producer in (x for x in self._kept[leaf] if x.kind is Fused.CONTRACTION):
                     whole = self._grouper.group(group.result, producer.members | group.members)
                     fits = all(x.term.op not in _REPEATING for x in group.members.values())
-                    fits = fits and len(whole.members) <= _LARGEST_GROUP
+                    fits = fits and is_modest(whole.members)
                     if fits and fusions(self._classes, whole.members) is not None:
                         yield whole, producer
 
@@ -347,8 +349,6 @@ class Candidates:
             if self._listed[child] or (role > Role.MOVE and self._views[child]):
                 ways.append({**plainly, child: None})
         distinct = dict.fromkeys(tuple(filter(None, way.values())) for way in ways)
-        if sum(len(group.members) for group in next(iter(distinct))) >= _LARGEST_GROUP:
-            distinct[()] = None
         return map(list, distinct)
 
     def _trials(

@@ -14,6 +14,7 @@ from eggfuse.extract.plan import CostModel, Kernel, Plan, Rival, Step, Stored
 from eggfuse.extract.problem import Node, Problem, Unsolvable
 from eggfuse.extract.rivals import Rivals
 from eggfuse.extract.solver import solve
+from eggfuse.extract.tables import without_tables
 from eggfuse.runtime.errors import UnsupportedError
 
 Solver = Callable[[Problem], Mapping[int, int]]
@@ -23,6 +24,7 @@ def extract(
     alternatives: Alternatives, costs: CostModel, solver: Solver = solve, explained: bool = True
 ) -> Plan:
     """Unless it is `explained`, the plan's steps list no rivals."""
+    alternatives = without_tables(alternatives, costs.price)
     graph, class_of = alternatives.graph, alternatives.class_of
     candidates = Candidates(alternatives, costs)
     offered: dict[Place, list[Candidate]] = {}
