@@ -8,6 +8,7 @@ whenever it can, so static code never meets an `Expr`.
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import NoReturn, TypeAlias
@@ -245,9 +246,19 @@ def example(dim: Dim) -> int:
 
 
 def evaluate(dim: Dim, values: Mapping[Symbol, int]) -> int:
-    result = substitute(dim, values)
-    if isinstance(result, Expr):
-        raise KeyError(f"No value for {result}")
+    """Raises KeyError for a symbol that has no value. Calls use it, so it builds no expressions."""
+    if isinstance(dim, int):
+        return dim
+    result = 0
+    for monomial, factor in dim.terms:
+        for atom in monomial:
+            if isinstance(atom, Symbol):
+                factor *= values[atom]
+            else:
+                assert isinstance(atom, Compound)
+                left, right = evaluate(atom.left, values), evaluate(atom.right, values)
+                factor *= _ON_NUMBERS[atom.combine](left, right)
+        result += factor
     return result
 
 
@@ -302,6 +313,13 @@ def minimum(left: Dim, right: Dim) -> Dim:
     left, right = sorted((left, right), key=repr)
     (a, b), (c, d) = interval(left), interval(right)
     return _compound(minimum, left, right, min(a, c), min(b, d))
+
+
+_ON_NUMBERS: dict[object, Callable[[int, int], int]] = {
+    floordiv: operator.floordiv,
+    mod: operator.mod,
+    minimum: min,
+}
 
 
 def maximum(left: Dim, right: Dim) -> Dim:
