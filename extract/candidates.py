@@ -74,7 +74,7 @@ class _Scored(NamedTuple):
 class Candidates:
     def __init__(self, alternatives: Alternatives, costs: CostModel) -> None:
         self._classes = alternatives.classes
-        self._costs = costs
+        self._costs, self._surcharges = costs, alternatives.surcharges
         self._prices: dict[Kernel, float] = {}
         self._grouper = Grouper(self._classes)
         roots = [alternatives.class_of[root] for root in alternatives.graph.roots]
@@ -146,7 +146,8 @@ class Candidates:
     def _candidate(self, trial: _Trial) -> Candidate:
         group, layouts = trial.group, tuple(layout for _, layout in trial.operands)
         kernel = Kernel(group.body, group.parameters, layouts, trial.layout)
-        return Candidate(kernel, trial.operands, self._price(kernel), group.members)
+        checking = sum(self._surcharges.get(node.term, 0) for node in group.members.values())
+        return Candidate(kernel, trial.operands, self._price(kernel) + checking, group.members)
 
     def _settle_given(self, number: int) -> None:
         self._listed[number], self._views[number], self._kept[number] = [], [], []

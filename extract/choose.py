@@ -8,6 +8,7 @@ from eggfuse.egraph.alternatives import ROW_MAJOR, Alternatives
 from eggfuse.egraph.operators import sources
 from eggfuse.egraph.term import Term, in_order
 from eggfuse.extract.candidates import Candidate, Candidates, Place
+from eggfuse.extract.checks import with_checks
 from eggfuse.extract.groups import fusions
 from eggfuse.extract.overlap import HOST, balance
 from eggfuse.extract.plan import CostModel, Kernel, Plan, Rival, Step, Stored
@@ -24,7 +25,15 @@ def extract(
     alternatives: Alternatives, costs: CostModel, solver: Solver = solve, explained: bool = True
 ) -> Plan:
     """Unless it is `explained`, the plan's steps list no rivals."""
-    alternatives = without_tables(alternatives, costs.price)
+
+    def choose(offered: Alternatives, is_side: bool) -> Plan:
+        offered = without_tables(offered, costs.price) if is_side else offered
+        return _plan(offered, costs, solver, explained and not is_side)
+
+    return with_checks(without_tables(alternatives, costs.price), costs, choose)
+
+
+def _plan(alternatives: Alternatives, costs: CostModel, solver: Solver, explained: bool) -> Plan:
     graph, class_of = alternatives.graph, alternatives.class_of
     candidates = Candidates(alternatives, costs)
     offered: dict[Place, list[Candidate]] = {}
