@@ -246,13 +246,15 @@ def example(dim: Dim) -> int:
 
 
 def evaluate(dim: Dim, values: Mapping[Symbol, int]) -> int:
-    """Raises KeyError for a symbol that has no value. Calls use it, so it builds no expressions."""
+    """Calls use it, so it builds no expressions."""
     if isinstance(dim, int):
         return dim
     result = 0
     for monomial, factor in dim.terms:
         for atom in monomial:
             if isinstance(atom, Symbol):
+                if atom not in values:
+                    raise KeyError(f"No value for {atom.name}")
                 factor *= values[atom]
             else:
                 assert isinstance(atom, Compound)
