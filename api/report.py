@@ -108,6 +108,8 @@ def _explained(number: int, kernel: KernelEntry) -> list[str]:
     where = f" in {kernel.module}" if kernel.module else ""
     notes = [f"({', '.join(kernel.operand_layouts)}) -> {kernel.layout}; {kernel.method}"]
     notes += [f"by {', '.join(kernel.rules)}"] * bool(kernel.rules)
+    if kernel.checks:
+        notes.append(f"checks {', '.join(kernel.checks)}; where that fails, computes as written")
     if kernel.alternatives:
         best, *others = kernel.alternatives
         notes.append(f"best alternative: {best}")
