@@ -17,6 +17,7 @@ class Scheme:
     channels_per_scale: int = 1
     shifts: bool = False  # it can only shift, so scales are powers of two
     wide: bool = True  # it can also hand the sums over as they are
+    quick_shift: int | None = None  # a longer shift takes more steps, so it is used only at need
 
 
 def saturate(x: Term) -> Term:

@@ -14,6 +14,7 @@ from eggfuse.runtime.types import Array
 _MOST_SHIFT = 22  # so that an int8 result, scaled up, leaves room in an int32 for the bias
 _LARGEST_BIAS = 2.0**30
 _LARGEST_SUM = 2.0**29  # rounding may double it, and with the bias it must not wrap an int32
+_HARMLESS = 0.5  # of a unit of the output, which is lost anyway when it is rounded
 _BLOCK = 288  # inputs whose correlations are used together
 _DAMPING = 0.02
 
@@ -43,12 +44,22 @@ def round_weight(
         ratio = np.maximum.reduceat(step / output, starts).clip(2.0**-_MOST_SHIFT)
         if scheme.shifts:
             ratio = np.exp2(np.ceil(np.log2(ratio))).clip(max=1)
+        if scheme.shifts and scheme.quick_shift is not None:
+            quick = 2.0**-scheme.quick_shift
+            errors = np.maximum.reduceat(_rounding_error(rows / (quick * output[:, None])), starts)
+            ratio = np.where(errors * quick <= _HARMLESS, ratio.clip(quick), ratio)
         ratio = ratio.astype(np.float32)
         step = np.repeat(ratio, scheme.channels_per_scale)[: len(rows)] * output
     exact = (rows / step[:, None].astype(np.float32)).reshape(inputs.shape[1], -1, rows.shape[1])
     rounded = _compensated(exact, inputs).reshape(weight.shape)
     drift = np.einsum("god,gd->go", rounded.reshape(exact.shape) - exact, inputs.mean(0)).ravel()
     return Rounded(rounded.astype(np.int8), step.astype(np.float64), ratio, drift)
+
+
+def _rounding_error(exact: Array) -> Array:
+    """About the most that rounding each row adds to its sum, for inputs alike or independent."""
+    errors = np.rint(exact) - exact
+    return np.asarray(LARGEST * (np.abs(errors.sum(1)) + np.linalg.norm(errors, axis=1)))
 
 
 def _compensated(exact: Array, inputs: Array) -> Array:

@@ -18,6 +18,6 @@ def describe(*, host: Host | None = None, **parameters: Any) -> Accelerator:
         machine.isa,
         operations(machine),
         host=host or Host(hertz=_HERTZ),
-        int8=Scheme(shifts=True),
+        int8=Scheme(shifts=True, quick_shift=instructions.LONGEST_SHIFT),
         bus_bytes=machine.p.bus_bytes,
     )

@@ -1,4 +1,4 @@
-"""The scales of a quantised layer keep its sums within int32, however many products they have."""
+"""The scales of a quantised layer suit its sums, however many products they have."""
 
 import numpy as np
 import pytest
@@ -27,3 +27,11 @@ def test_on_an_accelerator_with_the_largest_bias(monkeypatch):
     total = 127 * rounded.weight.sum(dtype=np.int64)
     assert total + weights.round_bias(bias / rounded.step).item() < 2**31
     assert total * rounded.step.item() == pytest.approx(127 * DEPTH, rel=0.02)
+
+
+def test_a_long_shift_is_kept_only_where_a_short_one_would_lose_accuracy():
+    random = np.random.default_rng(0)
+    weight = np.stack([random.uniform(-2, 2, 2048), np.full(2048, 1.4)]).astype(np.float32)
+    scheme, inputs = Scheme(shifts=True, quick_shift=15), random.uniform(0, 127, (8, 1, 2048))
+    rounded = weights.round_weight(weight, np.zeros(2), inputs, np.full(2, 2.0**15), scheme)
+    assert np.log2(rounded.ratio).tolist() == [-15, -21]
