@@ -1,12 +1,13 @@
 """The `torch.compile` backend: `torch.compile(model, backend="eggfuse")`."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,13 +15,14 @@ from torch import fx, nn
 from torch.export import Dim
 from torch.utils import _pytree as pytree
 
-from eggfuse.egraph import tensors
-from eggfuse.module import COMPILING
+from eggfuse.arguments import OtherStrides
+from eggfuse.egraph import internals, tensors
 from eggfuse.options import Options, check_options
 from eggfuse.pipeline import Compiled, compile_model
 from eggfuse.progress import Progress
 from eggfuse.runner import Runner
 from eggfuse.runtime.errors import CaptureError, InputError, UnsupportedError, unknown
+from eggfuse.variants import COMPILING
 
 _MODES: dict[str, dict[str, Any]] = {
     "default": {},
@@ -113,7 +115,6 @@ def _places(nodes: Sequence[fx.Node], examples: Sequence[Any]) -> _Places:
     for place, (node, given) in enumerate(zip(nodes, examples, strict=True)):
         value, type = _example(node), tensors.type_of(_example(node))
         is_owned = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
-        is_owned = is_owned and not given.is_inference()  # then no counter would show a write
         unwrapped = all(user.target == "item" for user in node.users)
         if isinstance(value, torch.SymInt) and value.node.expr in axes:
             places.sizes[place] = axes[value.node.expr]
@@ -161,36 +162,39 @@ class _Program:
     def __init__(self, compiled: Compiled, places: list[int]) -> None:
         self._places = {_weight_name(place): at for at, place in enumerate(places)}
         imported = compiled.imported
-        constants = {
-            t: x for t, x in imported.weights.items() if t.attrs["name"] not in self._places
-        }
-        self._weights = [term for term in imported.weights if term not in constants]
+        self._weights = [term for term in imported.weights if term.attrs["name"] in self._places]
         self._state = imported.graph.inputs[len(imported.graph.inputs) - len(imported.state) :]
-        bare = dataclasses.replace(imported, weights=constants, state=())
+        constants = {term: x for term, x in imported.weights.items() if term not in self._weights}
+        # Dynamo has guards of its own, and these would keep the first model's tensors alive.
+        bare = dataclasses.replace(imported, weights=constants, followed={}, state=(), guards=None)
         self._compiled = dataclasses.replace(compiled, imported=bare)
         self._prepared: dict[tuple[int, ...], _Prepared] = {}
-        self._lock = threading.Lock()
+        self._lock, self._has_run = threading.Lock(), False
 
-    def runner(self, weights: list[torch.Tensor]) -> Runner:
-        key, addresses = tuple(map(id, weights)), list(map(torch.Tensor.data_ptr, weights))
+    def runner(self, weights: list[torch.Tensor]) -> Runner | None:
+        """None if other values of the weights were compiled in."""
+        key, addresses = tuple(map(id, weights)), list(map(internals.address, weights))
         with self._lock:
             found = self._prepared.get(key)
             if found is None or found.addresses != addresses:
+                if self._compiled.is_baked and self._has_run:
+                    return None
+                self._has_run = True
                 watchers = [
                     weakref.ref(x, lambda _: self._prepared.pop(key, None)) for x in weights
                 ]
                 found = self._prepared[key] = _Prepared(self._prepare(weights), addresses, watchers)
-            elif found.runner.weights.changed():
-                found.runner.weights.prepare(found.runner.executable)
-        return found.runner
+        return found.runner if found.runner.is_current() else None
 
     def _prepare(self, weights: list[torch.Tensor]) -> Runner:
-        # An alias shares its tensor's version, and lets the tensor die, which frees the runner.
+        # An alias shares its tensor's memory, and lets the tensor die, which frees the runner.
         aliases = {name: weights[at].detach() for name, at in self._places.items()}
         imported = self._compiled.imported
+        followed = {term: aliases[term.attrs["name"]] for term in self._weights}
         imported = dataclasses.replace(
             imported,
-            weights=imported.weights | {t: aliases[t.attrs["name"]] for t in self._weights},
+            weights=imported.weights | {term: tensors.pairs_of(x) for term, x in followed.items()},
+            followed=followed,
             state=tuple(aliases[term.attrs["name"]] for term in self._state),
         )
         return Runner(dataclasses.replace(self._compiled, imported=imported), None)
@@ -214,35 +218,38 @@ class _Graph:
         self._options = dataclasses.replace(options, dynamic_shapes=dynamic)
         switches = graph.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
         self._leaves_grad = switches[-1].args[0] if switches else None
-        self._programs: dict[str, _Program | None] = {}
+        self._programs: dict[str, list[_Program] | None] = {}  # for each value of the floats
 
     def __call__(self, *inputs: Any) -> Any:
-        places = self._places
-        if program := self._program(inputs):
-            runner = program.runner([inputs[place] for place in places.weights])
-            had_grad = torch.is_grad_enabled()
-            torch._C._set_grad_enabled(False)
-            try:
-                result = runner(tuple(map(inputs.__getitem__, places.arguments)), {})
-            except InputError as error:  # nothing has run yet
-                self._give_up(error)
-            else:
-                had_grad = had_grad if self._leaves_grad is None else self._leaves_grad
-                return result
-            finally:
-                torch._C._set_grad_enabled(had_grad)
+        had_grad = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)
+        try:
+            arguments = tuple(map(inputs.__getitem__, self._places.arguments))
+            for runner in self._runners(inputs):
+                with contextlib.suppress(OtherStrides):
+                    result = runner(arguments, {})
+                    had_grad = had_grad if self._leaves_grad is None else self._leaves_grad
+                    return result
+        except InputError as error:  # nothing has run yet
+            self._give_up(error)
+        finally:
+            torch._C._set_grad_enabled(had_grad)
         return self._graph.forward(*inputs)
 
-    def _program(self, inputs: Sequence[Any]) -> _Program | None:
+    def _runners(self, inputs: Sequence[Any]) -> Iterator[Runner]:
+        """Those that there are, and then a new one. Dynamo may give a graph several strides."""
         key = repr([inputs[place].item() for place in self._places.floats])
-        if key not in self._programs:
-            if len(self._programs) == _MOST_PROGRAMS:
-                self._give_up(
-                    UnsupportedError("A float argument keeps changing; make it a tensor.")
-                )
-                return None
-            self._programs[key] = self._compile(inputs)
-        return self._programs[key]
+        if key not in self._programs and len(self._programs) == _MOST_PROGRAMS:
+            self._give_up(UnsupportedError("A float argument keeps changing; make it a tensor."))
+        elif (programs := self._programs.setdefault(key, [])) is not None:
+            weights = [inputs[place] for place in self._places.weights]
+            yield from filter(None, (each.runner(weights) for each in programs))
+            program = self._compile(inputs)
+            self._programs[key] = [program, *programs][:_MOST_PROGRAMS] if program else None
+            if program and (runner := program.runner(weights)):
+                yield runner
+                self._programs[key] = None
+                self._give_up(UnsupportedError("It reads the strides of a dynamic tensor."))
 
     def _compile(self, inputs: Sequence[Any]) -> _Program | None:
         model, progress = _Model(self._graph, self._places, inputs), Progress()

@@ -1,44 +1,37 @@
 """The module that `optimize` returns."""
 
+import contextlib
 import copy
 import dataclasses
-import logging
-import os
-import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
 import torch
 from torch import nn
-from torch.export import ExportedProgram
+from torch.export import Dim, ExportedProgram, ShapesCollection
 
 from eggfuse import saving
-from eggfuse.arguments import check_examples, signature_of
+from eggfuse.arguments import Call, OtherStrides, check_binding, signature_of
+from eggfuse.egraph.layouts import Layout
 from eggfuse.options import Options
 from eggfuse.pipeline import compile_model
 from eggfuse.profiling import Profile, profile
 from eggfuse.progress import Progress
 from eggfuse.report import Report
 from eggfuse.runner import Runner
-from eggfuse.runtime.errors import InputError, UnsupportedError
+from eggfuse.runtime.errors import CaptureError, InputError, UnsupportedError
 from eggfuse.runtime.saved import files
-from eggfuse.runtime.shapes import Uncovered
+from eggfuse.runtime.signature import Uncovered
 from eggfuse.runtime.types import Array
-from eggfuse.structure import Structure
-from eggfuse.variants import Variants
+from eggfuse.variants import COMPILING, Variants
 
-_LOG = logging.getLogger("eggfuse")
-
-# Capture sets global flags in PyTorch and puts stand-ins in the model, so compiles take turns.
-COMPILING = threading.RLock()
-os.register_at_fork(
-    before=COMPILING.acquire, after_in_parent=COMPILING.release, after_in_child=COMPILING.release
-)
+_SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+_OWN = ("_model", "_options", "_signature", "_example", "_variants", *_SHARED)
 
 
 class Optimized(nn.Module):
-    """Called as the model is. It shares the model's parameters, and follows changes to them."""
+    """Called as the model is. It shares the model's parameters, and follows its changes."""
 
     def __init__(
         self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options
@@ -47,15 +40,15 @@ class Optimized(nn.Module):
         vars(self)["_model"] = model  # not a child, so that the names in state_dict are the model's
         self._options, self._signature = options, signature_of(model)
         if not isinstance(model, ExportedProgram):
-            check_examples(self._signature, args, kwargs)
+            check_binding(self._signature, args, kwargs)
         with COMPILING:
-            self._compile(args, kwargs)
+            main = self._run_compile(model, (args, kwargs), options, [])
+        self._variants = Variants(main, options.dynamic_shapes)
         # A lower precision is chosen by its error on the example, for any other target too.
         self._example = (args, kwargs) if options.precision else None
         self.training = getattr(model, "training", False)
         if isinstance(model, nn.Module):
-            for table in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
-                vars(self)[table] = vars(model)[table]
+            vars(self).update({table: vars(model)[table] for table in _SHARED})
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         if _is_traced():  # a tracer cannot see into native code, so it is shown the model
@@ -63,13 +56,18 @@ class Optimized(nn.Module):
             return (model.module() if isinstance(model, ExportedProgram) else model)(
                 *args, **kwargs
             )
-        try:
-            return self._current(args, kwargs)(args, kwargs)
-        except Uncovered:
-            if not self._recaptures:
-                raise
-        args, kwargs = self._runner.arguments.as_compiled(args, kwargs)
-        return self._covering(args, kwargs).forward(*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(self._call)(args, kwargs)
+        return self._call(args, kwargs)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        _refuse_autocast()
+        if (runner := self._variants.main).is_current():
+            try:
+                return runner(args, kwargs)
+            except Uncovered:
+                pass
+        return self._covering(args, kwargs)(args, kwargs)
 
     @property
     def report(self) -> Report:
@@ -82,20 +80,18 @@ class Optimized(nn.Module):
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Times each kernel over several calls, or over one if the model writes to anything."""
-        return profile(self._current(args, kwargs), self._options.target, args, kwargs)
+        return profile(self._covering(args, kwargs), self._options.target, args, kwargs)
 
     def prepare(self) -> None:
-        """Prepares the weights again. Needed only after a write through `.data` or NumPy."""
+        """Prepares the weights now, rather than in the next call that finds them changed."""
         with COMPILING:
-            self._variants: Variants[Optimized] = Variants()
-            if self._runner.weights.keep_their_types():  # otherwise the next call compiles again
-                self._runner.weights.prepare(self._runner.executable)
-            else:
-                self._runner.weights.expire()
+            for runner in self._variants:
+                runner.weights.expire()
+            self._runner.is_current()  # or else the next call compiles again
 
     def traces(self, /, *args: Any, **kwargs: Any) -> list[dict[str, Any]]:
         """Makes a call, and returns each launch of the accelerator as a trace."""
-        runner = self._current(args, kwargs)
+        runner = self._covering(args, kwargs)
         device = runner.compiled.report.device
         return device.traces(lambda: runner(args, kwargs)) if device else []
 
@@ -155,7 +151,13 @@ class Optimized(nn.Module):
         super().__setattr__(name, value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return type(self)(copy.deepcopy(self._model, memo), *self._runner.examples(), self._options)
+        with COMPILING:
+            self._catch_up()
+            twin = type(self)(copy.deepcopy(self._model, memo), *self._examples(), self._options)
+        memo[id(self)] = twin
+        rest = {name: value for name, value in vars(self).items() if name not in _OWN}
+        vars(twin).update(copy.deepcopy(rest, memo))  # such as its hooks
+        return twin
 
     def __reduce__(self) -> NoReturn:
         raise UnsupportedError(
@@ -163,25 +165,75 @@ class Optimized(nn.Module):
             " optimize it again after loading; or use its save() and eggfuse.load."
         )
 
-    def _compile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        _refuse_autocast()
-        progress = Progress()
-        with progress.shown():
-            compiled = compile_model(self._model, args, kwargs, self._options, progress)
-            with progress.stage("prepare"):
-                self._runner = Runner(compiled, self._signature)
-        self._structure, self._variants = Structure(self._model), Variants()
+    @property
+    def _runner(self) -> Runner:
+        return self._variants.main
 
     @property
     def _recaptures(self) -> bool:
         """Whether it can compile for sizes that its graph does not cover."""
         return not isinstance(self._model, ExportedProgram)
 
-    def _covering(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Optimized":
-        return self._variants.covering(args, kwargs, self._options.dynamic_shapes, self._variant)
+    def _examples(self) -> Call:
+        made = self._runner.arguments.examples()
+        return self._example if self._example and self._runner.covers(*self._example) else made
 
-    def _variant(self, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Any) -> "Optimized":
-        return self._with(args, kwargs, dataclasses.replace(self._options, dynamic_shapes=shapes))
+    def _covering(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Runner:
+        """The runner for this call of the model as it now is."""
+        _refuse_autocast()
+        if not self._recaptures:
+            with contextlib.suppress(OtherStrides):
+                self._runner.check(args, kwargs)
+        return self._variants.covering((args, kwargs), self._examples, self._compile)
+
+    def _catch_up(self) -> None:
+        self._variants.catch_up(self._examples, self._compile)
+
+    def _compile(self, call: Call, shapes: Any, known: list[Runner]) -> Runner:
+        model, options = self._model, dataclasses.replace(self._options, dynamic_shapes=shapes)
+        if isinstance(model, ExportedProgram) and not self._runner.covers(*call):
+            return self._for_other_strides(model, call, known)
+        return self._run_compile(model, call, options, known)
+
+    def _for_other_strides(self, model: ExportedProgram, call: Call, known: list[Runner]) -> Runner:
+        """Its graph has `view` wherever the example allowed. If that fails, it runs on a copy."""
+        main, shapes = self._runner, ShapesCollection()
+        given = main.arguments.tensors(*call, {})
+        for x, term in zip(given, main.compiled.imported.graph.inputs, strict=False):
+            shapes[x] = {axis: Dim.AUTO for axis, n in enumerate(term.shape) if type(n) is not int}
+        options = dataclasses.replace(self._options, dynamic_shapes=shapes)
+        try:
+            return self._run_compile(model.module(), call, options, known)
+        except CaptureError:
+            imported = main.compiled.imported
+            if not imported.strides or imported.strides.are_exact:
+                raise
+        strides = dataclasses.replace(imported.strides, layouts=tuple(map(Layout.of, given)))
+        imported = dataclasses.replace(imported, strides=strides)
+        return Runner(dataclasses.replace(main.compiled, imported=imported), self._signature, main)
+
+    def _run_compile(self, model: Any, call: Call, options: Options, known: list[Runner]) -> Runner:
+        _refuse_autocast()
+        progress = Progress()
+        with progress.shown():
+            compiled = compile_model(model, *call, options, progress, [x.compiled for x in known])
+            twin = next((x for x in known if x.compiled.lowered is compiled.lowered), None)
+            with progress.stage("prepare"):
+                return Runner(compiled, self._signature, twin)
+
+    def _alone(self) -> "Optimized":
+        """What to save: it needs no Python model, and takes row-major arguments if it can."""
+        self._catch_up()
+        is_needed = any(each.compiled.imported.needs_the_model for each in self._variants)
+        options = dataclasses.replace(self._options, runs_alone=is_needed)
+        if not self._runner.is_row_major:
+            with contextlib.suppress(CaptureError):
+                return self._with(*self._runner.arguments.examples(row_major=True), options)
+        return self._with(*self._examples(), options) if is_needed else self
+
+    def _seen(self) -> list[Runner]:
+        """The programs for other calls than the example's."""
+        return [each for each in self._variants.others if each.guards_hold()]
 
     def _with(self, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> "Optimized":
         return Optimized(self._model, args, kwargs, options)
@@ -194,36 +246,9 @@ class Optimized(nn.Module):
         """The values that were compiled in for some of the tensor arguments, by their places."""
         return {}
 
-    def _check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._runner.arguments.tensors(args, kwargs, {})
-
-    def _current(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Runner:
-        """The runner for the model as it now is."""
-        _refuse_autocast()
-        runner = self._runner
-        if (
-            self._structure.changed()
-            or runner.weights.changed()
-            or (runner.has_state and runner.state_changed_type())
-        ):
-            with COMPILING:
-                self._catch_up(args, kwargs)
-        return self._runner
-
-    def _catch_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        runner = self._runner
-        if runner.state_changed_type() or not runner.weights.keep_their_types():
-            _LOG.warning("The model's tensors changed type; compiling again")
-            self._compile(*runner.arguments.as_compiled(args, kwargs))
-        elif self._structure.changed():
-            _LOG.warning("The model's settings, modules or tensors were replaced; compiling again")
-            self._compile(*runner.examples())
-        elif runner.weights.changed():
-            runner.weights.prepare(runner.executable)
-
 
 def _is_traced() -> bool:
-    # The flag for export is the whole process's, while the fake mode is this thread's own.
+    # The flag for export may be the whole process's, while the fake mode is this thread's own.
     exported = torch.compiler.is_exporting() and torch._guards.active_fake_mode()
     return bool(exported or torch._C._is_tracing())
 

@@ -14,17 +14,20 @@ import torch
 from torch.utils import _pytree as pytree
 
 from eggfuse import onnx_arguments
+from eggfuse.arguments import Call
 from eggfuse.egraph import onnx
 from eggfuse.egraph.tensors import to_array, to_tensor
 from eggfuse.egraph.term import Term
-from eggfuse.module import COMPILING, Optimized
+from eggfuse.module import Optimized
 from eggfuse.options import Options
 from eggfuse.profiling import Profile
 from eggfuse.report import Report
+from eggfuse.runner import Runner
 from eggfuse.runtime import dims
 from eggfuse.runtime.errors import CaptureError, InputError
 from eggfuse.runtime.types import Array
 from eggfuse.saving import Targets
+from eggfuse.variants import COMPILING
 
 _LOG = logging.getLogger("eggfuse")
 _MOST_KINDS = 4096
@@ -59,6 +62,9 @@ class _Program(Optimized):
         )
         bounds = self._options.dynamic_shapes
         return _Program(self._source, example, dataclasses.replace(options, dynamic_shapes=bounds))
+
+    def _compile(self, call: Call, shapes: Any, known: list[Runner]) -> Runner:
+        return self._with(*call, self._options)._runner
 
     def _names(self) -> tuple[Sequence[str], Sequence[str] | None]:
         is_flat = all(form == onnx.Form(form.element) for form in self._found.results)
@@ -181,11 +187,14 @@ class OptimizedOnnx:
         if len(alike) == 1 and (grown := self._without_empty_sizes(first)):
             alike.append(first._with(grown, {}, first._options))
         main = max(alike, key=lambda each: len(each._found.imported.ranges))
-        main._variants._known = [each for each in alike if each is not main]
+        main._variants.others = [each._runner for each in alike if each is not main]
         return main
 
     def _without_empty_sizes(self, program: _Program) -> tuple[Any, ...] | None:
-        example, bounds = list(program._runner.examples()[0]), self._options.dynamic_shapes
+        example, bounds = (
+            list(program._runner.arguments.examples()[0]),
+            self._options.dynamic_shapes,
+        )
         is_grown = False
         for place, (port, x) in enumerate(zip(self._model.inputs, example, strict=True)):
             if isinstance(x, torch.Tensor) and port.shape and not x.numel():
@@ -201,9 +210,8 @@ class OptimizedOnnx:
         return self._programs[0]
 
     def _checked(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[onnx.Argument]:
-        ports = self._model.inputs
-        given = onnx_arguments.in_order(ports, args, kwargs)
-        return onnx_arguments.checked(ports, given, self._options.dynamic_shapes)
+        ports, bounds = self._model.inputs, self._options.dynamic_shapes
+        return onnx_arguments.checked(ports, args, kwargs, bounds)
 
     def _batch(self, number: int, batch: Any) -> list[onnx.Argument]:
         try:

@@ -1,7 +1,11 @@
 """The stages of a compile, in order."""
 
+import hashlib
+import itertools
+import sys
+import traceback
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +16,7 @@ from eggfuse.custom_costs import with_custom_costs
 from eggfuse.egraph.boundary import Imported, import_program
 from eggfuse.egraph.capture import capture
 from eggfuse.egraph.quantise import LayerError
+from eggfuse.egraph.tensors import to_array
 from eggfuse.extract.choose import extract
 from eggfuse.extract.plan import Plan
 from eggfuse.lower.target import Lowered
@@ -22,6 +27,7 @@ from eggfuse.progress import Progress, rare_collections
 from eggfuse.report import Report, fallbacks_in, make_report
 from eggfuse.rules.saturate import saturate
 from eggfuse.runtime.errors import UnsupportedError
+from eggfuse.runtime.modes import default_modes
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,7 @@ class Compiled:
     lowered: Lowered
     report: Report
     is_baked: bool = False  # the program depends on the weights' values
+    source: object = None  # stands for the graph that was imported, and for its weights
 
 
 def compile_model(
@@ -39,15 +46,22 @@ def compile_model(
     kwargs: Mapping[str, Any],
     options: Options,
     progress: Progress,
+    known: Iterable[Compiled] = (),
 ) -> Compiled:
-    with rare_collections():
+    """If one that is `known` has the same graph on the same tensors, its code is used again."""
+    with rare_collections(), default_modes():
         imported, example = model, (args, kwargs)
         if not isinstance(model, Imported):  # as an ONNX model already is
             with progress.stage("capture"):
-                program = capture(model, args, kwargs, options.dynamic_shapes)
+                captured = capture(model, args, kwargs, options.dynamic_shapes)
             with progress.stage("import"):
-                imported = import_program(program, options.state)
-            example = example if args or kwargs else program.example_inputs
+                imported = import_program(captured, options.state, options.runs_alone)
+            example = example if args or kwargs else captured.example_inputs
+        source = _identity(imported) if imported.guards else None
+        for each in known:
+            if source and each.source == source:
+                made = {x: getattr(each.imported, x) for x in ("graph", "weights", "followed")}
+                return replace(each, imported=replace(imported, **made))
         imported, is_baked = fix_zero_points(imported)
         imported, quantised = in_precision(model, imported, example, options, progress)
         # What is left to do is the same at any precision.
@@ -60,7 +74,23 @@ def compile_model(
         report, compile_seconds=progress.seconds, device=lowered.device, quantised=quantised
     )
     is_baked |= bool(quantised) and options.calibration is not None
-    return Compiled(imported, plan, lowered, report, is_baked)
+    return Compiled(imported, plan, lowered, report, is_baked, source)
+
+
+def _identity(imported: Imported) -> object:
+    """A constant that the model makes as it runs is a new tensor in every capture."""
+    followed = imported.followed
+    weights = [
+        (
+            term,
+            x.stride(),
+            id(followed[term])
+            if term in followed
+            else hashlib.sha256(to_array(x).tobytes()).digest(),
+        )
+        for term, x in imported.weights.items()
+    ]
+    return replace(imported.graph, origins={}), weights
 
 
 def in_precision(
@@ -113,4 +143,8 @@ def announce_fallbacks(plan: Plan, strict: bool) -> None:
         )
     names = ", ".join(dict.fromkeys(each.operator for each in fallbacks))
     message = f"PyTorch will run {names}, which eggfuse cannot compile. See report.fallbacks."
-    warnings.warn(message, stacklevel=6)  # the caller of optimize
+    callers = (
+        each.f_globals.get("__name__", "") for each, _ in traceback.walk_stack(sys._getframe())
+    )
+    ours = itertools.takewhile(lambda name: name.startswith("eggfuse."), callers)
+    warnings.warn(message, stacklevel=len(list(ours)) + 1)

@@ -21,6 +21,7 @@ from eggfuse.extract.plan import Plan, Stored
 from eggfuse.lower.accelerator.host import Host
 from eggfuse.options import Options
 from eggfuse.rules import folding
+from eggfuse.rules.rule import ASSUMING_FINITE
 from eggfuse.rules.saturate import saturate
 from eggfuse.runtime.dims import Dim
 from eggfuse.runtime.errors import InputError, OptionError
@@ -44,7 +45,7 @@ def lower_precision(
     batches = calibration_values(model, imported, options.calibration)
     # With no fusion, every operator that folds into a weight saves a whole kernel.
     rules = [rule for rule in options.selection.rules if rule in folding.RULES]
-    alternatives = saturate(graph, rules).alternatives
+    alternatives = saturate(graph, [ASSUMING_FINITE, *rules]).alternatives
     folded = graph_of(extract(alternatives, Host()), alternatives)
     weights = {term: tensors.to_array(value) for term, value in imported.weights.items()}
     quantised = quantise(folded, weights, batches, target.int8)

@@ -6,14 +6,13 @@ import statistics
 import time
 from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from eggfuse.egraph.term import Role, Term, subterms
 from eggfuse.lower.accelerator.host import multiply_adds
 from eggfuse.lower.target import Target
 from eggfuse.runner import Runner
-from eggfuse.runtime import dims
+from eggfuse.runtime import dims, writing
 from eggfuse.runtime.dims import Symbol
 from eggfuse.runtime.errors import UnsupportedError
 from eggfuse.runtime.program import Launch
@@ -54,7 +53,7 @@ class Profile:
             span = {"ph": "X", "pid": 0, "tid": 0, "ts": start, "dur": step.seconds * 1e6}
             events.append({"name": step.name, **span, "args": vars(step)})
             start += step.seconds * 1e6
-        Path(path).write_text(json.dumps({"traceEvents": events}))
+        writing.write(path, json.dumps({"traceEvents": events}))
 
     def __str__(self) -> str:
         total = self.seconds
@@ -88,9 +87,15 @@ def profile(
     host = limits.measure(target.machine, program.threads)
     samples = _samples(runner, args, kwargs)
     entries = iter(compiled.report.kernels)
+    medians = map(statistics.median, zip(*samples, strict=True))
+    timed = list(zip(program.steps, compiled.lowered.notes, medians, strict=True))
+    # A kernel's time includes its check, and its plain form if that ran.
+    checking: dict[int | None, float] = {}
+    for _, note, seconds in (each for each in timed if each[1].guards):
+        checking[note.planned] = checking.get(note.planned, 0) + seconds
     steps = []
-    for step, note, *times in zip(program.steps, compiled.lowered.notes, *samples, strict=True):
-        seconds = statistics.median(times)
+    for step, note, seconds in (each for each in timed if not each[1].guards):
+        seconds += checking.pop(note.planned, 0)
         planned = None if note.planned is None else compiled.plan.steps[note.planned]
         entry = next(entries) if isinstance(step, Launch) and not step.failure else None
         if planned is None:
@@ -116,7 +121,8 @@ def profile(
 
 def _samples(runner: Runner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[list[float]]:
     """Each step's seconds in several calls, or in one if a call changes what the next would see."""
-    repeats = not runner.compiled.imported.graph.updates
+    imported = runner.compiled.imported
+    repeats = not (imported.graph.updates or imported.assignments)
     if repeats:
         runner(args, kwargs)
     samples: list[list[float]] = []

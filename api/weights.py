@@ -1,81 +1,65 @@
-"""Prepares a program's weights, and notices when the tensors that they came from change."""
-
-import gc
-import operator
-from collections.abc import Mapping, Sequence
+"""Prepares a program's weights, and again when the tensors that they came from change."""
 
 import torch
-from torch import nn
 
-from eggfuse.egraph import tensors
-from eggfuse.egraph.term import Term, subterms
+from eggfuse.egraph import internals, tensors
+from eggfuse.egraph.operators import sources
+from eggfuse.egraph.term import subterms
 from eggfuse.lower.target import prepare
+from eggfuse.pipeline import Compiled
 from eggfuse.runtime.executable import Executable
-
-_VERSION = operator.attrgetter("_version")
+from eggfuse.runtime.modes import default_modes
+from eggfuse.watching import PREPARING, Watch
 
 
 class Weights:
-    def __init__(
-        self, values: Mapping[Term, torch.Tensor], recipes: Sequence[Term], baked: bool = False
-    ) -> None:
-        """If they are `baked`, as by quantising, any change to them needs another compile."""
-        self._baked = baked
-        used = set(values if baked else subterms(recipes))
-        self._values = _with_their_owners(
-            {term: value for term, value in values.items() if term in used}
+    def __init__(self, compiled: Compiled, executable: Executable) -> None:
+        imported, self._recipes = compiled.imported, compiled.lowered.weights
+        self._executable, self._is_baked = executable, compiled.is_baked
+        used = set(imported.weights if self._is_baked else subterms(self._recipes))
+        values = {**imported.weights, **imported.followed}
+        self._values = {term: x for term, x in values.items() if term in used}
+        # A weight that the kernels read where it lies is never out of date.
+        made = [each for each in self._recipes if each.op is not sources.weight]
+        copied = used if self._is_baked or compiled.lowered.device else set(subterms(made))
+        followed = {term: x for term, x in imported.followed.items() if term in used}
+        self.tensors = list(followed.values())
+        in_place = {term for term, x in followed.items() if term not in copied and _is_plain(x)}
+        self._watch = Watch(
+            [x for term, x in followed.items() if term not in in_place],
+            [followed[term] for term in in_place],
         )
-        self._recipes = recipes
-        self._tensors = list(self._values.values())
-        # Unread tensors count too: training a batch norm shows only in its count of batches.
-        watched = {**values, **self._values}.values()
-        self._counted = [tensor for tensor in watched if not tensor.is_inference()]
-        self._stamp: list[int] = []
-
-    @property
-    def tensors(self) -> list[torch.Tensor]:
-        return self._tensors
-
-    @property
-    def stamp(self) -> Sequence[int]:
-        """It differs after a prepare if any weight has moved."""
-        return self._stamp
+        self.generation = 0  # how often they have been prepared
+        self._is_ready = False
+        self._prepare()
 
     def changed(self) -> bool:
-        return self._stamp != self._read_stamp()
+        return self._watch.changed() or not self._is_ready
 
     def expire(self) -> None:
-        self._stamp = []
+        self._is_ready = False
 
-    def keep_their_types(self) -> bool:
-        if self._baked:
-            return False
-        return all(tensors.type_of(value) == term.type for term, value in self._values.items())
+    def catch_up(self) -> bool:
+        """False if their values were compiled in, as by quantising, and have changed."""
+        if self.changed():
+            if self._is_baked:
+                return False
+            with PREPARING:
+                if self.changed():
+                    self._prepare()
+        return True
 
-    def prepare(self, executable: Executable) -> None:
-        stamp = self._read_stamp()
-        arrays = {term: tensors.to_array(value) for term, value in self._values.items()}
-        prepare(executable, self._recipes, arrays)
-        # While the arrays live, no new `.data` can be given an address that is in the stamp.
-        self._stamp, self._arrays = stamp, arrays
+    def _prepare(self) -> None:
+        # They are watched before they are read, so that the next call sees a write meanwhile.
+        self._is_ready = False
+        self._watch.reset()
+        arrays = {term: tensors.to_array(tensors.pairs_of(x)) for term, x in self._values.items()}
+        with default_modes():
+            prepare(self._executable, self._recipes, arrays)
+        self.generation += 1
+        self._is_ready = True
 
-    def _read_stamp(self) -> list[int]:
-        return [*map(_VERSION, self._counted), *map(torch.Tensor.data_ptr, self._tensors)]
 
-
-def _with_their_owners(values: dict[Term, torch.Tensor]) -> dict[Term, torch.Tensor]:
-    """Export keeps only the `.data` of a parameter that a function closes over, and that has a
-    version counter of its own. Such a parameter is found again by its memory.
-    """
-
-    def memory(tensor: torch.Tensor) -> object:
-        return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-
-    if not any("lifted_tensor" in term.attrs["name"] for term in values):
-        return values
-    alive = [each for each in gc.get_objects() if type(each) is nn.Parameter]
-    owners = {memory(each): each for each in alive if tensors.type_of(each) != tensors.OBJECT}
-    return {
-        term: value if isinstance(value, nn.Parameter) else owners.get(memory(value), value)
-        for term, value in values.items()
-    }
+def _is_plain(x: torch.Tensor) -> bool:
+    is_aligned = not internals.address(x) % x.itemsize
+    return x.is_contiguous() and is_aligned and not (x.is_neg() or x.is_conj())

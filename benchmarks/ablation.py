@@ -44,7 +44,7 @@ def _plan(fast: Any) -> object:
 def measure(name: str, variants: Sequence[str], threads: int | None, rounds: int) -> list[str]:
     """The time with all rules; then each variant's over that, or "=" for the same kernels."""
     model, inputs = _load(name)
-    want, program = model(*inputs), capture(model, inputs, {})
+    want, program = model(*inputs), capture(model, inputs, {}).program
     best = _compile(ALL, program, threads)
     applied = {rule.family for rule in (*BUILTIN, *Cpu.rules) if best.report.rules.get(rule.name)}
     calls = {ALL: functools.partial(best, *inputs)}

@@ -1,5 +1,6 @@
 """Says where a view lies in its base, by strides, so that it can be taken without PyTorch."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ import torch
 from eggfuse.egraph import tensors
 from eggfuse.egraph.sizes import dim_of
 from eggfuse.runtime import dims
-from eggfuse.runtime.saved.records import View
+from eggfuse.runtime.signature import View
 
 
 def view_of(base: Any, view: Any) -> View | None:
@@ -40,3 +41,8 @@ def _layout(x: torch.Tensor) -> View:
         tuple(dim_of(stride) * x.element_size() for stride in x.stride()),
         dim_of(x.storage_offset()) * x.element_size(),
     )
+
+
+def in_place(view: View) -> View:
+    """For a base that already lies as its stand-in does."""
+    return dataclasses.replace(view, base_strides=None)

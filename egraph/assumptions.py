@@ -61,14 +61,14 @@ def of_condition(condition: Any, environment: Any) -> Assumption:
     return Assumption(str(condition), holds, functools.partial(margin_of, condition, environment))
 
 
-def of_capture(environment: Any, others: Iterable[Any] = ()) -> list[Assumption]:
-    """Its guards and run-time assertions, less those on sizes that depend on data."""
+def of_capture(environment: Any, symbols: Any, others: Iterable[Any] = ()) -> list[Assumption]:
+    """Its guards and run-time assertions on `symbols`. The rest are on data, or on strides."""
     deferred = [each for some in environment.deferred_runtime_asserts.values() for each in some]
     conditions = [*(each.expr for each in (*environment.guards, *deferred)), *others]
     return [
         of_condition(condition, environment)
         for condition in dict.fromkeys(map(environment.replace, conditions))
-        if condition.free_symbols and condition.free_symbols <= environment.backed_var_to_val.keys()
+        if condition.free_symbols and condition.free_symbols <= symbols
     ]
 
 
@@ -87,7 +87,8 @@ def of_program(program: ExportedProgram) -> list[Assumption]:
         # A program that was loaded has its guards only as code. Running that records them again.
         given = examples[len(examples) - len(program.graph_signature.user_inputs) :]
         program.module()._guards_fn(*given)  # type: ignore[operator]
-    return of_capture(environment, program.graph_module.meta.get(COMPARISONS, ()))
+    symbols = {each for size in symbolic for each in size.node.expr.free_symbols}
+    return of_capture(environment, symbols, program.graph_module.meta.get(COMPARISONS, ()))
 
 
 def of_terms(terms: Iterable[Term]) -> list[Assumption]:

@@ -1,9 +1,8 @@
-"""Imports an exported program: its Graph, and how the model's arguments and results map onto it."""
+"""Imports a captured model: its Graph, and how the model's arguments and results map onto it."""
 
-from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import fx
@@ -11,19 +10,25 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, SymIntArgument
 from torch.utils import _pytree as pytree
 
-from eggfuse.egraph import aliases, assumptions, limits, ops, sizes, tensors
+from eggfuse.egraph import assumptions, internals, limits, ops, sizes, tensors
 from eggfuse.egraph.assumptions import Assumption
 from eggfuse.egraph.aten import Complex
-from eggfuse.egraph.capture import without_visible_writes
+from eggfuse.egraph.capture import Captured, as_captured, dynamic, lines
+from eggfuse.egraph.capture.assignments import Assignment
+from eggfuse.egraph.capture.functional import without_visible_writes
+from eggfuse.egraph.capture.guards import Guards
 from eggfuse.egraph.graph import Graph, Update
 from eggfuse.egraph.importer import Importer
+from eggfuse.egraph.layouts import Layout
 from eggfuse.egraph.operators import sources
+from eggfuse.egraph.results import Fixed, Result, Results, Strided
 from eggfuse.egraph.term import Term
-from eggfuse.egraph.writes import sees_strides, storages, written_by
+from eggfuse.egraph.writes import reads_from_the_start, sees_strides
 from eggfuse.runtime import dims
 from eggfuse.runtime.errors import UnsupportedError
-from eggfuse.runtime.saved.records import View
 from eggfuse.runtime.types import DType, TensorType
+
+__all__ = ["Fixed", "Imported", "Result", "import_program"]
 
 _WRITES = (
     OutputKind.BUFFER_MUTATION,
@@ -32,18 +37,14 @@ _WRITES = (
 )
 
 
-class Fixed(NamedTuple):
-    """An argument or result that is no tensor, and was compiled in."""
+@dataclass(frozen=True)
+class Strides:
+    """What the graph takes for granted of how the tensor arguments lie in memory."""
 
-    value: Any
-
-
-class Result(NamedTuple):
-    """One of the graph's inputs or outputs (counted in that order), seen through some views."""
-
-    source: int
-    views: tuple[Callable[[Any], Any], ...] = ()
-    strided: View | None = None  # what they come to, if strides can say it
+    layouts: tuple[Layout, ...]  # of the examples
+    decide_values: bool  # or what is written or shared; and not only the results' strides
+    are_exact: bool  # even the width of a gap counts
+    need_no_offset: bool
 
 
 @dataclass(frozen=True)
@@ -52,39 +53,63 @@ class Imported:
 
     graph: Graph
     weights: dict[Term, torch.Tensor]
-    state: tuple[torch.Tensor, ...]  # buffers that the model writes
+    state: tuple[torch.Tensor, ...]  # the model's tensors that a call writes or assigns
     arguments: tuple[Term | dims.Expr | Fixed, ...]
     argument_structure: pytree.TreeSpec
-    results: tuple[Result | Fixed, ...]
+    results: tuple[Result | Fixed, ...]  # after the model's own come those that it assigns
     result_structure: pytree.TreeSpec
-    ranges: Mapping[str, tuple[float, float]] = field(
-        default_factory=dict
-    )  # of sizes, as asked for
+    ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # as asked for
     assumptions: tuple[Assumption, ...] = ()
-    strides: Mapping[Term, dims.Shape] = field(default_factory=dict)  # if the model can see them
+    strides: Strides | None = None  # None if no operator can see them
+    allocations: tuple[Strided | None, ...] = ()  # of the outputs, unless all are row-major
+    followed: Mapping[Term, torch.Tensor] = field(default_factory=dict)  # weights that can change
+    guards: Guards | None = None
+    assignments: tuple[Assignment, ...] = ()
+    carried: Mapping[int, int] = field(default_factory=dict)  # from the guards' tensors to `state`
+
+    @property
+    def needs_the_model(self) -> bool:
+        """Whether it assigns to the model, or returns one of the model's own tensors."""
+        inputs = range(len(self.graph.inputs) - len(self.state), len(self.graph.inputs))
+        sources = (each.source for each in self.results if isinstance(each, Result))
+        return bool(self.assignments) or any(isinstance(x, Term) or x in inputs for x in sources)
 
 
-def import_program(program: ExportedProgram, shared: Collection[int] = ()) -> Imported:
-    """The tensors at the addresses in `shared` are state, even if the model only reads them."""
+def import_program(
+    captured: Captured | ExportedProgram, shared: Collection[int] = (), alone: bool = False
+) -> Imported:
+    """The tensors at the addresses in `shared` are state, even if the model only reads them.
+
+    A program that runs `alone` has no model to assign to, so it writes its state in place.
+    """
+    captured = captured if isinstance(captured, Captured) else as_captured(captured)
+    program = captured.program
     limits.check_graph(program.graph_module)
-    assumed, ranges = assumptions.of_program(program), _ranges(program)
-    strided = any(map(sees_strides, program.graph.nodes))
+    assumed, ranges, strides = assumptions.of_program(program), _ranges(program), _strides(captured)
     program, changes = without_visible_writes(program)
     signature = program.graph_signature
-    returned = list(zip(program.graph.output_node().args[0], signature.output_specs, strict=True))
-    changes |= {spec.target: node for node, spec in returned if spec.kind in _WRITES}
-    written = set(changes)
+    outputs = list(zip(program.graph.output_node().args[0], signature.output_specs, strict=True))
+    changes |= {spec.target: node for node, spec in outputs if spec.kind in _WRITES}
+    returned = [node for node, spec in outputs if spec.kind not in _WRITES]
     owned = {**program.state_dict, **program.constants}
-    written |= {name for name, x in owned.items() if shared and x.data_ptr() in shared}
-    placeholders = program.graph.find_nodes(op="placeholder")
+    names = {id(x): name for name, x in owned.items()}
+    if alone:
+        returned, assigned = _own_results(returned, captured.computed)
+        changes |= {names[id(x)]: node for x, node in _as_writes(captured, assigned)}
+    assigned_to = [*captured.carried, *(each.place.holder for each in captured.assignments)]
+    per_call = {*changes, *(names.get(id(x)) for x in assigned_to if not alone)}
+    per_call |= {name for name, x in owned.items() if shared and _address(x) in shared}
+
     given: dict[fx.Node, Any] = {}
     named: dict[str | None, fx.Node] = {}
     arguments: list[Term | dims.Expr | Fixed] = []
-    weights: dict[Term, torch.Tensor] = {}
+    followed: dict[Term, torch.Tensor] = {}
     state: dict[Term, torch.Tensor] = {}
+    lasting: dict[fx.Node, Term] = {}  # whose memory a result may share
+    placeholders = program.graph.find_nodes(op="placeholder")
     for node, spec in zip(placeholders, signature.input_specs, strict=True):
-        name = spec.target or node.name
-        named[name] = node
+        named[key := spec.target or node.name] = node
+        name = captured.names.get(key, key)
         if isinstance(spec.arg, ConstantArgument):
             given[node] = spec.arg.value
             arguments.append(Fixed(spec.arg.value))
@@ -92,17 +117,21 @@ def import_program(program: ExportedProgram, shared: Collection[int] = ()) -> Im
             given[node] = size = sizes.dim_of(node.meta["val"])
             arguments.append(Fixed(size) if isinstance(size, int) else size)
         elif spec.kind is InputKind.USER_INPUT:
-            given[node] = _source(node.meta.get("val"), name, per_call=True)
+            given[node] = lasting[node] = _source(node.meta.get("val"), name, per_call=True)
             arguments.append(given[node])
         elif spec.kind is InputKind.TOKEN:
             raise UnsupportedError("The model calls an operator with ordered side effects")
-        elif tensors.is_complex(owned[name]) and name not in written:
-            pairs = torch.view_as_real(owned[name].detach().resolve_conj())
-            weights[term := _source(pairs, name, per_call=False)] = pairs
-            given[node] = Complex.of_pairs(term)
+        elif not node.users and key not in changes:
+            given[node] = None
         else:
-            given[node] = _source(node.meta.get("val"), name, per_call=name in written)
-            (state if name in written else weights)[given[node]] = owned[name]
+            is_state = key in per_call
+            value = node.meta.get("val") if is_state else tensors.pairs_of(owned[key])
+            given[node] = term = _source(value, name, is_state)
+            (state if is_state else followed)[term] = owned[key]
+            if tensors.is_complex(owned[key]):
+                given[node] = Complex.of_pairs(term)
+            if not alone:
+                lasting[node] = term
 
     importer = Importer()
     values = importer.read(program.graph_module, list(given.values()))
@@ -112,44 +141,98 @@ def import_program(program: ExportedProgram, shared: Collection[int] = ()) -> Im
         Update(given[target], ops.to(values[node], given[target].dtype).expand(given[target].shape))
         for target, node in writes.items()
     ]
-    # A written argument, returned, is the argument itself.
-    callers = {
-        node: inputs.index(term)
-        for node, term in given.items()
-        if isinstance(term, Term) and term in arguments
-    }
-    callers.update(
-        {
-            node: callers[target]
-            for target, node in writes.items()
-            if target in callers and node not in callers
-        }
-    )
-    outputs, results = _results(
-        [node for node, spec in returned if spec.kind not in _WRITES], values, callers, len(inputs)
-    )
-    graph = Graph(
-        inputs, outputs, tuple(dict.fromkeys(importer.effects)), tuple(updates), importer.origins
-    )
+    places = {term: place for place, term in enumerate(inputs)}
+    shareable = {node: places.get(term, term) for node, term in lasting.items()}
+    # A written tensor, returned, is that tensor itself.
+    shareable = {node: shareable[x] for x, node in writes.items() if x in shareable} | shareable
+    shapes = [
+        x.shape if isinstance(x, Term) else (x,) for x in arguments if not isinstance(x, Fixed)
+    ]
+    symbols = {size for shape in shapes for dim in shape for size in dims.symbols(dim)}
+    stored = Results(values, shareable, len(inputs), symbols)
+    results = stored.of(returned)
+    effects = tuple(dict.fromkeys(importer.effects))
+    graph = Graph(inputs, tuple(stored.outputs), effects, tuple(updates), importer.origins)
     assumed += [*assumptions.of_program(program), *importer.assumptions]
     if ranges:
         assumed += assumptions.of_terms(graph.terms)
+    weights = {term: tensors.pairs_of(x) for term, x in followed.items()} | importer.constants
+    in_state = {id(x): place for place, x in enumerate(state.values())}
     call = program.call_spec
     return Imported(
         graph,
-        weights | importer.constants,
+        weights,
         tuple(state.values()),
         tuple(arguments),
         call.in_spec,
         results,
-        call.out_spec,
+        call.out_spec.child(0) if captured.computed else call.out_spec,
         ranges,
         tuple({each.text: each for each in assumed}.values()),
+        strides,
+        tuple(stored.allocations),
+        {term: x for term, x in followed.items() if captured.guards.knows(x)},
+        captured.guards,
+        () if alone else captured.assignments,
         {
-            given[node]: tuple(map(sizes.dim_of, node.meta["val"].stride()))
-            for node in callers
-            if strided and node.op == "placeholder"
+            number: in_state[id(x)]
+            for number, x in enumerate(captured.carried)
+            if id(x) in in_state and not alone
         },
+    )
+
+
+def _own_results(returned: list[Any], computed: int) -> tuple[list[Any], list[Any]]:
+    return returned[: len(returned) - computed], returned[len(returned) - computed :]
+
+
+def _as_writes(captured: Captured, values: Sequence[fx.Node]) -> list[tuple[torch.Tensor, fx.Node]]:
+    """What a later call would read of the assignments. The rest only a model could show."""
+
+    def refusal(each: Assignment, why: str) -> UnsupportedError:
+        return UnsupportedError(
+            f"The model assigns to {each.place.path}{lines.at(each.line)}, which a saved model"
+            f" cannot do{why}"
+        )
+
+    if captured.unsettled:
+        raise refusal(captured.unsettled, " in its first call alone. Call the model once first.")
+    carried, writes = captured.guards.carried, []
+    outlines = {place.identity: outline for place, outline in carried.places}
+    for each in captured.assignments:
+        if each.argument:
+            raise refusal(each, ". Write to the argument in place, or return the new value.")
+        value, holes = each.value.fill(values), dict[int, Any]()
+        if isinstance(each.place.holder, torch.Tensor):
+            writes.append((each.place.holder, value))
+        elif (outline := outlines.get(each.place.identity)) and outline.match(value, holes):
+            for number, new in holes.items():
+                old, kind = captured.carried[number], getattr(new, "meta", {}).get("val")
+                if tensors.type_of(kind) == tensors.type_of(old) != tensors.OBJECT:
+                    writes.append((old, new))
+                elif carried.geometries[number]:
+                    raise refusal(each, ": its state keeps one type and size.")
+    return writes
+
+
+def _address(x: Any) -> int | None:
+    return internals.address(x) if tensors.part_type_of(x) != tensors.OBJECT else None
+
+
+def _strides(captured: Captured) -> Strides:
+    graph, names = captured.program.graph, set(captured.program.graph_signature.user_inputs)
+    examples = [x.meta.get("val") for x in graph.find_nodes(op="placeholder") if x.name in names]
+    layouts = [
+        Layout(*(tuple(map(dynamic.example_of, each)) for each in (x.shape, x.stride())))
+        for x in examples
+        if tensors.part_type_of(x) != tensors.OBJECT
+    ]
+    are_exact = "stride" in captured.queries or any(map(sees_strides, graph.nodes))
+    return Strides(
+        tuple(layouts),
+        are_exact or captured.layout_matters,
+        are_exact,
+        "storage_offset" in captured.queries or any(map(reads_from_the_start, graph.nodes)),
     )
 
 
@@ -174,64 +257,3 @@ def _source(value: Any, name: str, per_call: bool) -> Term:
         )
     limits.check_tensor(TensorType(dtype, shape))
     return (sources.input_ if per_call else sources.weight)(name=name, dtype=dtype, shape=shape)
-
-
-def _results(
-    returned: list[Any], values: dict[fx.Node, Any], callers: dict[fx.Node, int], first: int
-) -> tuple[tuple[Term, ...], tuple[Result | Fixed, ...]]:
-    """Results that share memory in eager, with an argument or with each other, do so here too."""
-    chains = {node: _views_under(node, callers) for node in returned if isinstance(node, fx.Node)}
-    sharing = Counter(chain[-1] for chain in chains.values())
-    outputs: dict[fx.Node, Term] = {}
-    results: list[Result | Fixed] = []
-    for node in returned:
-        value = values[node] if isinstance(node, fx.Node) else node
-        if not isinstance(value, Term | Complex | dims.Expr):
-            results.append(Fixed(value))
-            continue
-        *views, base = chains[node]
-        if base not in callers and sharing[base] == 1:
-            views, base = [], node
-        replay = tuple(map(_replay, reversed(views)))
-        is_view = views or isinstance(value, Complex)
-        strided = aliases.view_of(base.meta.get("val"), node.meta.get("val")) if is_view else None
-        if base in callers:
-            results.append(Result(callers[base], replay, strided))
-            continue
-        term, restore = _as_stored(base, values[base])
-        outputs.setdefault(base, term)
-        results.append(Result(first + list(outputs).index(base), restore + replay, strided))
-    return tuple(outputs.values()), tuple(results)
-
-
-def _as_stored(node: fx.Node, value: Any) -> tuple[Term, tuple[Callable[[Any], Any], ...]]:
-    """A program's outputs are real tensors. Gives one, and the way back from it to the value."""
-    if isinstance(value, Complex):
-        return value.pairs(), (tensors.complex_of,)
-    example = node.meta.get("val")
-    is_scalar = isinstance(example, int | torch.SymInt | torch.SymFloat | torch.SymBool)
-    term = value if isinstance(value, Term) else ops.to(value, DType.int64)
-    return term, (torch.Tensor.item,) if is_scalar and term.dtype is not DType.object else ()
-
-
-def _views_under(node: fx.Node, callers: dict[fx.Node, int]) -> list[fx.Node]:
-    """The node, what it is a view of, and so on down to a tensor that owns its memory."""
-    chain = [node]
-    while node not in callers and len(node.all_input_nodes) == 1 and not written_by(node):
-        (node,) = node.all_input_nodes
-        if chain[-1].args[0] is not node or not storages(chain[-1]) & storages(node):
-            break
-        chain.append(node)
-    if chain[-1] not in callers:  # our own tensors are contiguous, whatever eager's are
-        chain = chain[: next((at + 1 for at, x in enumerate(chain) if sees_strides(x)), None)]
-    while not isinstance(chain[-1].meta.get("val"), torch.Tensor) and len(chain) > 1:
-        chain.pop()
-    return chain
-
-
-def _replay(node: fx.Node) -> Callable[[Any], Any]:
-    target: Any = node.target
-    args, kwargs = node.args[1:], dict(node.kwargs)
-    if target is torch.ops.aten.view.default:  # the caller's strides may not allow a view
-        target = torch.ops.aten.reshape.default
-    return lambda base: target(base, *args, **kwargs)

@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 
 from eggfuse.egraph import assumptions
-from eggfuse.egraph.capture import quietly
+from eggfuse.egraph.capture.isolation import quietly
 from eggfuse.egraph.writes import has_visible_write
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -107,4 +107,4 @@ class _StandIns:
     def settled(self) -> list[assumptions.Assumption]:
         """What tracing assumed. The ranges that it narrowed are put back: they name the sizes."""
         self.sizes.var_to_range.update(self._ranges)
-        return assumptions.of_capture(self.sizes)
+        return assumptions.of_capture(self.sizes, self._ranges.keys())

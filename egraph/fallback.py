@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from eggfuse.egraph import ops, tensors
 from eggfuse.egraph.aten import Complex
-from eggfuse.egraph.capture import origin_of
+from eggfuse.egraph.capture.lines import origin_of
 from eggfuse.egraph.operators.sources import Foreign, opaque
 from eggfuse.egraph.term import Term
 from eggfuse.egraph.writes import sees_strides, written_by

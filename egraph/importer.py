@@ -9,7 +9,7 @@ from torch import fx
 from torch.utils import _pytree as pytree
 
 from eggfuse.egraph import assumptions, aten, flow, limits, ops, sizes, strides, tensors
-from eggfuse.egraph.capture import origin_of, refuse_in_a_layer
+from eggfuse.egraph.capture.lines import origin_of, refuse_in_a_layer
 from eggfuse.egraph.decompose import Decomposer, argument_nodes
 from eggfuse.egraph.fallback import Results, fall_back, is_impure
 from eggfuse.egraph.graph import Check, Origin

@@ -13,10 +13,13 @@ MOST_BYTES = 2**40
 
 def check_graph(module: fx.GraphModule) -> None:
     graphs = [each.graph for each in module.modules() if isinstance(each, fx.GraphModule)]
-    count = sum(node.op == "call_function" for graph in graphs for node in graph.nodes)
+    check_operators(sum(node.op == "call_function" for graph in graphs for node in graph.nodes))
+
+
+def check_operators(count: int) -> None:
     if count > MOST_OPERATORS:
         raise UnsupportedError(
-            f"The model has {count:,} operators, and the limit is {MOST_OPERATORS:,}."
+            f"The model has more operators than the limit of {MOST_OPERATORS:,}."
             " Capture unrolls Python loops: optimize the loop's body instead."
         )
 

@@ -61,6 +61,11 @@ def sees_strides(node: fx.Node) -> bool:
     return name.startswith("as_strided") or name.rstrip("_") in ("resize", "resize_as", "set")
 
 
+def reads_from_the_start(node: fx.Node) -> bool:
+    """Whether it counts places from the start of its argument's storage."""
+    return sees_strides(node) and named_arguments(node).get("storage_offset") is not None
+
+
 def overwritten(module: fx.GraphModule) -> dict[fx.Node, fx.Node]:
     """The last write to each placeholder that is only ever written as itself, never as a view."""
     placeholders = module.graph.find_nodes(op="placeholder")

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 import torch
 
 from eggfuse import targets as registry
-from eggfuse.egraph import tensors
+from eggfuse.egraph import internals, tensors
 from eggfuse.lower.target import Target
-from eggfuse.runner import Runner, span_of
+from eggfuse.runner import Runner
 from eggfuse.runtime import features, memory
 from eggfuse.runtime.errors import OptionError, UnsupportedError
 from eggfuse.runtime.saved.records import MAIN, Entry, Model, State, Variant
@@ -27,14 +27,14 @@ Targets = str | Target | Iterable[str | Target] | None
 def model_of(main: Optimized, targets: Targets, entries: Mapping[str, Optimized] | None) -> Model:
     modules = _entry_points(main, entries)
     wanted = _targets(targets, modules.values())
-    runners = [module._current(*module._runner.examples()) for module in modules.values()]
+    alone = {name: module._alone() for name, module in modules.items()}
     state = _State()
-    for runner in runners:
-        routines.refuse_fallbacks(runner)
-        state.numbers(runner)
+    for module in alone.values():
+        routines.refuse_fallbacks(module._runner)
+        state.numbers(module._runner)
     variants = []
     for target in wanted:
-        made = {name: _entry(module, target, state) for name, module in modules.items()}
+        made = {name: _entry(alone[name], x._seen(), target, state) for name, x in modules.items()}
         variants.append(Variant((target or main._options.target).name, _needs(made), made))
     return Model(tuple(variants), tuple(state.saved))
 
@@ -73,7 +73,7 @@ def _targets(given: Targets, modules: Iterable[Optimized]) -> list[Cpu] | list[N
     )
 
 
-def _entry(module: Optimized, target: Cpu | None, state: _State) -> Entry:
+def _entry(module: Optimized, seen: list[Runner], target: Cpu | None, state: _State) -> Entry:
     options = module._options
     if target and isinstance(options.target, Cpu) and target.machine != options.target.machine:
         options = dataclasses.replace(options, target=target, tuning_seconds=0)
@@ -82,16 +82,16 @@ def _entry(module: Optimized, target: Cpu | None, state: _State) -> Entry:
         options = dataclasses.replace(options, state=shared)
     compiled = module
     if options is not module._options:
-        compiled = module._with(*(module._example or module._runner.examples()), options)
+        compiled = module._with(*module._examples(), options)
     pinned = tuple((at, memory.bytes_of(value)) for at, value in module._pinned().items())
     made = tuple(
         dataclasses.replace(
             routines.routine_of(runner, compiled._runner, state.numbers(runner), *module._names()),
             pinned=pinned,
         )
-        for runner in coverage.runners(compiled, [each._runner for each in module._variants])
+        for runner in coverage.runners(compiled, seen)
     )
-    return routines.entry_of(made, module._signature, module._names()[0])
+    return routines.entry_of(made, compiled._runner, module._names()[0])
 
 
 def _needs(entries: Mapping[str, Entry]) -> features.Needs:
@@ -128,18 +128,13 @@ class _State:
 
     def among(self, weights: Iterable[torch.Tensor]) -> frozenset[int]:
         """The addresses of those that are state."""
-        return frozenset(x.data_ptr() for x in weights if self._find(x) is not None)
+        return frozenset(internals.address(x) for x in weights if self._find(x) is not None)
 
     def _find(self, x: torch.Tensor) -> int | None:
-        start, end = span_of(x)
-        for number, known in enumerate(self._tensors):
-            first, last = span_of(known)
-            if start < last and first < end:
-                if (start, x.stride(), tensors.type_of(x)) != (
-                    first,
-                    known.stride(),
-                    self.saved[number].type,
-                ):
+        region = tensors.region_of(x)
+        for number, known in enumerate(map(tensors.region_of, self._tensors)):
+            if region.overlaps(known):
+                if region != known or tensors.type_of(x) != self.saved[number].type:
                     raise UnsupportedError(
                         f"The model writes to {self.saved[number].name}, which overlaps another"
                         " of its tensors. A saved model keeps each apart."

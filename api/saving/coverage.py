@@ -8,8 +8,10 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from eggfuse.runner import Runner
+from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Symbol
-from eggfuse.runtime.errors import Error
+from eggfuse.runtime.errors import Error, InputError
+from eggfuse.runtime.signature import Shapes
 
 if TYPE_CHECKING:
     from eggfuse.module import Optimized
@@ -23,31 +25,47 @@ _LARGEST_POWER = 12
 def runners(module: Optimized, seen: Sequence[Runner]) -> list[Runner]:
     """Its own, those for the calls that `seen` were compiled for, and those that probing finds."""
     found = [module._runner]
-    for call in (each.examples() for each in seen):
-        found.append(module._covering(*call)._current(*call))
-    tries = 0
+    usual = module._runner.compiled.imported.argument_structure
+    for each in seen:
+        if each.compiled.imported.argument_structure == usual:
+            found.append(
+                module._covering(*each.arguments.examples(row_major=module._runner.is_row_major))
+            )
+    tries, arguments = 0, module._runner.arguments
     for sizes in _probes(module._runner):
-        shapes = module._runner.arguments.shapes_at(sizes)
-        if not module._recaptures or any(each.arguments.covers(shapes) for each in found):
+        shapes = tuple(
+            tuple(dims.evaluate(x, sizes) for x in s) for _, s in arguments.signature.shapes
+        )
+        if not module._recaptures or any(_covers(each, shapes) for each in found):
             continue
         if (tries := tries + 1) > _MOST_TRIES:
             _LOG.warning("The saved model will refuse some sizes in range, such as %s", shapes)
             break
-        call = module._runner.examples(sizes)
         try:
-            runner = module._covering(*call)._current(*call)
+            runner = module._covering(*arguments.examples(sizes))
         except Error as error:  # as when an image is smaller than a convolution's window
             _LOG.info("The saved model will refuse the shapes %s: %s", shapes, error)
         else:
-            found += [] if runner.compiled.report.fallbacks else [runner]
+            compiled = runner.compiled
+            found += (
+                [] if compiled.report.fallbacks or compiled.imported.needs_the_model else [runner]
+            )
     return list(dict.fromkeys(found))
+
+
+def _covers(runner: Runner, shapes: Shapes) -> bool:
+    try:
+        runner.arguments.sizes_at(shapes)
+    except InputError:
+        return False
+    return True
 
 
 def _probes(runner: Runner) -> Iterator[dict[Symbol, int]]:
     """The low corners of the range, where models differ most, and then each size on its own."""
     imported = runner.compiled.imported
     values: dict[Symbol, list[int]] = {}
-    for size in runner.arguments.symbols:
+    for size in runner.arguments.signature.symbols:
         low, high = imported.ranges.get(size.name, (size.low, size.high))
         low, high = int(max(low, 1)), int(min(high, 2**_LARGEST_POWER))
         powers = (2**power for power in range(_LARGEST_POWER))

@@ -6,11 +6,12 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from eggfuse.runtime import dims, memory, shapes
+from eggfuse.runtime import dims, memory
 from eggfuse.runtime.dims import Dim, Shape, Symbol
 from eggfuse.runtime.errors import UnsupportedError
 from eggfuse.runtime.program import Launch
-from eggfuse.runtime.saved.records import MAIN, Constant, Model, Result, Routine, leaves
+from eggfuse.runtime.saved.records import MAIN, Model, Routine
+from eggfuse.runtime.signature import Constant, Result, leaves
 
 LARGEST_EXTENT = 2**31 - 1
 
@@ -61,7 +62,7 @@ class EntryPoint:
         return [tuple(self.extents.get(x, x) for x in shape) for _, shape in self.first.shapes]
 
     def sizes(self, routine: Routine) -> dict[Symbol, Dim]:
-        return shapes.solve([shape for _, shape in routine.shapes], self.shapes)
+        return routine.signature.solve(self.shapes)
 
     def results(self, routine: Routine) -> list[Result | Constant]:
         """What goes to each pointer. A number that varies may be a constant for some sizes."""

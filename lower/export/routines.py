@@ -16,7 +16,8 @@ from eggfuse.lower.scheduler import BYTES, WORDS, libc
 from eggfuse.runtime import abi, dims, frame
 from eggfuse.runtime.dims import Dim, Shape
 from eggfuse.runtime.program import Home, Launch
-from eggfuse.runtime.saved.records import Result, Routine, View
+from eggfuse.runtime.saved.records import Routine
+from eggfuse.runtime.signature import Result, View
 from eggfuse.runtime.types import DType
 
 MEASURE, SHAPE, RUN = "measure", "shape", "run"
@@ -96,20 +97,9 @@ class RoutineWriter:
 
     def _margins(self) -> Iterator[Dim]:
         """None may be negative. Each makes sense once those before it have passed."""
-        entry, routine = self._entry, self.routine
-        sizes = entry.sizes(routine)
-        for size, value in entry.sizes(entry.first).items():
-            yield from _within(value, *entry.first.ranges.get(size.name, (size.low, size.high)))
-        for size, value in sizes.items():
-            yield from _within(value, size.low, size.high)
-        for (_, ours), theirs in zip(routine.shapes, entry.shapes, strict=True):
-            for extent, given in zip(ours, theirs, strict=True):
-                yield from _within(dims.substitute(extent, sizes) - given, 0, 0)
-        for assumption in routine.assumptions:
-            for compound in reversed(list(dims.compounds(assumption.margin))):
-                if compound.combine is not dims.minimum:
-                    yield compound.right - 1
-            yield assumption.margin
+        given, own = self._entry.shapes, self.routine.signature
+        conditions = self._entry.first.signature.in_range(given), own.in_range(given)
+        return (each.margin for each in itertools.chain(*conditions, own.covered(given)))
 
     def _shape(self) -> Function:
         b = self._begin(SHAPE)
@@ -251,13 +241,6 @@ def _elements(b: Builder, view: View) -> Iterator[tuple[Dim, Dim, Value]]:
         steps = (counter * stride for counter, (_, stride) in zip(index, axes, strict=True))
         dense = dims.flatten(index, [extent for extent, _ in axes]) * run
         yield dense, view.offset + dims.total(steps), b.index(run)
-
-
-def _within(value: Dim, low: float, high: float) -> Iterator[Dim]:
-    if low > -LARGEST_EXTENT:
-        yield value - int(low)
-    if high < LARGEST_EXTENT:
-        yield int(high) - value
 
 
 def _largest(b: Builder, sizes: Iterable[Dim]) -> Dim:

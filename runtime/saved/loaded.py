@@ -1,5 +1,6 @@
 """`eggfuse.load`, and the model that it returns."""
 
+import contextlib
 import ctypes
 import dataclasses
 import functools
@@ -10,25 +11,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from eggfuse.runtime import abi, dims, memory, shapes
-from eggfuse.runtime.dims import Symbol
+from eggfuse.runtime import abi, dims, memory, operands
 from eggfuse.runtime.errors import InputError, unknown
 from eggfuse.runtime.executable import Executable
 from eggfuse.runtime.native import Library
 from eggfuse.runtime.program import Callback, Home, Launch
 from eggfuse.runtime.saved import calls, files
-from eggfuse.runtime.saved.records import MAIN, Entry, Model, Routine, Tensor, View
+from eggfuse.runtime.saved.records import MAIN, Entry, Model, Routine
 from eggfuse.runtime.saved.simulation import Simulation
+from eggfuse.runtime.signature import MOST_REMEMBERED, Shapes, Sizes, Tensor, Uncovered, View
 from eggfuse.runtime.types import Array, DType, TensorType
-
-Sizes = dict[Symbol, int]
 
 
 def load(path: files.FilePath, *, threads: int | None = None, verify: bool = True) -> "Loaded":
     """Opens a file that `Optimized.save` wrote. It holds native code: trust it as a shared library.
 
     Args:
-        path: The file, which is mapped into memory. Replace it by renaming, never by rewriting.
+        path: The file. What is needed of it is copied, so it may change or go afterwards.
         threads: The most threads that a call uses; by default, as many as it was compiled for.
         verify: Whether the weights' checksums are tested. Those of all else always are.
     """
@@ -165,17 +164,10 @@ class _Routine:
         self._executable.set_weights(saved.weights, [True] * len(saved.weights))
         self._types = [program.buffers[place].type for place in program.at_home(Home.OUTPUT)]
         self._results, self._names = saved.outputs, [each.name for each in saved.tensors]
-
-    def broken_assumption(self, sizes: Sizes) -> str:
-        for text in shapes.beyond_bounds(sizes):
-            return text
-        for assumption in self.saved.assumptions:
-            try:
-                if dims.evaluate(assumption.margin, sizes) < 0:
-                    return assumption.text
-            except ZeroDivisionError:
-                return assumption.text
-        return ""
+        self._own = operands.Memory(
+            operands.Region.of(x, "the model's state", place in saved.written)
+            for place, x in enumerate(self._state, len(self._names))
+        )
 
     def sized(self, sizes: Sizes) -> _Sized:
         return _Sized(
@@ -191,9 +183,15 @@ class _Routine:
             if not np.array_equal(memory.bytes_of(arrays[place]), value):
                 compiled = value.view(arrays[place].dtype).tolist()
                 raise InputError(f"Argument {self._names[place]} was compiled in as {compiled}")
-        arrays += self._state
+        for name, x in zip(self._names, arrays, strict=True) if self.saved.needs_row_major else ():
+            if not x.flags.c_contiguous:
+                raise InputError(
+                    f"What the model writes or returns depends on the strides of {name}, and it"
+                    " was saved for row-major ones. Pass a contiguous copy."
+                )
         if self.saved.written:
             self._check_writes(arrays)
+        arrays += self._state
         plain = [x if x.flags.c_contiguous and x.flags.aligned else x.copy() for x in arrays]
         plain += [np.empty(shape, dtype) for shape, dtype in sized.outputs]
         self._device.cycles = 0
@@ -205,9 +203,9 @@ class _Routine:
         for place in written:
             if plain[place] is not arrays[place]:
                 arrays[place][...] = plain[place]
-            if calls.is_tensor(given[place]):
+            if operands.is_tensor(given[place]):
                 sys.modules["torch"].autograd.graph.increment_version(given[place])
-        wants_tensors, results = any(map(calls.is_tensor, given)), []
+        wants_tensors, results = any(map(operands.is_tensor, given)), []
         for result, view in zip(self._results, sized.views, strict=True):
             x = plain[result.buffer]
             if view:
@@ -221,18 +219,14 @@ class _Routine:
         return calls.build(self.saved.results, iter(results))
 
     def _check_writes(self, arrays: list[Array]) -> None:
-        """The program reads everything before it writes, as eager does not if they overlap."""
-        count = len(self._names)
-        names = self._names + ["the model's state"] * len(self._state)
-        for place in sorted(self.saved.written):
-            x, writes = arrays[place], f"The model writes to {names[place]}"
-            if not x.flags.writeable:
-                raise InputError(f"{writes}, which is read-only")
-            if any(n > 1 and not step for n, step in zip(x.shape, x.strides, strict=True)):
-                raise InputError(f"{writes}, whose elements share memory")
-            for other in range(len(arrays) if place < count else count):
-                if other != place and np.may_share_memory(x, arrays[other]):
-                    raise InputError(f"{writes}, which overlaps {names[other]}. Pass a copy.")
+        regions = [
+            operands.Region.of(x, name, place in self.saved.written)
+            for place, (x, name) in enumerate(zip(arrays, self._names, strict=True))
+        ]
+        for x, region in zip(arrays, regions, strict=True):
+            if region.is_written and not x.flags.writeable:
+                raise InputError(f"The model writes to {region.name}, which is read-only")
+        self._own.check(regions)
 
 
 def _numbers(formulas: dims.Shape, sizes: Sizes) -> list[int]:
@@ -259,42 +253,33 @@ def _viewer(view: View, sizes: Sizes) -> Callable[[Array], Array]:
 class _Entry:
     def __init__(self, saved: Entry, routines: list[_Routine]) -> None:
         self._saved, self._routines = saved, routines
-        self._chosen: dict[shapes.Shapes, tuple[_Routine, _Sized]] = {}
+        self._chosen: dict[Shapes, tuple[_Routine, _Sized]] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         given, arrays, found = [], [], []
-        for expected, value in calls.bind(self._saved, args, kwargs):
+        signature = self._saved.signature
+        for expected, value in signature.bind(signature.named_or_keyed(args, kwargs)):
             if isinstance(expected, Tensor):
                 given.append(value)
-                arrays.append(calls.as_array(expected, value))
-                found.append(arrays[-1].shape)
-            elif type(value) is int:
-                found.append((value,))
-            else:
-                raise InputError(
-                    f"Argument {expected.name} must be an int, not {type(value).__name__}"
-                )
+                arrays.append(operands.as_array(expected.name, value, expected.type.dtype.numpy))
+            found.append(arrays[-1].shape if isinstance(expected, Tensor) else (value,))
         if (chosen := self._chosen.get(key := tuple(found))) is None:
-            if len(self._chosen) >= shapes.MOST_REMEMBERED:
+            if len(self._chosen) >= MOST_REMEMBERED:
                 self._chosen.clear()
             routine, sizes = self._choose(key)
             chosen = self._chosen[key] = routine, routine.sized(sizes)
         return chosen[0](given, arrays, chosen[1])
 
-    def _choose(self, found: shapes.Shapes) -> tuple[_Routine, Sizes]:
+    def _choose(self, found: Shapes) -> tuple[_Routine, Sizes]:
         """The first routine says which sizes are in range. The others only fill its gaps."""
         first, *others = self._routines
-        sizes = shapes.sizes_of(first.saved.shapes, found, first.saved.ranges)
-        if not (assumption := first.broken_assumption(sizes)):
-            return first, sizes
-        for routine in others:
-            try:
-                theirs = shapes.sizes_of(routine.saved.shapes, found, routine.saved.ranges)
-            except InputError:
-                continue
-            if not routine.broken_assumption(theirs):
-                return routine, theirs
-        raise shapes.Uncovered(
-            f"{shapes.uncovered(first.saved.shapes, sizes, assumption)}. A saved model compiles"
-            " nothing: call the optimized model at these sizes before saving it."
-        )
+        try:
+            return first, first.saved.signature.sizes(found)
+        except Uncovered as error:
+            for routine in others:
+                with contextlib.suppress(InputError):
+                    return routine, routine.saved.signature.sizes(found)
+            raise Uncovered(
+                f"{error}. A saved model compiles nothing: call the optimized model at these"
+                " sizes before saving it."
+            ) from None

@@ -1,113 +1,23 @@
 """What a saved model is made of.
 
-The file spells these records by their class and field names, as it does those of a `Program`. So a
-name is never changed, and a new field has a default that means what older files meant.
+The file spells these records by their class and field names, as it does those of a `Program` and
+a `Signature`. So a name is never changed, and a new field has a default that means what older
+files meant.
 """
 
 from __future__ import annotations
 
-import enum
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
-
-import numpy as np
+import functools
+from dataclasses import dataclass, field, replace
 
 from eggfuse.runtime import dims
-from eggfuse.runtime.dims import Dim, Shape
+from eggfuse.runtime.dims import Shape
 from eggfuse.runtime.features import Needs
 from eggfuse.runtime.program import Program
-from eggfuse.runtime.types import Array, DType, TensorType
+from eggfuse.runtime.signature import Assumption, Literal, Result, Signature, Tensor, Tree, leaves
+from eggfuse.runtime.types import Array, TensorType
 
 MAIN = "forward"  # the entry point that a call of the model takes
-
-_VIEW_DTYPES = {"complex64", "complex128", *DType.__members__} - {"object"}
-
-Literal = None | bool | int | float | str
-
-
-@dataclass(frozen=True)
-class Constant:
-    """An argument or result that was compiled in."""
-
-    value: Literal
-
-
-@dataclass(frozen=True)
-class Tensor:
-    """An argument. These are the program's first inputs, in order."""
-
-    name: str
-    type: TensorType
-
-
-@dataclass(frozen=True)
-class Integer:
-    """An argument that is a size."""
-
-    name: str
-    value: Dim
-
-
-@dataclass(frozen=True)
-class View:
-    """Elements of a buffer, once that has been laid out with `base_strides`. All are in bytes."""
-
-    dtype: str  # as NumPy names it, for it may be complex
-    shape: Shape
-    strides: Shape
-    offset: Dim = 0
-    base_strides: Shape | None = None  # None if row-major
-
-    def __post_init__(self) -> None:
-        if self.dtype not in _VIEW_DTYPES:
-            raise ValueError(f"no view has elements of {self.dtype!r}")
-
-    @property
-    def numpy(self) -> np.dtype[Any]:
-        return DType[self.dtype].numpy if self.dtype in DType.__members__ else np.dtype(self.dtype)
-
-
-@dataclass(frozen=True)
-class Result:
-    name: str
-    buffer: int  # one of the program's inputs or outputs
-    view: View | None = None
-    is_number: bool = False  # a Python number, not a tensor
-
-
-class Container(enum.Enum):
-    TUPLE = enum.auto()
-    LIST = enum.auto()
-    DICT = enum.auto()
-    NAMED_TUPLE = enum.auto()
-    OBJECT = enum.auto()  # a dataclass, or one of transformers' output classes
-
-
-@dataclass(frozen=True)
-class Group:
-    container: Container
-    children: tuple[Tree, ...]
-    keys: tuple[Literal, ...] = ()  # none in a tuple or list
-    name: str = ""  # of its class
-
-
-Leaf = Constant | Tensor | Integer | Result
-Tree = Leaf | Group
-
-
-def leaves(*trees: Tree) -> Iterator[Leaf]:
-    for tree in trees:
-        if isinstance(tree, Group):
-            yield from leaves(*tree.children)
-        else:
-            yield tree
-
-
-@dataclass(frozen=True)
-class Assumption:
-    text: str
-    margin: Dim  # it holds where this is not negative
 
 
 @dataclass(frozen=True)
@@ -132,19 +42,20 @@ class Routine:
     assumptions: tuple[Assumption, ...] = ()
     pinned: tuple[tuple[int, Array], ...] = ()  # inputs whose bytes were compiled in
     counters: Counters | None = None
+    needs_row_major: bool = False  # the model does something else with arguments that are not
+
+    @functools.cached_property
+    def signature(self) -> Signature:
+        """Its entry has the rest: how the arguments may be passed."""
+        return Signature(self.arguments, ranges=self.ranges, assumptions=self.assumptions)
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [each for each in leaves(*self.arguments.values()) if isinstance(each, Tensor)]
+        return [each for each in self.signature.varying if isinstance(each, Tensor)]
 
     @property
     def shapes(self) -> list[tuple[str, Shape]]:
-        """An integer that may vary is checked as the shape of a vector would be."""
-        return [
-            (each.name, each.type.shape if isinstance(each, Tensor) else (each.value,))
-            for each in leaves(*self.arguments.values())
-            if isinstance(each, Tensor | Integer)
-        ]
+        return self.signature.shapes
 
     @property
     def outputs(self) -> list[Result]:
@@ -165,6 +76,11 @@ class Entry:
     routines: tuple[Routine, ...]
     positional: tuple[str, ...] = ()  # the names of the parameters that may be given by position
     defaults: dict[str, Literal] = field(default_factory=dict)
+
+    @functools.cached_property
+    def signature(self) -> Signature:
+        first = self.routines[0].signature
+        return replace(first, positional=self.positional, defaults=self.defaults)
 
 
 @dataclass(frozen=True)

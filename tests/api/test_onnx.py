@@ -57,16 +57,16 @@ def test_arrays_may_have_any_strides_or_be_read_only_or_empty(fast):
 @pytest.mark.parametrize(
     ("args", "kwargs", "message"),
     [
-        ((X,), {}, "did not get 'skip'"),
+        ((X,), {}, "did not get skip"),
         ((X, SKIP, X), {}, "got 3 arguments"),
-        ((X, SKIP), {"skip": SKIP}, "'skip' twice"),
-        ((X,), {"skp": SKIP}, "takes (input.1, skip), but got 'skp'"),
+        ((X, SKIP), {"skip": SKIP}, "skip twice"),
+        ((X,), {"skp": SKIP}, "(input.1, skip), but also got skp"),
         (
             (X.astype(float), SKIP),
             {},
-            "'input.1' has the wrong dtype: expected float32, got float64",
+            "input.1 has the wrong dtype: expected float32, got float64",
         ),
-        ((X, SKIP[:2]), {}, "'skip' has the wrong shape: expected (batch=3, 4), got (2, 4)"),
+        ((X, SKIP[:2]), {}, "skip has the wrong shape: expected (3, 4), got (2, 4)"),
         ((X[0], SKIP), {}, "expected (batch, 8), got (8,)"),
         ((X.tolist(), SKIP), {}, "expected a NumPy array or a tensor, got list"),
     ],
@@ -80,7 +80,7 @@ def test_sizes_can_be_fixed_or_bounded():
     for shapes, span in ((False, "3"), ({"batch": 3}, "3"), ({"batch": (1, 3)}, "from 1 to 3")):
         bounded = eggfuse.optimize(layer(), (X, SKIP), dynamic_shapes=shapes)
         assert_matches(bounded(X, SKIP), layer(), X, SKIP)
-        with pytest.raises(eggfuse.InputError, match=f"size for batch: expected {span}, got 4"):
+        with pytest.raises(eggfuse.InputError, match=f"dimension 0 must be {span}$"):
             bounded(normal(4, 8), normal(4, 4))
     with pytest.raises(eggfuse.OptionError, match="Did you mean 'batch'"):
         eggfuse.optimize(layer(), dynamic_shapes={"bach": 1})

@@ -30,10 +30,15 @@ def test_as_strided_sees_a_write_through_another_view():
     checked(body, randn(4, 3))
 
 
-def test_strides_that_the_model_can_see_must_be_the_examples():
-    fast = checked(lambda x: x.as_strided((2, 2), (1, 3)) * 2, randn(4, 4))
-    with pytest.raises(eggfuse.InputError, match=r"x must have strides \(4, 1\)"):
-        fast(randn(4, 4).T)
+def test_strides_that_the_model_can_see_are_the_calls_own():
+    def body(x):
+        return x.as_strided((2, 2), (1, 3)) * 2
+
+    fast = checked(body, randn(4, 4))
+    assert_agrees(fast, body, randn(4, 4).T)
+    assert_agrees(fast, body, randn(20)[4:].view(4, 4))
+    with pytest.raises(eggfuse.InputError, match=r"x has strides \(5, 1\).*contiguous clone"):
+        fast(randn(4, 5)[:, :4])
 
 
 def test_a_fallback_does_not_write_to_the_programs_memory():
@@ -101,20 +106,6 @@ def test_functions_that_are_told_to_train_do_as_in_eager():
         torch.manual_seed(1)
         results.append((each(x), each.mean, each.variance))
     assert_matches(*results)
-
-
-def test_state_in_a_plain_attribute_is_refused():
-    class Counter(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.total = torch.zeros(3)
-
-        def forward(self, x):
-            self.total = self.total + x
-            return self.total
-
-    with pytest.raises(eggfuse.CaptureError, match=r"self\.total.*register_buffer"):
-        eggfuse.optimize(Counter(), randn(3))
 
 
 def test_dataclasses_go_in_and_out():

@@ -14,9 +14,10 @@ import torch
 from eggfuse import saving
 from eggfuse.egraph.tensors import to_tensor
 from eggfuse.lower.export.interface import Interface, Status
-from eggfuse.runtime import memory
+from eggfuse.runtime import memory, operands
 from eggfuse.runtime.saved import calls
-from eggfuse.runtime.saved.records import MAIN, Tensor
+from eggfuse.runtime.saved.records import MAIN
+from eggfuse.runtime.signature import Tensor
 from eggfuse.saving import linking
 
 # The plainest CPU that has each level, so that any further instruction is illegal.
@@ -97,8 +98,12 @@ class Emulated:
     def __call__(self, /, *args, **kwargs):
         entry = self.model.variants[0].entries[MAIN]
         first, (point,) = entry.routines[0], Interface(self.model, "model").entries
-        bound = calls.bind(entry, args, kwargs)
-        arrays = [calls.as_array(leaf, x) for leaf, x in bound if isinstance(leaf, Tensor)]
+        bound = entry.signature.bind(entry.signature.named_or_keyed(args, kwargs))
+        arrays = [
+            operands.as_array(leaf.name, x, leaf.type.dtype.numpy)
+            for leaf, x in bound
+            if isinstance(leaf, Tensor)
+        ]
         shapes = [x.shape if isinstance(leaf, Tensor) else (x,) for leaf, x in bound]
         extents = {
             dim: extent

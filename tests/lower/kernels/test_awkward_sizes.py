@@ -128,7 +128,7 @@ TARGETS = CPUS | {"tiny caches": reshaped(l1_bytes=1 << 10, l2_bytes=8 << 10, l3
 def prepared(case):
     model, inputs = case()
     with torch.no_grad():
-        return capture(model, tuple(inputs), {}), list(map(fenced, inputs)), model(*inputs)
+        return capture(model, tuple(inputs), {}).program, list(map(fenced, inputs)), model(*inputs)
 
 
 @pytest.mark.parametrize("cpu", TARGETS)

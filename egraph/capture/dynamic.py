@@ -1,4 +1,4 @@
-"""Reads `dynamic_shapes`, which is given as to `torch.export`."""
+"""Reads `dynamic_shapes`, which is given as to `torch.export`, and exports with it."""
 
 import inspect
 from collections import defaultdict
@@ -7,11 +7,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch._dynamo.exc import UserError
+from torch._subclasses import FakeTensor
 from torch.export import AdditionalInputs, Dim, ExportedProgram, ShapesCollection
 from torch.export.dynamic_shapes import _DimHint, _DimHintType, _tree_map_with_path
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
+
+from eggfuse.egraph import assumptions, layouts
+from eggfuse.runtime import signature as calls
 
 
 class Loosened(NamedTuple):
@@ -22,6 +27,8 @@ class Loosened(NamedTuple):
 
 def by_name(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], shapes: Any) -> Any:
     """One spelling for them all: a dictionary with an entry for each parameter that was given."""
+    if shapes is None:
+        return None
     if isinstance(shapes, Loosened):
         named = by_name(model, args, kwargs, shapes.shapes)
         return pytree.tree_map(lambda dim: Dim.AUTO if _may_vary(dim) else dim, named)
@@ -53,25 +60,57 @@ def _is_flat(shapes: Any, args: tuple[Any, ...]) -> bool:
     )
 
 
-def for_wrapper(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], named: Any) -> Any:
-    """Restates a function's shapes for the `*args, **kwargs` of the module that calls it."""
-    bound = _bound(function, args, kwargs)
-    if unknown := named.keys() - bound.arguments.keys():
-        raise ValueError(f"dynamic_shapes names {min(unknown)!r}, which is not an argument")
-    positional: list[Any] = []
-    keywords: dict[str, Any] = {}
-    for name, value in bound.arguments.items():
-        kind = bound.signature.parameters[name].kind
-        if kind is inspect.Parameter.VAR_POSITIONAL:
-            positional += named[name] or [None] * len(value)
-        elif kind is inspect.Parameter.VAR_KEYWORD:
-            keywords |= named[name] or dict.fromkeys(value)
-        elif name in kwargs:
-            keywords[name] = named[name]
-        else:
-            positional.append(named[name])
-    parts = {"args": tuple(positional), "kwargs": {name: keywords[name] for name in kwargs}}
-    return {name: part for name, part in parts.items() if part}
+def export(
+    run: Callable[..., ExportedProgram],
+    model: Any,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    shapes: Any,
+) -> ExportedProgram:
+    """`run` is `torch.export.export` less its module. It gets stand-ins for the examples."""
+    # Export would take two examples that are one tensor to be so in every call.
+    args, kwargs = pytree.tree_map_only(torch.Tensor, example_of, (args, dict(kwargs)))
+    if not shapes:
+        return run(args, kwargs)
+    marked = marked_axes(model, args, kwargs, shapes)
+    leaves, structure = pytree.tree_flatten((args, kwargs))
+    axes = [marked.get(id(leaf), {}) for leaf in leaves]
+    args, kwargs = pytree.tree_unflatten(list(map(grown, leaves, axes)), structure)
+
+    def attempt(defers: bool) -> ExportedProgram:
+        with assumptions.comparisons_noted() as outcomes:
+            program = run(
+                args,
+                kwargs,
+                dynamic_shapes=shapes,
+                prefer_deferred_runtime_asserts_over_guards=defers,
+            )
+        program.graph_module.meta[assumptions.COMPARISONS] = outcomes
+        return program
+
+    try:
+        program = attempt(defers=False)
+    except UserError as error:
+        # The graph may hold for only part of a range, which a call can check. That comes second
+        # because export then misses sizes that are fixed, or equal to one another.
+        if "Constraints violated" not in str(error) or "Not all values" not in str(error):
+            raise
+        program = attempt(defers=True)
+    restore_hinted_ranges(program, axes)
+    return program
+
+
+def example_of(x: Any) -> Any:
+    """A plain value like a symbolic one, or a tensor's like with memory that is never touched."""
+    if isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return x.node.pytype(x.node.hint or 0)
+    if not isinstance(x, torch.Tensor):
+        return x
+    is_plain = type(x) in (torch.Tensor, nn.Parameter, FakeTensor)
+    if not is_plain or x.layout is not torch.strided or x.is_nested or x.is_quantized:
+        return x.detach().clone()
+    shape, strides = (list(map(example_of, each)) for each in (x.shape, x.stride()))
+    return torch.empty_strided(shape, strides, dtype=x.dtype, device=x.device)
 
 
 def marked_axes(
@@ -96,7 +135,8 @@ def grown(x: Any, axes: Mapping[int, Any]) -> Any:
     """Export takes an example's size of 1 to be fixed, so one that must vary is doubled."""
     for axis, dim in axes.items() if isinstance(x, torch.Tensor) else ():
         if x.shape[axis] == 1 and getattr(dim, "type", None) is not _DimHintType.AUTO:
-            x = x.repeat_interleave(2, axis)
+            shape = [2 if each == axis % x.ndim else n for each, n in enumerate(x.shape)]
+            x = layouts.like(x, shape)
     return x
 
 
@@ -123,10 +163,24 @@ def _may_vary(dim: Any) -> bool:
     )
 
 
-def _bound(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> inspect.BoundArguments:
-    function: Callable[..., Any] = model.forward if isinstance(model, nn.Module) else model
+def signature_of(model: Any) -> inspect.Signature:
     try:
-        signature = inspect.signature(function)
-    except ValueError:  # built-in functions may have none
-        signature = inspect.signature(lambda *args, **kwargs: None)
-    return signature.bind(*args, **kwargs)
+        return inspect.signature(model.forward if isinstance(model, nn.Module) else model)
+    except (TypeError, ValueError):  # built-in functions may have none
+        return inspect.signature(lambda *args, **kwargs: None)
+
+
+def names_of(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[str]:
+    """What to call each argument."""
+    return calls.names_of(positional_names(signature_of(model)), len(args), kwargs)
+
+
+def positional_names(signature: inspect.Signature | None) -> tuple[str, ...]:
+    parameters = signature.parameters.values() if signature else ()
+    return tuple(
+        x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)
+    )
+
+
+def _bound(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> inspect.BoundArguments:
+    return signature_of(model).bind(*args, **kwargs)
