@@ -16,8 +16,9 @@ import sympy
 import torch
 from torch.export import ExportedProgram
 
+from eggfuse.egraph import arithmetic
 from eggfuse.egraph.operators import indexing, ordering
-from eggfuse.egraph.sizes import margin_of
+from eggfuse.egraph.sizes import margin_of, positive_divisors
 from eggfuse.egraph.term import Term
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim, Symbol
@@ -91,6 +92,12 @@ def of_program(program: ExportedProgram) -> list[Assumption]:
     return of_capture(environment, symbols, program.graph_module.meta.get(COMPARISONS, ()))
 
 
+def of_number(value: Any) -> list[Assumption]:
+    """Of one that is computed from sizes."""
+    conditions = [each for each in positive_divisors(value) if each.free_symbols]
+    return [of_condition(each, value.node.shape_env) for each in conditions]
+
+
 def of_terms(terms: Iterable[Term]) -> list[Assumption]:
     """Type rules allow whatever is possible of a symbolic size, but kernels need it to be so."""
     pairs: dict[tuple[Dim, Dim], None] = {}
@@ -117,7 +124,10 @@ def _ordered_pairs(term: Term) -> Iterator[tuple[Dim, Dim]]:
 
 @contextlib.contextmanager
 def comparisons_noted() -> Iterator[list[Any]]:
-    """Fills a list with the outcomes that capture gave, unrecorded, to the model's comparisons."""
+    """Fills a list with the outcomes that capture gave, unrecorded, to the model's comparisons.
+
+    Meanwhile, symbolic numbers compute as Python's do.
+    """
     made: dict[Any, Any] = {}
 
     def noting(compare: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
@@ -132,15 +142,17 @@ def comparisons_noted() -> Iterator[list[Any]]:
 
         return noted
 
-    originals = {name: getattr(torch.SymInt, name) for name in _METHODS}
+    comparisons = {(torch.SymInt, name): noting(getattr(torch.SymInt, name)) for name in _METHODS}
+    methods = {**arithmetic.methods(), **comparisons}
+    originals = {place: getattr(*place) for place in methods}
     outcomes: list[Any] = []
     try:
-        for name, compare in originals.items():
-            setattr(torch.SymInt, name, noting(compare))
+        for (kind, name), method in methods.items():
+            setattr(kind, name, method)
         yield outcomes
     finally:
-        for name, compare in originals.items():
-            setattr(torch.SymInt, name, compare)
+        for (kind, name), method in originals.items():
+            setattr(kind, name, method)
     for condition, environment in made.items():
         settled = environment._maybe_evaluate_static(condition)
         if settled is not None:

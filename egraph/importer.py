@@ -154,6 +154,7 @@ class Importer:
                 return flow.number(node.target, args)
             if from_data and not str(node.target).startswith("aten.sym_"):
                 raise NotImplementedError("its value depends on data")
+            self.assumptions += assumptions.of_number(value)
             if isinstance(value, torch.SymInt):
                 return sizes.dim_of(value)
             return value if isinstance(value, int | float) else sizes.scalar_of(value)

@@ -16,6 +16,7 @@ from eggfuse.runtime.dims import Dim
 from eggfuse.runtime.types import DType
 
 _FINEST_FRACTION = 2**10  # a size times a float as short as this is exact in float64
+_QUOTIENTS, _REMAINDERS = ("FloorDiv", "CleanDiv"), ("Mod", "PythonMod")
 
 _ON_SCALARS: dict[str, Callable[..., Term]] = {
     "Add": lambda *parts: functools.reduce(operator.add, parts),
@@ -74,9 +75,9 @@ def dim_in(expression: Any, environment: Any) -> Dim:
             return dims.product(parts)
         case (("Pow" | "PowByNatural"), [base, int(power)]) if power > 0:
             return dims.product([base] * power)
-        case (("FloorDiv" | "CleanDiv"), [left, right]) if dims.example(right) > 0:
+        case _, [left, right] if kind in _QUOTIENTS and dims.example(right) > 0:
             return left // right
-        case (("Mod" | "PythonMod"), [left, right]) if dims.example(right) > 0:
+        case _, [left, right] if kind in _REMAINDERS and dims.example(right) > 0:
             return left % right
         case "Min", parts:
             return functools.reduce(dims.minimum, parts)
@@ -115,6 +116,31 @@ def margin_of(condition: Any, environment: Any) -> Dim:
         for side in condition.args
     )
     return _MARGINS[kind](a * d - c * b)
+
+
+def positive_divisors(value: Any) -> list[Any]:
+    """What `dim_in` takes for granted of a symbolic number, as capture's conditions."""
+    if not is_from_sizes(value):
+        return []
+    return [
+        sympy.Gt(part.args[1], 0)
+        for part in sympy.preorder_traversal(value.node.expr)
+        if type(part).__name__ in (*_QUOTIENTS, *_REMAINDERS)
+        and part.args[1].xreplace(value.node.shape_env.backed_var_to_val) > 0
+    ]
+
+
+def is_exact(number: Any) -> bool:
+    """Whether it is an integer or a short fraction, whose sums and products are not rounded."""
+    if isinstance(number, float):
+        return math.isfinite(number) and number.as_integer_ratio()[1] <= _FINEST_FRACTION
+    if not isinstance(number, torch.SymFloat):
+        return True
+    try:
+        _fraction(number.node.expr, number.node.shape_env)
+    except NotImplementedError:
+        return False
+    return True
 
 
 def is_from_sizes(value: Any) -> bool:
