@@ -22,8 +22,11 @@ def _batch_norm(
     epsilon: float,
     momentum: float,
     training_mode: int = 0,
+    is_test: int = 1,
 ) -> list[Term]:
-    if not training_mode:
+    if call.version < 14 and any(map(call.wants, range(1, len(call.outputs)))):
+        raise NotImplementedError("its statistics have no translation before opset 14")
+    if is_test and not training_mode:
         return [ops.batch_norm(x, mean, variance, scale, bias, eps=epsilon)]
     axes = [0, *range(2, x.ndim)]
     fresh = x.mean(axes), x.var(axes, correction=0)

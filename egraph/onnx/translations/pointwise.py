@@ -57,10 +57,16 @@ _same_as(_folding(ops.maximum), "Max")
 _same_as(_folding(ops.minimum), "Min")
 _same_as(_folding(ops.add), "Sum")
 _same_as(lambda *operands: _folding(ops.add)(*operands) / len(operands), "Mean")
-_same_as(lambda x, slope: ops.where(x < 0, x * slope, x), "PRelu")
 _same_as(lambda x: x.where(x.isnan(), x.sign()), "Sign")
 _same_as(lambda x: x.relu() + (-x.abs()).exp().log1p(), "Softplus")
 _same_as(lambda x: x / (1 + x.abs()), "Softsign")
+
+
+@translates("PRelu")
+def _prelu(call: Call, x: Term, slope: Term) -> Term:
+    if call.version < 7 and slope.ndim == 1:  # there was one slope, or one for each channel
+        slope = slope.reshape((-1, *[1] * (x.ndim - 2)))
+    return broadcast(call, lambda x, slope: ops.where(x < 0, x * slope, x), x, slope)
 
 
 @moves("Where")
@@ -173,9 +179,15 @@ def _geglu(call: Call, a: Term, b: Term, *, approximate: str) -> Term:
 
 @moves("Dropout")
 def _dropout(
-    call: Call, x: Term, ratio: Any = None, training: Term | None = None, *, seed: int = 0
+    call: Call,
+    x: Term,
+    ratio: Any = None,
+    training: Term | None = None,
+    *,
+    seed: int = 0,
+    is_test: int = 1,
 ) -> list[Term]:
-    if call.number(training) and call.number(ratio, 0.5) != 0:
+    if call.number(training, not is_test) and call.number(ratio, 0.5) != 0:
         raise NotImplementedError("it is in training mode, and so random")
     return [x, ops.full(x.shape, 1, dtype=DType.bool if call.version >= 10 else x.dtype)]
 
