@@ -23,6 +23,7 @@ from eggfuse.runtime.dims import Shape
 from eggfuse.runtime.types import Array, DType, Kind, TensorType
 
 PLAIN_TERMS = 4096  # the most that the interpreter adds up in plain order, in their own type
+_MOST_UNCORRECTED = 8192  # elements of a norm whose mean is taken as it is first computed
 
 # Each kind of reduction, with the operator that combines two partial results.
 COMBINE = {
@@ -98,7 +99,13 @@ def log_softmax(x: TensorType, *, axis: int) -> Typed:
 def _normalize(x: Term, axes: tuple[int, ...], eps: float) -> Term:
     # The variance takes a pass of its own: from raw moments, a large mean would cancel it.
     centred = x - x.mean(axes, True)
-    return centred * ((centred * centred).mean(axes, True) + eps).rsqrt()
+    variance = (centred * centred).mean(axes, True)
+    if not dims.at_most(dims.product(x.shape[axis] for axis in axes), _MOST_UNCORRECTED):
+        # A long mean is off by several roundings, which a small variance would magnify.
+        error = centred.mean(axes, True)
+        corrected = (variance - error * error).maximum(0)
+        centred, variance = centred - error, corrected.where(variance < math.inf, variance)
+    return centred * (variance + eps).rsqrt()
 
 
 @operator(Role.REDUCTION, 1, definition=_normalize)

@@ -117,7 +117,7 @@ def var(x: Term, dim: Axes = None, *, correction: Any = 1, keepdim: bool = False
         less = 1 if correction is None else correction
         freedom = _count(x, dim) - (int(less) if less % 1 == 0 else less)
         freedom = max(freedom, 0) if isinstance(freedom, float) else dims.maximum(freedom, 0)
-        return sum((x - mean(x, dim, True)).square(), dim, keepdim) / freedom
+        return sum(deviations(x, dim).square(), dim, keepdim) / freedom
 
     return promoted(compute, x)
 

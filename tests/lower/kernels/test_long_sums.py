@@ -52,6 +52,36 @@ def test_reductions_along_a_dynamic_axis(shape):
         assert_accurate(fast, reductions, x, rtol=5e-6)
 
 
+def test_a_spread_is_not_swamped_by_the_rounding_of_a_large_mean():
+    def spreads(x):
+        return x.var(0), x.std(), F.layer_norm(x.t(), x.shape[:1]).amax(1)
+
+    x = torch.randn(100_000, 4, generator=torch.manual_seed(0)) + 1e6
+    assert_accurate(from_a_small_example(spreads, (None, 4)), spreads, x, rtol=1e-5)
+
+
+def test_a_flat_image_is_normalised_to_zero():
+    x = torch.full((1, 4, 150, 150), 100.1)
+    assert not eggfuse.optimize(lambda x: F.group_norm(x, 2), (x,))(x).any()
+
+
+def test_scans_pools_products_and_losses():
+    def sums(x):
+        rows = x.t()
+        pooled = F.adaptive_avg_pool1d(rows, 3), F.conv1d(rows[None], rows[:, None], groups=4)
+        return x.cumsum(0), *pooled, rows @ x, F.rms_norm(rows, x.shape[:1]), F.l1_loss(x, -x)
+
+    assert_accurate(from_a_small_example(sums, (None, 4)), sums, tenths(300_001, 4), rtol=2e-5)
+
+
+def test_repeated_indices_add_up_as_in_eager():
+    def totals(x):
+        return x.new_zeros(2, 4).index_add(0, torch.ones(x.shape[0], dtype=torch.int64), x)
+
+    x = tenths(100_000, 4)
+    assert torch.equal(from_a_small_example(totals, (None, 4))(x), totals(x))
+
+
 def test_a_sum_over_two_dynamic_axes_that_lie_apart():
     def total(x):
         return x.sum((0, 2))
