@@ -6,7 +6,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: experts ablation scaling accelerators architectures conformance fuzz mutants catalogue setup lint format test demo bench clean
+.PHONY: experts ablation scaling accelerators architectures conformance fuzz resampling mutants catalogue setup lint format test demo bench clean
 
 setup: $(VENV)/.dev
 
@@ -50,7 +50,7 @@ conformance: setup
 architectures: setup
 	$(BIN)/python -m benchmarks.architectures $(ARGS)
 
-experts ablation scaling: setup
+experts ablation scaling resampling: setup
 	$(BIN)/python -m benchmarks.$@ $(ARGS)
 
 clean:

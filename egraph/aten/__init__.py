@@ -10,6 +10,7 @@ from eggfuse.egraph.aten import (  # noqa: F401  (importing one enrols its trans
     quantised,
     recurrent,
     resampling,
+    sampling,
     scatter,
     spectral,
     statistics,

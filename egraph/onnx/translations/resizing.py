@@ -1,6 +1,5 @@
 """ONNX's Resize, one axis at a time. At fixed sizes, places and weights are constants."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -13,6 +12,7 @@ from eggfuse.egraph.onnx.symbolic import exact_ratio
 from eggfuse.egraph.onnx.table import Call, choice, translates
 from eggfuse.egraph.operators.declare import axes_of, require
 from eggfuse.egraph.operators.sources import iota
+from eggfuse.egraph.ops.sampling import cubic_weight, filtered
 from eggfuse.egraph.term import Term
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim
@@ -43,35 +43,38 @@ class _Axis(NamedTuple):
     new: Dim
     factor: float | None  # if it was given, and is not just `new / old`
 
-    def sources(self, mode: str, start: Any, end: Any) -> Term:
-        """Where in the input each element of the result lies."""
-        old, new = ops.to(self.old, DType.float64), ops.to(self.new, DType.float64)
-        scale = new / old if self.factor is None else ops.to(self.factor, DType.float64)
-        places = iota(length=self.new).to(DType.float64)
-        centres, spaces = (places + 0.5) / scale - 0.5, (new - 1).maximum(1)
-        cropped = ops.where(
-            new > 1, places * (end - start) * (old - 1) / spaces, (end - start) * (old - 1) / 2
-        )
+    def sources(self, mode: str, start: Any, end: Any, dtype: DType) -> Term:
+        """Where in the input each element of the result lies.
+
+        Places are then rounded to pixels, so they are computed in ONNX Runtime's order.
+        """
+        old, new = ops.to(self.old, dtype), ops.to(self.new, dtype)
+        scale = new / old if self.factor is None else ops.to(self.factor, dtype)
+        places = iota(length=self.new).to(dtype)
+        middles, spaces = (places + 0.5) / scale, (new - 1).maximum(1)
+        cropped = start * (old - 1) + places * (end - start) * (old - 1) / spaces
+        offset = old / 2 * (1 - new / (scale * old))
+        wide = (places.to(DType.float64) + 0.5) / scale.to(DType.float64)
         modes = {
-            "half_pixel": centres,
-            "half_pixel_symmetric": old / 2 * (1 - new / (scale * old)) + centres,
-            "pytorch_half_pixel": centres.where(new > 1, 0),
+            "half_pixel": middles - 0.5,
+            "half_pixel_symmetric": (offset.to(DType.float64) + wide - 0.5).to(dtype),
+            "pytorch_half_pixel": (middles - 0.5).where(new > 1, 0),
             "align_corners": places * (old - 1) / spaces,
             "asymmetric": places / scale,
-            "tf_half_pixel_for_nn": (places + 0.5) / scale,
-            "tf_crop_and_resize": cropped + start * (old - 1),
+            "tf_half_pixel_for_nn": middles.where(scale.ne(1), places),
+            "tf_crop_and_resize": cropped.where(new > 1, (start + end) / 2 * (old - 1)),
         }
         result: Term = choice("coordinate transformation", mode, modes)
         return result
 
+    def may_stay(self) -> bool:
+        """Whether the extent is unchanged at some size."""
+        if isinstance(self.old, int) and isinstance(self.new, int):
+            return self.old == self.new
+        return self.factor is None or 1 <= self.factor < 2
+
     def along(self, values: Term, x: Term) -> Term:
         return values.reshape((*values.shape, *[1] * (x.ndim - 1 - self.axis)))
-
-
-def cubic_weight(distance: Term, a: float) -> Term:
-    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
-    far = ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
-    return near.where(distance < 1, far.masked_fill(distance >= 2, 0))
 
 
 def _axes(
@@ -101,6 +104,10 @@ def _blended(
 ) -> Term:
     """When shrinking with antialiasing, the filter widens to cover all that an element replaces."""
     shrink = min(along.factor or along.new / along.old, 1) if options["antialias"] else 1
+    # Elsewhere a tap of weight zero is multiplied, as in ONNX Runtime, which is the cheaper.
+    drops_zeros = any(options.values())
+    if reach == 1 and not drops_zeros:  # both taps are then the last pixel
+        sources = sources.where(sources < along.old - 1, ops.to(along.old, sources.dtype) - 0.5)
     reach = math.ceil(reach / shrink)
     places = sources.floor().unsqueeze(-1) + (iota(length=2 * reach) + 1 - reach)
     weights = weight((places - sources.unsqueeze(-1)).abs() * shrink)
@@ -110,25 +117,22 @@ def _blended(
         total = weights.sum(-1, True)
         weights = weights / total.masked_fill(total.eq(0), 1)
     places, weights = places.to(DType.int64), weights.to(x.dtype)  # lookups clamp to the edge
+    counted = weights.ne(0)
     if 2 * reach > _MOST_TAPS_SPELLED:
-        picked = places.embedding(x.movedim(along.axis, 0))
-        terms = picked * weights.reshape((*weights.shape, *[1] * (x.ndim - 1)))
-        return terms.sum(1).movedim(0, along.axis)
-    parts = [
-        x.index_select(along.axis, places[:, tap]) * along.along(weights[:, tap], x)
-        for tap in range(2 * reach)
-    ]
+        return filtered(x, along.axis, places, weights, counted)
+    parts = []
+    for tap in range(2 * reach):
+        picked = x.index_select(along.axis, places[:, tap])
+        picked = picked.where(along.along(counted[:, tap], x), 0) if drops_zeros else picked
+        parts.append(picked * along.along(weights[:, tap], x))
     return functools.reduce(ops.add, parts)
 
 
-@translates("Resize")
+@translates("Resize", "Upsample")
 def _resize(
     call: Call,
     x: Term,
-    roi: Term | None = None,
-    scales: Any = None,
-    sizes: Term | None = None,
-    *,
+    *operands: Term | None,
     mode: str,
     antialias: int = 0,
     axes: Sequence[int] = (),
@@ -138,13 +142,17 @@ def _resize(
     extrapolation_value: float = 0,
     keep_aspect_ratio_policy: str = "stretch",
     nearest_mode: str = "floor",
+    scales: Any = None,
 ) -> Term:
-    if call.version < 11:
-        return _upsample(call, x, roi, mode=mode)
+    # Before opset 11 the only operand was the scales, and before 9 they were an attribute.
+    is_old = call.version < 11
+    roi, given, sizes, *_ = (*[None] * is_old, *operands, None, None, None)
+    scales = scales if given is None else given
     named, placing = axes_of(axes or range(x.ndim), x.ndim), coordinate_transformation_mode
     plan = _axes(x, named, call.numbers(scales, []), call.numbers(sizes), keep_aspect_ratio_policy)
     crops = placing == "tf_crop_and_resize"
-    region = roi.to(DType.float64) if crops and roi is not None and roi.shape != (0,) else None
+    dtype = DType.float64 if x.dtype is DType.float64 and mode != "nearest" else DType.float32
+    region = roi.to(dtype) if crops and roi is not None and roi.shape != (0,) else None
     filters = {
         "nearest": None,
         "linear": (1, lambda distance: (1 - distance).relu()),
@@ -152,30 +160,31 @@ def _resize(
     }
     blend, is_whole = choice("mode", mode, filters), not x.dtype.is_float
     x, outside = x.to(DType.float64) if blend and is_whole else x, None
+    # ONNX Runtime only copies if no extent changes, whatever the scales.
+    changes = [ops.full((), along.new).ne(along.old) for along in plan]
+    moves = functools.reduce(ops.logical_or, changes)
+    may_copy = all(along.may_stay() for along in plan)
     for place, along in reversed(list(enumerate(plan))):
         times = dims.example(along.new) // max(dims.example(along.old), 1)
         is_multiple = along.new == times * along.old and along.factor in (None, times)
         repeats = times == 1 or (not blend and (placing, nearest_mode) in _REPEATING)
-        if is_multiple and repeats and region is None and placing != "tf_half_pixel_for_nn":
+        if is_multiple and repeats and region is None:
             x = x.repeat_interleave(times, along.axis)
             continue
         ends = (0, 1) if region is None else (region[place], region[place + len(plan)])
-        sources = along.sources(placing, *ends)
+        # With antialiasing it copies each axis whose extent stays, as PyTorch does.
+        is_moved = (changes[place] if blend and antialias else moves) | crops
+        same = iota(length=along.new).to(dtype)
+        sources = along.sources(placing, *ends, dtype).where(is_moved, same)
         if crops:
             beyond = along.along((sources < 0) | (sources > along.old - 1), x)
             outside = beyond if outside is None else outside | beyond
         if blend:
             options: dict[str, Any] = {"antialias": antialias, "exclude_outside": exclude_outside}
-            x = _blended(x, along, sources, *blend, **options)
+            x = _blended(x, along, sources, *blend, copies=crops or may_copy, **options)
         else:
-            rounded = choice("rounding", nearest_mode, _ROUNDINGS)(sources)
+            rounding = "ceil" if is_old and (along.factor or 1) < 1 else nearest_mode
+            rounded = choice("rounding", rounding, _ROUNDINGS)(sources.to(DType.float64))
             x = x.index_select(along.axis, rounded.to(DType.int64))
     x = x if outside is None else x.masked_fill(outside, extrapolation_value)
     return x.round().clamp(*call.result.bounds) if blend and is_whole else x
-
-
-@translates("Upsample")
-def _upsample(call: Call, x: Term, scales: Any, *, mode: str) -> Term:
-    if min(call.numbers(scales)) < 1:
-        raise NotImplementedError("shrinking before opset 11 has no translation")
-    return _resize(dataclasses.replace(call, version=11), x, None, scales, mode=mode)

@@ -1,64 +1,34 @@
 """ONNX operators that read an image at places given by data."""
 
 import functools
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from eggfuse.egraph import ops
 from eggfuse.egraph.onnx.table import Call, choice, translates
-from eggfuse.egraph.onnx.translations.resizing import cubic_weight
 from eggfuse.egraph.onnx.translations.windows import geometry, per_channel
-from eggfuse.egraph.operators import indexing
+from eggfuse.egraph.ops import sampling
 from eggfuse.egraph.ops.shapes import coordinate
 from eggfuse.egraph.term import Term
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim
 from eggfuse.runtime.types import DType
 
-Taps = list[tuple[Term, Term]]  # along one axis: whole places, as floats, and their weights
-
-
-def _nearest(place: Term) -> Taps:
-    return [(place.round(), ops.to(1, place.dtype))]
-
-
-def _linear(place: Term) -> Taps:
-    whole = place.floor()
-    return [(whole, 1 - (place - whole)), (whole + 1, place - whole)]
-
-
-def _cubic(place: Term) -> Taps:
-    whole = place.floor()
-    return [(whole + n, cubic_weight((place - whole - n).abs(), -0.75)) for n in range(-1, 3)]
-
-
-def _weighted(x: Term, leading: Sequence[Term], taps: Sequence[Taps]) -> Iterator[Term]:
-    """Each corner's part of a sample of `x[*leading, *image, channel]`. Outside it are zeros."""
-    for corner in itertools.product(*taps):
-        places, weights = zip(*corner, strict=True)
-        extents = zip(places, x.shape[len(leading) :], strict=False)
-        inside = functools.reduce(ops.logical_and, [(at >= 0) & (at < n) for at, n in extents])
-        picked = indexing.gather(x, *leading, *(at.to(DType.int64) for at in places))
-        part = picked * functools.reduce(ops.mul, weights).unsqueeze(-1)
-        yield part.where(inside.unsqueeze(-1), 0)
-
-
-def _reflected(place: Term, extent: Dim, corners: int) -> Term:
-    low, span = (0, extent - 1) if corners else (-0.5, extent)
-    turned = (place - low) % dims.maximum(2 * span, 1)
-    return (turned.minimum(2 * span - turned) + low).clamp(0, extent - 1)
-
 
 @translates("GridSample")
 def _grid_sample(
     call: Call, x: Term, grid: Term, *, align_corners: int, mode: str, padding_mode: str
 ) -> Term:
-    filters = {"nearest": _nearest, "linear": _linear, "cubic": _cubic}
+    filters = {
+        "nearest": sampling.nearest_taps,
+        "linear": sampling.linear_taps,
+        "cubic": sampling.cubic_taps,
+    }
     paddings: dict[str, Callable[[Term, Dim], Term]] = {
         "zeros": lambda place, _: place,
         "border": lambda place, extent: place.clamp(0, extent - 1),
-        "reflection": functools.partial(_reflected, corners=align_corners),
+        "reflection": functools.partial(sampling.reflected, corners=align_corners),
     }
     taps_at = choice("mode", mode.removeprefix("bi"), filters)
     padded, taps = choice("padding", padding_mode, paddings), []
@@ -66,10 +36,10 @@ def _grid_sample(
     for axis, extent in enumerate(x.shape[2:]):
         share = grid[..., -1 - axis] + 1
         place = share / 2 * (extent - 1) if align_corners else (share * extent - 1) / 2
+        # The standard is silent on a place that is not finite. This is ONNX Runtime's choice.
+        place = place.where(place.abs() < math.inf, 0 if align_corners else -0.5)
         taps.append([(padded(at, extent), weight) for at, weight in taps_at(place)])
-    image = x if x.dtype.is_float else x.to(DType.float64)
-    parts = _weighted(image.movedim(1, -1), [coordinate(grid.shape[:-1], 0)], taps)
-    return functools.reduce(ops.add, parts).movedim(-1, 1)
+    return sampling.sampled(x if x.dtype.is_float else x.to(DType.float64), grid, taps)
 
 
 @translates("RoiAlign")
@@ -97,13 +67,13 @@ def _roi_align(
         bins, samples = (coordinate(shape, at + axis).to(x.dtype) for at in (1, 3))
         place = start + bins * width + (samples + 0.5) * width / sampling_ratio
         is_far = (place < -1) | (place > extent)
-        near = _linear(place.clamp(0, extent - 1))
-        taps.append([(at, weight.masked_fill(is_far, 0)) for at, weight in near])
+        near = sampling.linear_taps(place.clamp(0, extent - 1))
+        taps.append([(at.masked_fill(is_far, -1), weight) for at, weight in near])
     image = call.index(images, x.shape[0]).reshape((-1, 1, 1, 1, 1))
     combine, pool = choice(
         "mode", mode, {"avg": (ops.add, ops.mean), "max": (ops.maximum, ops.amax)}
     )
-    values = functools.reduce(combine, _weighted(x.movedim(1, -1), [image], taps))
+    values = functools.reduce(combine, sampling.weighted(x.movedim(1, -1), [image], taps))
     result: Term = pool(values, (3, 4)).movedim(-1, 1)
     return result
 
@@ -130,10 +100,10 @@ def _deform_conv(
     for axis in range(rank):
         tap, position = coordinate(shape, 2 + axis), coordinate(shape, 2 + rank + axis)
         usual = tap * dilation[axis] + position * stride[axis] - padding[axis][0]
-        taps.append(_linear(shifts[axis] + usual))
+        taps.append(sampling.linear_taps(shifts[axis] + usual))
     grouped = x.reshape((batch, offset_group, channels // offset_group, *image)).movedim(2, -1)
     leading = [coordinate(shape, 0), coordinate(shape, 1)]
-    samples = functools.reduce(ops.add, _weighted(grouped, leading, taps))
+    samples = functools.reduce(ops.add, sampling.weighted(grouped, leading, taps))
     samples = samples if mask is None else samples * mask.reshape((*shape, 1))
     columns = samples.movedim(-1, 2).reshape((batch, group, -1, dims.product(positions)))
     y = w.reshape((group, w.shape[0] // group, -1)) @ columns
@@ -147,7 +117,7 @@ def _affine_grid(call: Call, theta: Term, size: Term, *, align_corners: int) -> 
     columns = [ops.full(image, 1, dtype=DType.float64)]
     for axis, extent in enumerate(image):
         places = coordinate(image, axis).to(DType.float64) * 2
-        share = places / dims.maximum(extent - 1, 1) if align_corners else (places + 1) / extent
-        columns.insert(0, (share - 1).expand(image))
+        span = dims.maximum(extent - 1, 1) if align_corners else extent
+        columns.insert(0, ((places + 1 - extent) / span).expand(image))
     base = ops.stack(columns, -1).reshape((-1, len(columns)))
     return (base @ theta.to(DType.float64).mT).reshape((theta.shape[0], *image, len(image)))
