@@ -22,6 +22,7 @@ from eggfuse.runtime.types import DType, TensorType
 Choose = Callable[[Alternatives, bool], Plan]  # the second argument: whether it is a side plan
 
 _NEGLIGIBLE = 1e-6  # seconds; a check of less is not worth changing a plan for
+_JUMPING = 0.3e-6  # to set a guard's flag, and to jump on it
 # A plain form needs the model's own weights, which a saved program then holds as well.
 _SECONDS_A_BYTE_KEPT = 4e-12
 _PROBE = TensorType(DType.float32, (1 << 14,))
@@ -80,7 +81,8 @@ class _Checker:
         ]
         testing = sum(self._testing(*each) for each in tested)
         watching = self._watching * dims.example(term.type.elements)
-        return max(testing + watching - _NEGLIGIBLE, 0), sum(map(self._keeping, checks))
+        seconds = 0 if testing + watching < _NEGLIGIBLE else testing + watching + _JUMPING
+        return seconds, sum(map(self._keeping, checks))
 
     def _test_seconds(self, check: Checked, condition: Condition) -> float:
         """With the rule's operands taken to be in memory, and the first test to pass."""

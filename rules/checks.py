@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from eggfuse.egraph.alternatives import Checked, Condition
 from eggfuse.egraph.operators import elementwise
-from eggfuse.egraph.patterns import Match
+from eggfuse.egraph.patterns import Head, Match, is_variable
 from eggfuse.egraph.term import Operator, Role, Term
 from eggfuse.rules.conditions import is_finite
 from eggfuse.rules.equation import Equation, operands_of
@@ -33,9 +33,46 @@ class Derivation(NamedTuple):
     matches: Sequence[Match]
     added: Sequence[Term]  # the terms that were new to the e-graph
 
+    @property
+    def needs_check(self) -> bool:
+        return may_need_check(self.rule, self.added) and not self._only_moves_a_maximum()
 
-def needs_check(rule: Equation, added: Sequence[Term] = ()) -> bool:
+    def _only_moves_a_maximum(self) -> bool:
+        """Or a minimum. The right side then computes only values that the left side does too."""
+        if len(self.matches) != 1 or len(self.rule.patterns) != 1:
+            return False
+        (match,) = self.matches
+        if not any(map(_selects, match.heads.values())):
+            return False
+        bound = set(operands_of(match))
+
+        def outline(head: Head | Term, operands: list[object]) -> object:
+            if _selects(head):
+                return operands[0]
+            order = frozenset if head.op.commutative else tuple
+            return head.op, repr(tuple(head.attrs.values())), order(operands)
+
+        def left(node: Term) -> object:
+            if is_variable(node):
+                return match.terms[node]
+            return outline(match.heads[node], list(map(left, node.operands)))
+
+        def right(term: Term, depth: int) -> object:
+            if term in bound or depth < 0:
+                return term
+            return outline(term, [right(each, depth - 1) for each in term.operands])
+
+        (root,) = self.rule.spelling_of(match)
+        is_same = left(root) == right(self.right, len(match.heads))
+        return is_same and not self.rule.conditions(match)
+
+
+def may_need_check(rule: Equation, added: Sequence[Term] = ()) -> bool:
     return rule.numerics is Numerics.rounding and not (rule.keeps_range and rule.keeps_range(added))
+
+
+def _selects(head: Head | Term) -> bool:
+    return head.op.role is Role.REDUCTION and head.attrs.get("kind") in ("max", "min")
 
 
 def key_of(op: Operator, label: str, children: Iterable[int]) -> Key:
@@ -58,7 +95,7 @@ def checks_of(
             continue
         matched = (key for match in found.matches for key in _matched(match, class_of))
         brought = [check for key in matched for check in checks.get(key, ())]
-        if brought or needs_check(found.rule, found.added):
+        if brought or found.needs_check:
             brought += _own_check(found, is_new)
         for key in younger:
             forms[key] = older
@@ -77,7 +114,7 @@ def _matched(match: Match, class_of: Mapping[Term, int]) -> Iterator[Key]:
 def _own_check(found: Derivation, is_new: Callable[[Term], bool]) -> list[Checked]:
     """An exact rule has one only if it moves an unsure value behind something that hides it."""
     rule, hidden = found.rule, [x for term in found.added for x in _hidden(term) if is_new(x)]
-    if not hidden and not needs_check(rule, found.added):
+    if not hidden and not found.needs_check:
         return []
     bound = [x for match in found.matches for x in operands_of(match)]
     conditions = [each for match in found.matches for each in rule.conditions(match)]
@@ -93,7 +130,7 @@ def _hidden(term: Term) -> Sequence[Term]:
     if term.op is elementwise.div:
         operands = operands[1:]
     elif term.dtype.is_float:
-        selects = term.attrs.get("kind") in ("max", "min") or "softmax" in term.op.name
+        selects = _selects(term) or "softmax" in term.op.name
         is_function = term.op.role in (Role.ELEMENTWISE, Role.OPAQUE) and term.op not in _PASSING_ON
         operands = operands if selects or is_function else ()
     return [x for x in operands if x.dtype.is_float and _rounds(x)]

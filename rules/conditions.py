@@ -87,7 +87,7 @@ def pairs_do_not_cancel(total: Term, weights: Term) -> Term:
     some = dims.minimum(some, dims.maximum(some // _SHARE_OF_CHANNELS, _FEWEST_CHANNELS))
     a_part, b_part, counted = (each.narrow(-1, 0, some) for each in (a, b, weights))
     kept = (total.op(a_part, b_part).abs() * counted).sum(-1)
-    whole = (a.abs() * weights).sum(-1) + (b.abs() * weights).sum(-1)
+    whole = (a * weights).abs().sum(-1) + (b * weights).abs().sum(-1)
     first = a
     for axis in range(a.ndim - 1):
         first = first.narrow(axis, 0, dims.minimum(a.shape[axis], 1))

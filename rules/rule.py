@@ -84,4 +84,4 @@ def select(given: Iterable[Rule], disable: Iterable[str], numerics: Numerics) ->
         elif rule.numerics > numerics:
             left_out[rule.name] = f"needs numerics={rule.numerics.name!r}"
     kept = [rule for rule in rules if rule.name not in left_out]
-    return Selection(tuple(kept), left_out)
+    return Selection((*kept, *[CHECKING] * (numerics is Numerics.rounding)), left_out)

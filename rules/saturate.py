@@ -1,6 +1,7 @@
 """Runs rules on a graph until nothing new follows or the budget ends, and freezes the result."""
 
 import functools
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -29,6 +30,7 @@ class Budget:
 
     iterations: int = 256
     iterations_after_a_stop: int = 16  # what a runaway rule left behind can feed others for ever
+    iterations_unchecked: int = 12  # the most that rules with checks wait for the others
     terms_per_rule: int = 2000
     terms_per_rule_and_operator: int = 4  # the allowance grows with the graph
     matches_per_term: int = 8  # looking at this many matches costs as much as adding a term
@@ -113,7 +115,7 @@ class _Search:
     def _must_stay_apart(self, rule: Equation, left: Term, right: Term) -> bool:
         """A check belongs to an e-node, so a right side that brings no new one is given one."""
         ids = self.egraph.ids
-        if not self.is_checked or not checks.needs_check(rule) or not left.dtype.is_float:
+        if not self.is_checked or not checks.may_need_check(rule) or not left.dtype.is_float:
             return False
         if right in self.equals.get(left, ()):
             return False
@@ -179,10 +181,19 @@ def saturate(graph: Graph, rules: Sequence[Rule], budget: Budget | None = None) 
         queries = {rule: list(map(egraph.watch, rule.spellings)) for rule in equations}
         scopes = {rule: rule.scope(graph) for rule in equations if rule.scope}
         busy, iterations, last = equations, 0, budget.iterations
-        while busy and iterations < last:
+        # A form that needs no check must be found first, or it would inherit one from its twin.
+        waiting: dict[Equation, list[Iterator[Match]]] = {
+            rule: [] for rule in equations if search.is_checked and checks.may_need_check(rule)
+        }
+        while (busy or waiting) and iterations < last:
+            is_early = bool(busy) and iterations < min(budget.iterations_unchecked, last - 1)
             found, busy = egraph.search(), []
             for rule, numbers in list(queries.items()):
-                matches = (match for number in numbers for match in found.get(number, ()))
+                fresh = [found[number] for number in numbers if number in found]
+                if is_early and rule in waiting:
+                    waiting[rule] += fresh
+                    continue
+                matches = itertools.chain(*waiting.pop(rule, ()), *fresh)
                 paid = search.charged(rule, matches, 1 / budget.matches_per_term)
                 before = len(egraph.terms)
                 if search.apply(rule, filter(scopes.get(rule), paid)):
@@ -236,7 +247,7 @@ def _freeze(
         for number, found in nodes.items()
     }
     alternatives = Alternatives(graph, classes, class_of)
-    if search.is_checked and any(checks.needs_check(x.rule, x.added) for x in search.derivations):
+    if search.is_checked and any(each.needs_check for each in search.derivations):
         found = checks.checks_of(search.derivations, class_of, lambda x: x not in search.written)
         marked = {
             x.term: found[key] for own in nodes.values() for key, x in own.items() if key in found
@@ -249,7 +260,9 @@ def _freeze(
 def _is_plain(rule: Rule) -> bool:
     if not isinstance(rule, Equation):
         return not isinstance(rule, Checking)
-    return rule in BUILTIN and rule.family not in _ONLY_FOR_SPEED and not checks.needs_check(rule)
+    return (
+        rule in BUILTIN and rule.family not in _ONLY_FOR_SPEED and not checks.may_need_check(rule)
+    )
 
 
 def _unchecked(rules: Sequence[Rule], graph: Graph) -> Alternatives:

@@ -45,7 +45,7 @@ def _is_even(x: Term, w: Term, conv: Head, tile: int) -> Term:
 
     spare = [(0, dims.ceildiv(n, tile) * tile - n) for n in conv(x, w).shape[2:]]
     whole = [(a, b + more) for (a, b), (_, more) in zip(conv.padding, spare, strict=True)]
-    high, low = ((x.abs() * each.reshape((-1, 1, 1))).sum(1) for each in (most, least))
+    high, low = ((x * each.reshape((-1, 1, 1))).abs().sum(1) for each in (most, least))
     peaks = pooled(high, "max", tile + winograd.TAPS - 1, tile, whole)
     windows = -pooled(-pooled(low, "sum", winograd.TAPS, 1, conv.padding), "max", tile, tile, spare)
     has_every_tap = by_tap.where(is_live, 1).amin() >= _LEAST_SHARE

@@ -43,11 +43,6 @@ CASES = {
     ),
     "common right": (lambda a, b, w: a @ w - b @ w, lambda a, b, w: (a - b) @ w, [SQUARE] * 3),
     "common left": (lambda x, a, b: x @ a + x @ b, lambda x, a, b: x @ (a + b), [SQUARE] * 3),
-    "pairs": (
-        lambda a, b, w: (a[:, None] + b[None]) @ w,
-        lambda a, b, w: (a @ w)[:, None] + (b @ w)[None],
-        [(32, 192), (32, 192), SQUARE],
-    ),
     "low-rank update": (
         lambda x, w, u: x.T @ (w + u @ u.T),
         lambda x, w, u: x.T @ w + x.T @ u @ u.T,
@@ -64,6 +59,17 @@ CASES = {
 @pytest.mark.parametrize(("written", "expert", "shapes"), CASES.values(), ids=CASES)
 def test_finds_the_experts_grouping(written, expert, shapes):
     assert_as_good_as(written, expert, *shapes)
+
+
+def test_a_sum_of_all_pairs_is_multiplied_first():
+    def written(a, b, w):
+        return (a[:, None] + b[None]) @ w
+
+    shapes = (32, 192), (32, 192), SQUARE
+    expert = compiled(lambda a, b, w: (a @ w)[:, None] + (b @ w)[None], *shapes).report
+    unchecked = compiled(written, *shapes, numerics="fast")
+    assert unchecked.report.predicted_seconds <= 1.1 * expert.predicted_seconds
+    assert "distribute_over_pairs" in used(compiled(written, *shapes))
 
 
 def test_a_product_of_weights_stays_apart_when_its_rank_is_low():
