@@ -116,6 +116,11 @@ class Alternatives:
         checks = {term: each for term, each in self.checks.items() if term not in terms}
         return replace(self, classes=classes, checks=checks)
 
+    def storing(self, numbers: Collection[int]) -> "Alternatives":
+        """No reader may compute these classes for itself."""
+        kept = {number: replace(self.classes[number], inlines={}) for number in numbers}
+        return replace(self, classes={**self.classes, **kept})
+
     def without_checks(self) -> "Alternatives":
         regions = {region: each.without_checks() for region, each in self.regions.items()}
         return replace(self.without(self.checks) if self.checks else self, regions=regions)

@@ -22,6 +22,7 @@ from eggfuse.runtime.types import DType, TensorType
 Choose = Callable[[Alternatives, bool], Plan]  # the second argument: whether it is a side plan
 
 _NEGLIGIBLE = 1e-6  # seconds; a check of less is not worth changing a plan for
+_MOST_UNPRICED = 0.02  # of a plan's time, that a step's tests may take beyond their price
 _JUMPING = 0.3e-6  # to set a guard's flag, and to jump on it
 # A plain form needs the model's own weights, which a saved program then holds as well.
 _SECONDS_A_BYTE_KEPT = 4e-12
@@ -38,12 +39,18 @@ def with_checks(alternatives: Alternatives, costs: CostModel, choose: Choose) ->
     checker = _Checker(alternatives, costs, choose)
     surcharges = {term: sum(checker.price(term)) for term in alternatives.checks}
     unusable = {term for term, seconds in surcharges.items() if seconds == math.inf}
+    stored: set[int] = set()
     while True:
-        priced = replace(alternatives.without(unusable), surcharges=surcharges)
+        priced = replace(alternatives.without(unusable).storing(stored), surcharges=surcharges)
         plan, stuck = checker.guarded(choose(priced, False))
-        if not stuck:
+        # The prices took what a condition reads to be in memory. If it is not, it is put there.
+        dear = checker.underpriced(plan)
+        wanted = {term: checker.inlined(term, plan) - stored for term in dear}
+        stuck |= {term for term, numbers in wanted.items() if not numbers}
+        if not stuck and not wanted:
             return plan
         unusable |= stuck
+        stored.update(*wanted.values())
 
 
 def can_check(costs: CostModel) -> bool:
@@ -65,7 +72,8 @@ class _Checker:
 
         self._alternatives, self._costs = alternatives, costs
         self._sides = Sides(alternatives, plan)
-        self._testing, self._keeping = map(functools.cache, (self._test_seconds, _keeping))
+        self._testing = functools.cache(self._test_seconds)
+        self._keeping = functools.cache(_keeping)
         deep, shallow = (costs.price(_probe(n * _PROBE_DEPTH)) for n in (2, 1))
         self._watching = max(deep - shallow, 0) / _PROBE_DEPTH / dims.example(_PROBE.elements)
 
@@ -95,6 +103,36 @@ class _Checker:
             return self._sides.side(condition.tests[0], known).plan.seconds
         except (Unavailable, UnsupportedError):
             return math.inf
+
+    def underpriced(self, plan: Plan) -> list[Term]:
+        """The checked e-nodes whose conditions would compute much of the model over again."""
+        checks, found = self._alternatives.checks, []
+        for step in plan.steps:
+            if not step.guard:
+                continue
+            terms = [node.term for node in step.members.values() if node.term in checks]
+            testing = sum(tests[0].plan.seconds for tests in step.guard.before)
+            excess = testing - 2 * sum(self.price(term)[0] for term in terms)
+            if excess > max(_MOST_UNPRICED * plan.seconds, _NEGLIGIBLE):
+                found += [term for term in terms if self._tested(term)]
+        return found
+
+    def inlined(self, term: Term, plan: Plan) -> set[int]:
+        """The classes that its conditions read, and that the plan computes but does not store."""
+        class_of = self._alternatives.class_of
+        computed = {number for step in plan.steps for number in step.members}
+        stored = {class_of[step.result.term] for step in plan.steps if not step.nested}
+        return {class_of[x] for x in self._tested(term) if x in class_of} & (computed - stored)
+
+    def _tested(self, term: Term) -> list[Term]:
+        return [
+            x
+            for check in self._alternatives.checks[term]
+            for each in check.conditions
+            if not each.tests[0].is_constant
+            for x in (*check.operands, each.about)
+            if x and not x.is_constant
+        ]
 
     def guarded(self, plan: Plan) -> tuple[Plan, set[Term]]:
         """Also the checked e-nodes for which no guard could be made."""

@@ -4,8 +4,8 @@ A chain of n products has exponentially many groupings. Short chains get them al
 only the steps that save multiplications.
 """
 
-import functools
 from random import Random
+from typing import Any
 
 from eggfuse.egraph.operators import contractions, elementwise, indexing
 from eggfuse.egraph.patterns import Head
@@ -13,13 +13,15 @@ from eggfuse.egraph.term import Term
 from eggfuse.rules.conditions import pairs_do_not_cancel, size_by_row, survives_underflow
 from eggfuse.rules.folding import is_composed, is_ordinary
 from eggfuse.rules.heads import Contraction, PlusOrMinus, Scale
-from eggfuse.rules.rewrite import Sides, rule
+from eggfuse.rules.rewrite import Definer, Sides, rule
 from eggfuse.rules.samples import given
 from eggfuse.runtime import dims
 
-regrouping = functools.partial(rule, family="algebra", numerics="rounding")
-
 _SHORT_CHAIN = 5
+
+
+def regrouping(**options: Any) -> Definer:
+    return rule(family="algebra", numerics="rounding", **options)
 
 
 def _multiplications(*products: Term) -> int:

@@ -8,7 +8,6 @@ from eggfuse.egraph.term import Term
 from eggfuse.rules.conditions import GROWTH, relative_sizes
 from eggfuse.rules.heads import Conv
 from eggfuse.rules.rewrite import Definer, Sides, rule
-from eggfuse.runtime import dims
 
 # The bounds on a filter's share of a tap or a channel, as multiples of the usual share.
 _LEAST_SHARE, _MOST_SHARE = 1 / 16, 32
@@ -43,8 +42,8 @@ def _is_even(x: Term, w: Term, conv: Head, tile: int) -> Term:
         sizes = {"size": (size, size), "stride": (stride, stride), "dilation": (1, 1)}
         return reductions.pool(y, kind=kind, padding=padding, **sizes)
 
-    spare = [(0, dims.ceildiv(n, tile) * tile - n) for n in conv(x, w).shape[2:]]
-    whole = [(a, b + more) for (a, b), (_, more) in zip(conv.padding, spare, strict=True)]
+    spare = tuple((0, -n % tile if isinstance(n, int) else tile - 1) for n in conv(x, w).shape[2:])
+    whole = tuple((a, b + more) for (a, b), (_, more) in zip(conv.padding, spare, strict=True))
     high, low = ((x * each.reshape((-1, 1, 1))).abs().sum(1) for each in (most, least))
     peaks = pooled(high, "max", tile + winograd.TAPS - 1, tile, whole)
     windows = -pooled(-pooled(low, "sum", winograd.TAPS, 1, conv.padding), "max", tile, tile, spare)
