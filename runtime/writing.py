@@ -143,8 +143,10 @@ def scratch() -> Iterator[Path]:
     _sweep(stem := Path(tempfile.gettempdir(), "eggfuse"))
 
     def make(path: Path) -> int:
-        path.mkdir(0o700)
-        return os.open(path, os.O_RDONLY)
+        while True:
+            path.mkdir(0o700)
+            with contextlib.suppress(FileNotFoundError):  # another process has just swept it
+                return os.open(path, os.O_RDONLY)
 
     descriptor, folder = _locked(stem, make)
     try:

@@ -119,6 +119,20 @@ with writing.scratch() as folder, writing.replacing("out") as file:
     assert sorted(os.listdir()) == [".out.mine.partial", "out"]
 
 
+def test_a_scratch_folder_that_is_swept_as_it_is_made(monkeypatch):
+    def make_and_lose(path, mode):
+        os.mkdir(path, mode)
+        monkeypatch.setattr(Path, "mkdir", original)
+        with writing.scratch():  # as another process may
+            assert not path.exists()
+
+    original = Path.mkdir
+    monkeypatch.setattr("tempfile.tempdir", os.getcwd())
+    monkeypatch.setattr(Path, "mkdir", make_and_lose)
+    with writing.scratch() as folder:
+        assert folder.is_dir()
+
+
 @pytest.mark.usefixtures("_either_kind_of_partial_file")
 def test_a_file_system_without_locks_can_be_written(monkeypatch):
     def refuse(*_):
