@@ -142,8 +142,9 @@ def comparisons_noted() -> Iterator[list[Any]]:
 
         return noted
 
-    comparisons = {(torch.SymInt, name): noting(getattr(torch.SymInt, name)) for name in _METHODS}
-    methods = {**arithmetic.methods(), **comparisons}
+    methods = arithmetic.methods()
+    for name in _METHODS:
+        methods[torch.SymInt, name] = noting(getattr(torch.SymInt, name))
     originals = {place: getattr(*place) for place in methods}
     outcomes: list[Any] = []
     try:

@@ -83,6 +83,14 @@ def test_onnx_nearest_takes_the_row_that_a_place_lies_exactly_on():
     np.testing.assert_array_equal(scaled, np.arange(80) * 5 // 4)
 
 
+def test_onnx_nearest_sees_a_tie_that_rounding_has_moved():
+    """The fifth place is 5.5, and 5.4999995 in float32."""
+    how = 'nearest_mode="round_prefer_ceil", coordinate_transformation_mode="tf_crop_and_resize"'
+    text = f"(float[12] x) => (y) {{ y = Resize<{how}>(x, roi, , size) }}"
+    x = np.arange(12, dtype=np.float32)
+    assert onnx_result(text, x, roi=np.float32([0.1, 1]), size=np.int64([10]))[4] == 6
+
+
 def test_an_onnx_resize_that_changes_no_extent_copies():
     text = '(float[1, 1, h, w] x) => (y) { y = Resize<mode="linear">(x, , scales) }'
     x = np.float32([[[[1, np.nan, 3], [4, 5, np.inf]]]])

@@ -19,10 +19,11 @@ from eggfuse.runtime.dims import Dim
 from eggfuse.runtime.types import DType
 
 _MOST_TAPS_SPELLED = 4
+_TIE = 1e-6  # ONNX Runtime takes a place this near the middle of two pixels to be there
 
 _ROUNDINGS: dict[str, Callable[[Term], Term]] = {
-    "round_prefer_floor": lambda x: (x - 0.5).ceil(),
-    "round_prefer_ceil": lambda x: (x + 0.5).floor(),
+    "round_prefer_floor": lambda x: (x - (0.5 + _TIE)).ceil(),
+    "round_prefer_ceil": lambda x: (x + (0.5 + _TIE)).floor(),
     "floor": ops.floor,
     "ceil": ops.ceil,
 }
@@ -100,17 +101,29 @@ def _scaled(extent: Dim, scale: float) -> Dim:
 
 
 def _blended(
-    x: Term, along: _Axis, sources: Term, reach: int, weight: Callable[[Term], Term], **options: int
+    x: Term,
+    along: _Axis,
+    sources: Term,
+    radius: int,
+    weight: Callable[[Term], Term],
+    **options: int,
 ) -> Term:
     """When shrinking with antialiasing, the filter widens to cover all that an element replaces."""
     shrink = min(along.factor or along.new / along.old, 1) if options["antialias"] else 1
     # Elsewhere a tap of weight zero is multiplied, as in ONNX Runtime, which is the cheaper.
     drops_zeros = any(options.values())
-    if reach == 1 and not drops_zeros:  # both taps are then the last pixel
+    if radius == 1 and not drops_zeros:  # both taps are then the last pixel
         sources = sources.where(sources < along.old - 1, ops.to(along.old, sources.dtype) - 0.5)
-    reach = math.ceil(reach / shrink)
+    reach = math.ceil(radius / shrink)
     places = sources.floor().unsqueeze(-1) + (iota(length=2 * reach) + 1 - reach)
-    weights = weight((places - sources.unsqueeze(-1)).abs() * shrink)
+    distances = places - sources.unsqueeze(-1)
+    if options["antialias"]:  # in ONNX Runtime's order, which decides whether an end tap counts
+        centres = sources.unsqueeze(-1) + 0.5
+        widening = 1 / ops.to(shrink, sources.dtype)
+        first, end = ((centres + side * widening + 0.5).floor() for side in (-radius, radius))
+        distances = (places - centres + 0.5) * (1 / widening)
+        distances = distances.where((places >= first) & (places < end), radius)
+    weights = weight(distances.abs())
     if options["exclude_outside"]:
         weights = weights.masked_fill((places < 0) | (places >= along.old), 0)
     if options["exclude_outside"] or options["antialias"]:
@@ -146,7 +159,7 @@ def _resize(
 ) -> Term:
     # Before opset 11 the only operand was the scales, and before 9 they were an attribute.
     is_old = call.version < 11
-    roi, given, sizes, *_ = (*[None] * is_old, *operands, None, None, None)
+    roi, given, sizes = [*[None] * is_old, *operands, None, None, None][:3]
     scales = scales if given is None else given
     named, placing = axes_of(axes or range(x.ndim), x.ndim), coordinate_transformation_mode
     plan = _axes(x, named, call.numbers(scales, []), call.numbers(sizes), keep_aspect_ratio_policy)
@@ -171,11 +184,11 @@ def _resize(
         if is_multiple and repeats and region is None:
             x = x.repeat_interleave(times, along.axis)
             continue
-        ends = (0, 1) if region is None else (region[place], region[place + len(plan)])
+        start, end = (0, 1) if region is None else (region[place], region[place + len(plan)])
         # With antialiasing it copies each axis whose extent stays, as PyTorch does.
         is_moved = (changes[place] if blend and antialias else moves) | crops
         same = iota(length=along.new).to(dtype)
-        sources = along.sources(placing, *ends, dtype).where(is_moved, same)
+        sources = along.sources(placing, start, end, dtype).where(is_moved, same)
         if crops:
             beyond = along.along((sources < 0) | (sources > along.old - 1), x)
             outside = beyond if outside is None else outside | beyond
