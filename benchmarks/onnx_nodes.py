@@ -86,7 +86,7 @@ def compiled(model: onnx.ModelProto, inputs: Sequence[Any]) -> Sequence[Any]:
 def interpreted(proto: onnx.ModelProto, inputs: Sequence[Any]) -> Sequence[Any]:
     model = importer.Model(proto)
     importer.check_operators(model)
-    arguments = onnx_arguments.checked(model.inputs, inputs, {})
+    arguments = onnx_arguments.checked(model.inputs, inputs, {}, {})
     imported, _, forms = importer.import_model(model, arguments, {})
     arrays = [x for each in arguments for x in (each if isinstance(each, list) else [each])]
     given = dict(zip(imported.graph.inputs, (x for x in arrays if x is not None), strict=True))
