@@ -12,7 +12,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.overrides import TorchFunctionMode
 
-_LIBRARY = torch.library.Library("eggfuse", "FRAGMENT")  # type: ignore[no-untyped-call]
+_LIBRARY = torch.library.Library("eggfuse", "FRAGMENT")
 
 
 def _stand_in(layer: Any) -> Any:
@@ -24,8 +24,8 @@ def _stand_in(layer: Any) -> Any:
         output = step.new_empty((x.shape[time], x.shape[1 - time], step.shape[2]))
         return output.transpose(0, time), *state
 
-    _LIBRARY.define(name + schema[schema.index("(") :])  # type: ignore[no-untyped-call]
-    _LIBRARY.impl(name, layer, "CPU")  # type: ignore[no-untyped-call]
+    _LIBRARY.define(name + schema[schema.index("(") :])
+    _LIBRARY.impl(name, layer, "CPU")
     torch.library.register_fake(f"eggfuse::{name}", results, lib=_LIBRARY)
     return getattr(torch.ops.eggfuse, name).default
 

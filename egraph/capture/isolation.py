@@ -30,6 +30,17 @@ class ThisThread:
     def __bool__(self) -> bool:
         return threading.get_ident() == self._thread
 
+    def __eq__(self, other: object) -> bool:
+        return self is other if isinstance(other, ThisThread) else bool(self) == other
+
+    def __or__(self, other: Any) -> Any:
+        return bool(self) | other
+
+    def __and__(self, other: Any) -> Any:
+        return bool(self) & other
+
+    __ror__, __rand__, __hash__ = __or__, __and__, object.__hash__
+
     def match(self, _: str) -> bool:
         return bool(self)
 
@@ -90,6 +101,14 @@ def flags_of_this_thread(had_onednn: bool) -> Iterator[None]:
             stack.enter_context(mock.patch.object(module, name, ThisThread()))
         stack.enter_context(onednn(had_onednn))
         yield
+
+
+def remove_exports_hooks() -> None:
+    """It watches assignments to buffers with a global hook, which would pass for the model's."""
+    hooks = nn.modules.module._global_buffer_registration_hooks
+    for key, hook in list(hooks.items()):
+        if getattr(hook, "__module__", "").startswith("torch._functorch"):
+            del hooks[key]
 
 
 @contextlib.contextmanager

@@ -81,6 +81,7 @@ class Table:
     path: str
     owner: Any = None  # whose attributes they are
     is_whole: bool = False  # every entry may be read
+    is_temporary: bool = False  # the call made it, as the globals of an `exec`
     globals: set[Any] = field(default_factory=set)  # those that code has named
 
     @property
@@ -139,6 +140,9 @@ class State:
         ):
             if type(each) is types.FunctionType and not lines.is_library(each.__globals__):
                 self.runs(each.__code__, each.__globals__)
+
+    def forget_temporaries(self) -> None:
+        self.tables = {key: each for key, each in self.tables.items() if not each.is_temporary}
 
     def reads_entry(self, live: dict[Any, Any], key: Any, path: str) -> None:
         self._table(live, path).globals.add(key)
@@ -326,7 +330,9 @@ class State:
         if known := self.code.get(key := (id(code), id(namespace))):
             return known[1]
         names = bytecode.names_in(code, code.co_filename)
+        is_new = id(namespace) not in self.tables
         self.code[key], table = (code, names), self._table(namespace, "")
+        table.is_temporary |= is_new and code.co_name == "<module>"
         for name in sorted(names.globals - table.globals):
             table.globals.add(name)
             self._meet(table.before.get(name), name, (id(namespace), name))

@@ -143,6 +143,7 @@ class _Call:
             given.add(value, name)
         ways = changes.ways_into(arguments)
         made: list[Change] = []
+        isolation.remove_exports_hooks()
         with self._gate.closed, self._tracer(), isolation.flags_of_this_thread(self._had_onednn):
             try:
                 try:

@@ -8,7 +8,7 @@ import io
 import os
 import sys
 from collections.abc import Iterator
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any, NoReturn
 
 import torch
@@ -54,6 +54,8 @@ class Watcher:
             if previous is not None and not callable(previous):  # cProfile's
                 previous.enable()
             self._outermost = self._unwatched = None
+            self._is_library.clear()
+            self.state.forget_temporaries()
         if self.refusal:
             raise self.refusal
 
@@ -134,7 +136,7 @@ class Watcher:
             self._model_calls_built_in(frame, name, owner)
 
     def _model_calls_built_in(self, frame: FrameType, name: str, owner: Any) -> None:
-        if id(owner) in self.state.objects:
+        if id(owner) in self.state.objects and not isinstance(owner, ModuleType | type):
             self.methods_called[id(owner)] = self.line(frame)
         elif name == "print" or (name == "write" and isinstance(owner, io.IOBase)):
             self.printed.append(self.line(frame))
