@@ -16,7 +16,8 @@ from eggfuse.cli import data
 from eggfuse.cli.data import Batch
 from eggfuse.runtime import dims
 from eggfuse.runtime.errors import CaptureError, InputError, OptionError
-from eggfuse.runtime.saved import calls, records
+from eggfuse.runtime.saved import records
+from eggfuse.runtime.saved.results import build
 from eggfuse.runtime.types import Array, TensorType
 
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]
@@ -100,7 +101,7 @@ def _saved(options: argparse.Namespace) -> Opened:
         names = [name for name, _ in routine.shapes]
         given = zip(names, batch.in_order(names), strict=True)
         leaves = (x if name in loaded.inputs else x.item() for name, x in given)
-        return (), {name: calls.build(tree, leaves) for name, tree in routine.arguments.items()}
+        return (), {name: build(tree, leaves) for name, tree in routine.arguments.items()}
 
     return Opened(loaded, loaded.inputs, list(loaded.outputs), arguments)
 

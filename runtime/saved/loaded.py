@@ -16,8 +16,9 @@ from eggfuse.runtime.errors import InputError, unknown
 from eggfuse.runtime.executable import Executable
 from eggfuse.runtime.native import Library
 from eggfuse.runtime.program import Callback, Home, Launch
-from eggfuse.runtime.saved import calls, files
+from eggfuse.runtime.saved import files
 from eggfuse.runtime.saved.records import MAIN, Entry, Model, Routine
+from eggfuse.runtime.saved.results import as_tensor, build
 from eggfuse.runtime.saved.simulation import Simulation
 from eggfuse.runtime.signature import MOST_REMEMBERED, Shapes, Sizes, Tensor, Uncovered, View
 from eggfuse.runtime.types import Array, DType, TensorType
@@ -213,10 +214,8 @@ class _Routine:
             elif result.buffer < len(given):
                 results.append(given[result.buffer])
                 continue
-            results.append(
-                x.item() if result.is_number else calls.as_tensor(x) if wants_tensors else x
-            )
-        return calls.build(self.saved.results, iter(results))
+            results.append(x.item() if result.is_number else as_tensor(x) if wants_tensors else x)
+        return build(self.saved.results, iter(results))
 
     def _check_writes(self, arrays: list[Array]) -> None:
         regions = [

@@ -15,7 +15,7 @@ from eggfuse import saving
 from eggfuse.egraph.tensors import to_tensor
 from eggfuse.lower.export.interface import Interface, Status
 from eggfuse.runtime import memory, operands
-from eggfuse.runtime.saved import calls
+from eggfuse.runtime.saved import results as saved_results
 from eggfuse.runtime.saved.records import MAIN
 from eggfuse.runtime.signature import Tensor
 from eggfuse.saving import linking
@@ -136,7 +136,7 @@ class Emulated:
             array = take(first.dtype_of(result), shape)
             value = torch.from_numpy(array) if array.dtype.kind == "c" else to_tensor(array)
             results.append(value.item() if result.is_number else value)
-        return calls.build(first.results, iter(results))
+        return saved_results.build(first.results, iter(results))
 
     def _body(self, point, extents, arrays):
         yield f"int64_t size = model_workspace_bytes({', '.join(extents)});"

@@ -159,7 +159,7 @@ def test_the_lists(command):
         ("compile m.onnx --target cpy -o old.egf", 1, "Did you mean 'cpu'"),
         ("compile m.onnx --precision int3", 1, "Unknown precision"),
         ("run m.onnx bad.onnx", 1, "not an .npy or .npz file"),
-        ("run m.onnx z=x.npy", 1, "takes (x), but got 'z'"),
+        ("run m.onnx z=x.npy", 1, "(x), but also got z"),
         ("run old.egf x.npy", 1, "old.egf"),
         ("run old.egf x.npy --numerics fast", 1, "compiled already"),
     ],
