@@ -1,7 +1,9 @@
-"""An optimized model follows changes to the model that it came from."""
+"""An optimized model follows every write to the weights of the model that it came from."""
 
 import copy
+import multiprocessing
 
+import numpy as np
 import pytest
 import torch
 from torch import nn, randn
@@ -17,9 +19,14 @@ def network():
     return model
 
 
-def descend(model):
+def descend(model, optimizer=torch.optim.SGD, **options):
     model(randn(4, 8)).sum().backward()
-    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    optimizer(model.parameters(), lr=0.1, **options).step()
+
+
+def load_in_inference_mode(model):
+    with torch.inference_mode():
+        model.load_state_dict(network().state_dict())
 
 
 def gather_statistics(model):
@@ -39,6 +46,14 @@ NEW_VALUES = {
     "running statistics": gather_statistics,
     "plain tensor": lambda model: model.shift.add_(1),
     "new data": swap_data_twice,
+    "one element of data": lambda model: model.layers[0].weight.data[3, 3].add_(1),
+    "numpy": lambda model: np.negative(x := model.layers[2].weight.detach().numpy(), out=x),
+    "storage": lambda model: (
+        model.layers[0].weight.untyped_storage().copy_(randn(64).untyped_storage())
+    ),
+    "fused optimizer": lambda model: descend(model, torch.optim.AdamW, fused=True),
+    "inference mode": load_in_inference_mode,
+    "vector": lambda model: nn.utils.vector_to_parameters(randn(144), model.parameters()),
 }
 NEW_PARTS = {
     "parameter": lambda model: setattr(model.layers[0], "weight", nn.Parameter(randn(8, 8))),
@@ -90,12 +105,92 @@ def test_a_change_of_dtype_is_followed():
     assert_agrees(checked(model, randn(4, 8)).double(), model, randn(4, 8).double())
 
 
-def test_prepare_picks_up_writes_that_pytorch_does_not_count():
+def test_the_backend_follows_every_write():
+    torch.compiler.reset()
+    model, x = network(), randn(4, 8)
+    fast = torch.compile(model, backend="eggfuse", options={"strict": True})
+    for change in NEW_VALUES.values():
+        assert_agrees(fast, model, x)
+        change(model)
+    assert_agrees(fast, model, x)
+
+
+def test_a_model_made_in_inference_mode_is_followed():
+    with torch.inference_mode():
+        model, x = network(), randn(4, 8)
+        fast = checked(model, x)
+        model.load_state_dict(network().state_dict())
+        assert_agrees(fast, model, x)
+
+
+def test_save_writes_the_weights_and_settings_of_the_moment(tmp_path):
     model, x = network(), randn(4, 8)
     fast = checked(model, x)
-    model.layers[0].weight.data.mul_(2)
-    fast.prepare()
+    for change in (NEW_VALUES["fused optimizer"], NEW_PARTS["setting"]):
+        change(model)
+        fast.save(tmp_path / "model.egf")
+        assert_agrees(eggfuse.load(tmp_path / "model.egf"), model, x)
+
+
+def _lent(weight):
+    return weight, weight.numpy()
+
+
+def _borrowed(weight):
+    return torch.from_numpy(array := weight.numpy().copy()), array
+
+
+@pytest.mark.parametrize(
+    "share", [_lent, _borrowed, lambda weight: (weight, np.from_dlpack(weight))]
+)
+def test_an_array_that_already_shares_a_weight_can_write_it_at_any_time(share):
+    model, x = network(), randn(4, 8)
+    model.layers[0].weight.data, array = share(randn(8, 8))
+    fast = checked(model, x)
+    for row in range(3):
+        array[row] += 1
+        assert_agrees(fast, model, x)
+
+
+def test_another_process_can_write_shared_weights():
+    model, x = network().share_memory(), randn(4, 8)
+    fast = checked(model, x)
+    before = fast(x)
+    child = multiprocessing.get_context("fork").Process(target=model.layers[0].weight.data.neg_)
+    child.start()
+    child.join()
     assert_agrees(fast, model, x)
+    assert not torch.allclose(fast(x), before)
+
+
+def test_weights_mapped_from_a_file_are_followed_and_the_file_is_left(tmp_path):
+    model, x, path = network(), randn(4, 8), tmp_path / "weights.pt"
+    torch.save(model.state_dict(), path)
+    saved = path.read_bytes()
+    model.load_state_dict(torch.load(path, mmap=True), assign=True)
+    fast = checked(model, x)
+    NEW_VALUES["one element of data"](model)
+    assert_agrees(fast, model, x)
+    assert path.read_bytes() == saved
+
+
+def test_two_programs_each_learn_of_a_write_to_a_weight_that_they_share():
+    model, inputs = network(), (randn(4, 8), randn(2, 8))
+    programs = [checked(model, x) for x in inputs]
+    NEW_VALUES["one element of data"](model)
+    for fast, x in zip(programs, inputs, strict=True):
+        assert_agrees(fast, model, x)
+
+
+def test_reading_weights_does_not_prepare_them_again():
+    model, x = network(), randn(4, 8)
+    fast = checked(model, x)
+    model(x).sum().backward()
+    model.state_dict()
+    fast(x)
+    assert fast._runner.weights.generation == 1
+    fast.prepare()
+    assert fast._runner.weights.generation == 2
 
 
 def test_weights_that_a_function_closes_over_are_followed():

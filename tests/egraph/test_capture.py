@@ -119,3 +119,15 @@ def test_dataclasses_go_in_and_out():
 
     fast = eggfuse.optimize(lambda given: Made(given.x * 2), (Given(randn(3)),))
     assert torch.equal(fast(Given(torch.ones(3))).y, torch.full((3,), 2.0))
+
+
+def test_the_operator_limit_stops_a_capture_as_soon_as_it_is_passed(monkeypatch):
+    def count(x):
+        for turn in range(10**7):
+            assert turn < 60
+            x = x + 1
+        return x
+
+    monkeypatch.setattr("eggfuse.egraph.limits.MOST_OPERATORS", 50)
+    with pytest.raises(eggfuse.UnsupportedError, match="the limit of 50"):
+        eggfuse.optimize(count, (torch.zeros(4),))

@@ -208,5 +208,5 @@ def test_limits_are_refused_by_name(monkeypatch):
     with pytest.raises(eggfuse.UnsupportedError, match=r"aten\.expand.*more than the limit"):
         eggfuse.optimize(lambda x: x.expand(2**20, 2**20).sum(), torch.ones(1))
     monkeypatch.setattr("eggfuse.egraph.limits.MOST_OPERATORS", 2)
-    with pytest.raises(eggfuse.UnsupportedError, match="3 operators, and the limit is 2"):
+    with pytest.raises(eggfuse.UnsupportedError, match="more operators than the limit of 2"):
         eggfuse.optimize(lambda x: x.exp().cos().sin(), torch.ones(1))

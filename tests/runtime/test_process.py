@@ -124,3 +124,17 @@ def test_any_name_will_do_for_the_temporary_folder_and_the_cache(name, tmp_path,
     first, second = (checked(lambda x: x + 1, torch.ones(2)).report for _ in range(2))
     assert "saturate" in first.compile_seconds and "saturate" not in second.compile_seconds
     assert [each.name for each in folder.iterdir()] == ["programs"]
+
+
+def test_a_forked_child_copies_a_strided_argument_without_pytorchs_threads():
+    """They do not survive a fork, and a parallel copy would wait for them for ever."""
+    printed = python("""
+        import os, signal, torch, eggfuse
+        wide = torch.ones(512, 512).cos()
+        fast = eggfuse.optimize(torch.neg, (wide[:, :256].contiguous(),))
+        if not (child := os.fork()):
+            signal.alarm(120)
+            os._exit(int(fast(wide[:, 256:])[0, 0] != -wide[0, 0]))
+        print(os.waitpid(child, 0)[1])
+    """)
+    assert int(printed) == 0
