@@ -1,6 +1,6 @@
 """Winograd's convolution: a 3x3 filter in 2.25 or 4 times fewer multiplications."""
 
-from eggfuse.egraph import ops
+from eggfuse.egraph.alternatives import Condition
 from eggfuse.egraph.operators import reductions, winograd
 from eggfuse.egraph.operators.indexing import Padding
 from eggfuse.egraph.patterns import Head
@@ -25,18 +25,19 @@ def _in_tiles(x: Term, w: Term, conv: Head, tile: int) -> Term:
     return winograd.from_tiles(products, tile=tile, shape=conv(x, w).shape)
 
 
-def _is_even(x: Term, w: Term, conv: Head, tile: int) -> Term:
+def _is_even(x: Term, w: Term, conv: Head, tile: int) -> Condition:
     """A result feels its whole tile, so no pixel there may be far larger than its own window.
 
-    A pixel's size is a weighted sum of its channels' magnitudes. A channel that some filter favours
-    counts for more in the tile, and one that some filter ignores counts for less in the window.
+    A pixel's size is a weighted sum of its channels' magnitudes. One sum mostly does for all the
+    filters. If they differ too widely on a channel, it counts for more in a tile than in a window.
     """
     shares = relative_sizes(w, 0)
     is_live = (shares.amax((1, 2, 3)) > 0).reshape((-1, 1))
     by_channel, by_tap = shares.mean((2, 3)), shares.mean(1).flatten(1)
-    usual = by_channel.mean(0)
-    most = ops.maximum(usual, by_channel.amax(0) / _MOST_SHARE)
-    least = ops.minimum(usual, by_channel.where(is_live, 1).amin(0) / _LEAST_SHARE)
+    has_every_tap = by_tap.where(is_live, 1).amin() >= _LEAST_SHARE
+    usual, floor = by_channel.mean(0), by_channel.amax(0) / _MOST_SHARE
+    ceiling = by_channel.where(is_live, 1).amin(0) / _LEAST_SHARE
+    most, least = usual.minimum(ceiling).maximum(floor), usual.maximum(floor).minimum(ceiling)
 
     def pooled(y: Term, kind: str, size: int, stride: int, padding: Padding) -> Term:
         sizes = {"size": (size, size), "stride": (stride, stride), "dilation": (1, 1)}
@@ -46,9 +47,14 @@ def _is_even(x: Term, w: Term, conv: Head, tile: int) -> Term:
     whole = tuple((a, b + more) for (a, b), (_, more) in zip(conv.padding, spare, strict=True))
     high, low = ((x * each.reshape((-1, 1, 1))).abs().sum(1) for each in (most, least))
     peaks = pooled(high, "max", tile + winograd.TAPS - 1, tile, whole)
-    windows = -pooled(-pooled(low, "sum", winograd.TAPS, 1, conv.padding), "max", tile, tile, spare)
-    has_every_tap = by_tap.where(is_live, 1).amin() >= _LEAST_SHARE
-    return (peaks <= windows * (GROWTH / winograd.TAPS**2)).all() & has_every_tap
+
+    def holds(sizes: Term) -> Term:
+        windows = pooled(sizes, "sum", winograd.TAPS, 1, conv.padding)
+        smallest = -pooled(-windows, "max", tile, tile, spare)
+        return (peaks <= smallest * (GROWTH / winograd.TAPS**2)).all()
+
+    agree = (floor <= ceiling).all()
+    return Condition((holds(high) & (agree & has_every_tap), holds(low) & has_every_tap))
 
 
 def _tiled(tile: int) -> Definer:
