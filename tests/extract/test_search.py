@@ -14,7 +14,7 @@ from eggfuse.rules.samples import given, weight
 from eggfuse.rules.saturate import Budget, saturate
 from support.models import Net, batch_norm, checked
 from support.processes import python
-from support.search import compiled
+from support.search import compiled, count
 
 
 class Counting:
@@ -73,7 +73,8 @@ def test_convolutions_keep_their_epilogues():
         layers += [conv, batch_norm(32), nn.ReLU6()]
     fast = compiled(nn.Sequential(*layers).eval(), (1, 32, 28, 28), disable=["winograd"])
     heavy = [k.operators for k in fast.report.kernels if {"conv", "matmul"} & set(k.operators)]
-    assert heavy and all("add" in each and "mul" not in each for each in heavy)
+    assert len(heavy) == 4 and all("add" in each and "minimum" in each for each in heavy)
+    assert count(fast, "mul") == sum(each.count("mul") for each in heavy)
 
 
 def test_a_classifiers_head_keeps_its_bias():
