@@ -120,15 +120,18 @@ class _Writer:
         first, blocks = share * tiling.blocks, dims.ceildiv(parts.queries.extent, tiling.queries)
         with b.loop(first, dims.minimum(first + tiling.blocks, blocks), blocks - 1) as block:
             self.query = _within(parts.queries.extent, block * tiling.queries, tiling.queries)
-            self.seen = parts.keys.extent
-            if parts.term.attrs["causal"]:
-                self.seen = dims.minimum(self.seen, self.query(tiling.queries - 1) + 1)
+            self.seen = self._seen_by(tiling.queries - 1)
             features = parts.features.extent
             tiles.pack_panel(
                 b, self.packed, self.pitch, features, tiling.queries, element, self.lanes, True
             )
             self._exponentiate(self._score())
             self._mix()
+
+    def _seen_by(self, row: Dim) -> Dim:
+        """How many keys one of the block's queries attends to."""
+        keys = self.parts.keys.extent
+        return dims.minimum(keys, self.query(row) + 1) if self.parts.term.attrs["causal"] else keys
 
     def _stage(self) -> None:
         b, parts, value = self.b, self.parts, self.evaluator.value
@@ -218,7 +221,8 @@ class _Writer:
         def factors(
             rows: Sequence[Dim], panel: Dim, columns: Sequence[Dim], summation: Summation
         ) -> Iterator[microkernel.Factors]:
-            for key, _ in microkernel.unrolled(summation, self.seen, self.parts.effort.machine):
+            shared = self._seen_by(rows[0])
+            for key, _ in microkernel.unrolled(summation, shared, self.parts.effort.machine):
                 values = [self._value(key, panel, at) for at in columns]
                 yield (b.load(self.scores, key * self.pitch + row) for row in rows), values
 
@@ -229,7 +233,25 @@ class _Writer:
                 summation = Summation(b, self.dtype, self.seen)
                 steps = factors(rows, panel, columns, summation)
                 sums = microkernel.multiply(summation, len(rows), lanes, steps)
+                if self.parts.term.attrs["causal"]:
+                    sums = self._with_diagonal(sums, rows, panel, columns)
                 for row, line in zip(rows, sums, strict=True):
                     for at, total in zip(columns, line, strict=True):
                         point = self._at(queries=self.query(row), channels=panel * self.width + at)
                         self.evaluator.store(total, point)
+
+    def _with_diagonal(
+        self, sums: list[list[Value]], rows: Sequence[Dim], panel: Dim, columns: Sequence[Dim]
+    ) -> list[list[Value]]:
+        """Adds the keys that only some rows see. A weight of 0 would let a later NaN through."""
+        b, totals = self.b, [list(map(self.b.variable, line)) for line in sums]
+        first, end = self._seen_by(rows[0]), self._seen_by(rows[-1])
+        with b.loop(first, end, self.parts.keys.extent - 1) as key:
+            values = [self._value(key, panel, at) for at in columns]
+            for row, line in zip(rows[1:], totals[1:], strict=True):
+                is_seen = b.op("le", b.index(key), b.index(self.query(row)))
+                weight = b.load(self.scores, key * self.pitch + row)
+                for total, value in zip(line, values, strict=True):
+                    added = b.op("fmuladd", b.splat(weight, value.lanes), value, total.get())
+                    total.set(b.select(is_seen, added, total.get()))
+        return [[total.get() for total in line] for line in totals]
