@@ -26,8 +26,14 @@ def _addbmm(call: Call, bias: Term, a: Term, b: Term, **scales: Any) -> Term:
 
 @translates("bilinear")
 def _bilinear(call: Call, a: Term, b: Term, weight: Term, bias: Term | None) -> Term:
-    outer = (a.unsqueeze(-1) * b.unsqueeze(-2)).flatten(-2)
-    return ops.linear(outer, weight.flatten(1), bias)
+    """In PyTorch's order, as the outer product of the two inputs could overflow."""
+
+    def compute(a: Term, b: Term, w: Term) -> Term:
+        rows = a @ w.transpose(0, 1).flatten(1)
+        y = (rows.reshape((*a.shape[:-1], w.shape[0], w.shape[2])) * b.unsqueeze(-2)).sum(-1)
+        return y if bias is None else y + bias
+
+    return promoted(compute, a, b, weight)
 
 
 @translates("convolution")
