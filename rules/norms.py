@@ -25,7 +25,8 @@ def _a_softmax(random: Random) -> list[Term]:
 def _a_norm(random: Random) -> list[Term]:
     x, axis = _some_rows(random)
     centred = x - x.mean(axis, True)
-    spreads = [each.square().mean(axis, True) + 1e-5 for each in (centred, deviations(x, axis))]
+    variances = centred.square().mean(axis, True), x.var(axis, correction=0, keepdim=True)
+    spreads = [each + 1e-5 for each in variances]
     return [centred / spreads[0].sqrt(), *(centred * spread.rsqrt() for spread in spreads)]
 
 
@@ -72,11 +73,16 @@ def find_normalize(x: Term, count: float, eps: float, total: Reduce) -> Sides:
 
 @in_range
 @rule(family="algebra", numerics="rounding", when=_is_mean, examples=_a_norm)
-def find_normalize_with_var(x: Term, count: float, eps: float, total: Reduce) -> Sides:
-    """The same with `var`, which takes deviations of its own."""
-    own = deviations(x, None if x.is_pattern else total.axes)
-    written = (x - total(x) / count) * (total(own * own) / count + eps).rsqrt()
-    return written, lambda: reductions.normalize(x, axes=total.axes, eps=eps)
+def share_deviations(
+    x: Term, count: float, shrink: float, divisor: float, eps: float, total: Reduce
+) -> Sides:
+    """A norm written with `var` needs only one mean."""
+    centred = x - total(x) / count
+
+    def normalised(gaps: Term) -> Term:
+        return centred * (total(gaps * (gaps * shrink)) / divisor + eps).rsqrt()
+
+    return normalised(deviations(x, None if x.is_pattern else total.axes)), normalised(centred)
 
 
-RULES = (find_softmax, multiply_by_inverse_root, find_normalize, find_normalize_with_var)
+RULES = (find_softmax, multiply_by_inverse_root, find_normalize, share_deviations)

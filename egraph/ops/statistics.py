@@ -112,18 +112,37 @@ def deviations(x: Term, dim: Axes) -> Term:
     return x - mean(x, dim, True)
 
 
+def _freedom(x: Term, dim: Axes, correction: Any) -> Any:
+    less = 1 if correction is None else correction
+    freedom = _count(x, dim) - (int(less) if less % 1 == 0 else less)
+    return max(freedom, 0) if isinstance(freedom, float) else dims.maximum(freedom, 0)
+
+
 def var(x: Term, dim: Axes = None, *, correction: Any = 1, keepdim: bool = False) -> Term:
+    """Each square is scaled down first, as their sum may overflow where their mean does not."""
+
     def compute(x: Term) -> Term:
-        less = 1 if correction is None else correction
-        freedom = _count(x, dim) - (int(less) if less % 1 == 0 else less)
-        freedom = max(freedom, 0) if isinstance(freedom, float) else dims.maximum(freedom, 0)
-        return sum(deviations(x, dim).square(), dim, keepdim) / freedom
+        gaps, count, freedom = deviations(x, dim), _count(x, dim), _freedom(x, dim, correction)
+        if isinstance(count, int):
+            shrink: Any = 2.0 ** -count.bit_length()  # which changes no digit
+        else:
+            shrink = to(dims.maximum(count, 1), x.dtype).reciprocal()
+        return sum(gaps * (gaps * shrink), dim, keepdim) / (shrink * freedom)
 
     return promoted(compute, x)
 
 
 def std(x: Term, dim: Axes = None, *, correction: Any = 1, keepdim: bool = False) -> Term:
-    return promoted(lambda x: var(x, dim, correction=correction, keepdim=keepdim).sqrt(), x)
+    """In float64, as in eager: the result may be in range where its square is not."""
+
+    def compute(x: Term) -> Term:
+        wide = to(x, DType.float64)
+        is_widened = not x.is_pattern and wide is not x
+        gaps = wide - mean(wide, dim, True) if is_widened else deviations(wide, dim)
+        spread = (sum(gaps.square(), dim, keepdim) / _freedom(x, dim, correction)).sqrt()
+        return spread if x.is_pattern else to(spread, x.dtype)
+
+    return promoted(compute, x)
 
 
 def _along(compute: Callable[..., Term]) -> Callable[..., Term]:
