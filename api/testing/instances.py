@@ -9,7 +9,7 @@ from eggfuse.egraph.draws import Draw
 from eggfuse.egraph.matching import matches_in
 from eggfuse.egraph.operators import sources
 from eggfuse.egraph.operators.declare import require
-from eggfuse.egraph.patterns import ANY_OF, Head, HeadVariable, is_variable
+from eggfuse.egraph.patterns import ANY_OF, Head, HeadVariable, Match, is_variable
 from eggfuse.egraph.proposals import Proposer
 from eggfuse.egraph.term import Operator, Role, Term, flat, subterms
 from eggfuse.rules import probes
@@ -34,6 +34,7 @@ class Instance(NamedTuple):
     program: Sequence[Term]
     choices: Sequence[int]  # what to replay, or to vary for one like it
     facts: variety.Facts
+    matches: Sequence[Match]
 
     @property
     def terms(self) -> list[Term]:
@@ -148,7 +149,7 @@ class Instances:
         if not pairs:
             return None
         facts = variety.facts_of(program, [right for _, right in pairs])
-        return Instance(tuple(dict.fromkeys(pairs)), program, choices, facts)
+        return Instance(tuple(dict.fromkeys(pairs)), program, choices, facts, matches)
 
 
 class _Builder:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from eggfuse.egraph import interpreter
 from eggfuse.egraph.term import Role, Term, subterms
 from eggfuse.lower.target import Target
 from eggfuse.rules.equation import Equation, Rewrite
@@ -189,10 +190,21 @@ class Check:
             if approximates:
                 want = want.widened(rule.tolerance * np.maximum(want.size, 1))
             if apart(want, got, not fast).any() and not _reorders(left, right, want, given):
-                return _Mismatch(left, right, want, got)
+                is_claimed = self._meets_conditions(instance, arrays)
+                return _Mismatch(left, right, want, got) if is_claimed else None
         self._work += sum(1 + np.size(each.low) // 400 for each in (wanted | known).values())
         self._trials += tells
         return None
+
+    def _meets_conditions(self, instance: Instance, arrays: Sequence[Array]) -> bool:
+        """On other values, a compiled program computes the left side."""
+        given = dict(zip(instance.leaves, arrays, strict=True))
+        return all(
+            any(interpreter.evaluate(condition.tests, given))
+            for _, matches in self._rule.derivations(instance.matches, [])
+            for match in matches
+            for condition in self._rule.conditions(match)
+        )
 
     def _shrunk(
         self, instance: Instance, arrays: list[Array], flavour: Flavour
