@@ -6,7 +6,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: experts ablation scaling accelerators architectures conformance fuzz resampling mutants catalogue setup lint format test demo bench clean
+.PHONY: twins experts ablation scaling accelerators architectures conformance fuzz resampling mutants catalogue setup lint format test demo bench clean
 
 setup: $(VENV)/.dev
 
@@ -37,6 +37,7 @@ accelerators: $(VENV)/.bench
 
 fuzz: setup
 	$(BIN)/python -m benchmarks.fuzz $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.twins)
 
 mutants: setup
 	$(BIN)/python -m benchmarks.mutants $(ARGS)
@@ -50,7 +51,7 @@ conformance: setup
 architectures: setup
 	$(BIN)/python -m benchmarks.architectures $(ARGS)
 
-experts ablation scaling resampling: setup
+experts ablation scaling resampling twins: setup
 	$(BIN)/python -m benchmarks.$@ $(ARGS)
 
 clean:
