@@ -87,6 +87,8 @@ def import_program(
     limits.check_graph(program.graph_module)
     assumed, ranges, strides = assumptions.of_program(program), _ranges(program), _strides(captured)
     program, changes = without_visible_writes(program)
+    for each in (captured.program, program):
+        internals.drop_weak_references(each)
     signature = program.graph_signature
     outputs = list(zip(program.graph.output_node().args[0], signature.output_specs, strict=True))
     changes |= {spec.target: node for node, spec in outputs if spec.kind in _WRITES}

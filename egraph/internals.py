@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import torch
 import torch._dynamo
+from torch._subclasses import FakeTensor
 
 from eggfuse.runtime.errors import UnsupportedError
 
@@ -65,6 +66,13 @@ def geometry_test(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """Passes them while their types, shapes and strides stay as now. It may fail them without."""
     guards = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
     return guards.check  # type: ignore[no-any-return]
+
+
+def drop_weak_references(program: torch.export.ExportedProgram) -> None:
+    """Tracing keeps one to each weight, and a tensor that has any cannot be swapped."""
+    values = (node.meta.get("val") for node in program.graph.find_nodes(op="placeholder"))
+    for mode in {x.fake_mode for x in values if isinstance(x, FakeTensor)}:
+        mode.fake_tensor_converter.meta_converter.describer.lookup_tensor.clear()
 
 
 def check() -> None:

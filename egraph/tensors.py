@@ -61,7 +61,7 @@ def to_tensor(array: Array, borrow: bool = False) -> torch.Tensor:
 
 def pairs_of(x: torch.Tensor) -> torch.Tensor:
     """A complex tensor as the pairs of its parts, and any other as it is."""
-    return torch.view_as_real(x.detach().resolve_conj()) if x.is_complex() else x
+    return torch.view_as_real(x.detach().resolve_conj()) if is_complex(x) else x
 
 
 def complex_of(pairs: torch.Tensor) -> torch.Tensor:

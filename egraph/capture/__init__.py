@@ -66,7 +66,7 @@ def _repeatable(trace: Callable[[], Trace], known: Named) -> Captured:
     kept = list(last.kept)
     try:
         for _ in range(_MOST_TRACES):
-            if not (last.kept or last.strangers or last.printed or last.asked_the_system):
+            if not (last.kept or last.strangers or last.used_files or last.asked_the_system):
                 return last.captured
             known |= last.strangers
             first, last = last, trace()
@@ -74,8 +74,8 @@ def _repeatable(trace: Callable[[], Trace], known: Named) -> Captured:
             places = {each.place.identity for each in first.kept}
             for change in (each for each in last.kept if each.place.identity in places):
                 raise lines.refusal(f"changes {change.place.path} on every call", change.line)
-            for line in set(first.printed) & set(last.printed):
-                raise lines.refusal("prints", line)
+            for line in first.used_files.keys() & last.used_files.keys():
+                raise lines.refusal(last.used_files[line], line)
             if numbering.of(first.captured) != numbering.of(last.captured):
                 for change in (each for each in first.kept if each.is_ours):
                     advice = "Call the model once beforehand."

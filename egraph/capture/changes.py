@@ -11,7 +11,16 @@ from torch.utils import _pytree as pytree
 
 from eggfuse.egraph.capture import lines
 from eggfuse.egraph.capture.assignments import Assignment, Carried, Outline, geometry
-from eggfuse.egraph.capture.places import ABSENT, ATOMS, Entry, Place, entries, same, same_entries
+from eggfuse.egraph.capture.places import (
+    ABSENT,
+    ATOMS,
+    Entry,
+    Memo,
+    Place,
+    entries,
+    same,
+    same_entries,
+)
 from eggfuse.egraph.capture.state import State, generator_state
 from eggfuse.egraph.capture.substitution import Substitution, is_stand_in
 from eggfuse.egraph.capture.watcher import Line, Watcher
@@ -69,6 +78,14 @@ def _change(place: Place, before: Any, state: State, watcher: Watcher) -> Change
     return Change(place, before, line, is_ours or holds_stand_in(place.get(), state.objects))
 
 
+def lines_storing(attributes: Collection[str], watcher: Watcher) -> Iterator[tuple[str, Line]]:
+    yield from ((name, watcher.stored[name]) for name in attributes if name in watcher.stored)
+    for code, names in watcher.state.code.values() if attributes else ():
+        if lines.is_users(code.co_filename):
+            stored = (name for name in attributes if name in names.stores)
+            yield from ((name, (code.co_filename, names.stores[name])) for name in stored)
+
+
 def undo(changes: Sequence[Change]) -> None:
     for change in reversed(changes):
         if change.is_ours:
@@ -94,6 +111,7 @@ def forget_stand_ins(state: State) -> None:
     for function in state.memoised:
         if holds_stand_in(gc.get_referents(function), state.objects):
             function.cache_clear()
+    state.values = [(x, was) for x, was in state.values if type(x) is not Memo or x.holds(was)]
 
 
 def refuse_draws(state: State, watcher: Watcher) -> None:

@@ -96,6 +96,12 @@ def refuse_in_a_layer(node: fx.Node, complaint: str) -> None:
         raise CaptureError(f"{origin_of(node)}: {complaint}.")
 
 
+def refuse_torchscript(module: Any) -> None:
+    """Its weights and settings are where Python cannot watch them."""
+    if isinstance(module, torch.jit.ScriptModule):
+        raise CaptureError("Cannot capture a TorchScript module. Use the model that it came from.")
+
+
 def refusal(deed: str, line: tuple[str, int] | None, advice: str = "") -> CaptureError:
     """For something that `forward` does besides returning."""
     return CaptureError(

@@ -113,13 +113,27 @@ class Contents(Place):
 
 
 class Elements(Place):
-    """The bytes of a NumPy array."""
+    """The bytes of a NumPy array, or of one of Python's."""
 
     def get(self) -> Any:
-        return self.holder.tobytes()
+        return np.asarray(self.holder).tobytes()
 
     def set(self, value: Any) -> None:
-        self.holder[...] = np.frombuffer(value, self.holder.dtype).reshape(self.holder.shape)
+        view = np.asarray(self.holder)
+        view[...] = np.frombuffer(value, view.dtype).reshape(view.shape)
+
+
+class Memo(Place):
+    """The dict in which a function remembers its results. It may gain more, but must lose none."""
+
+    def get(self) -> Any:
+        return tuple(self.holder), tuple(self.holder.values())
+
+    def set(self, value: Any) -> None:
+        """What it has lost, it computes again."""
+
+    def holds(self, value: Any) -> bool:
+        return all(map(is_, map(self.holder.get, value[0]), value[1]))
 
 
 class Setting(Place):

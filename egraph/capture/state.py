@@ -5,6 +5,7 @@ global or a closure's variable only once code that names it begins to run.
 """
 
 import argparse
+import array
 import collections
 import contextvars
 import functools
@@ -33,6 +34,7 @@ from eggfuse.egraph.capture.places import (
     Contents,
     Elements,
     Entry,
+    Memo,
     Place,
     Setting,
     entries,
@@ -65,6 +67,7 @@ _PARTS: dict[type, tuple[str, ...]] = {
     slice: ("start", "stop", "step"),
     _MEMOISED: ("__wrapped__",),
 }
+_ARRAYS = (array.array, bytearray)
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9  # among a type's flags
 _FEW = 64  # strings in a longer container are data, not names
@@ -120,6 +123,7 @@ class State:
         self._functions: dict[tuple[int, int], list[Any]] = collections.defaultdict(list)
         self._pending: collections.deque[tuple[Any, str, Holder]] = collections.deque()
         self.assumes_all_code_runs = False
+        self._probes = False
 
     def add(self, value: Any, path: str) -> None:
         self._pending.append((value, path, (0, path)))
@@ -140,6 +144,28 @@ class State:
         ):
             if type(each) is types.FunctionType and not lines.is_library(each.__globals__):
                 self.runs(each.__code__, each.__globals__)
+
+    def reads_property(self, x: torch.Tensor, name: str) -> Any:
+        place = Place(x, name, f"{self.objects.get(id(x), (x, 'a tensor'))[1]}.{name}")
+        if id(x) in self.objects:
+            self._take(place)
+            self._walk()
+        return place.get()
+
+    def probes(self) -> None:
+        """Code asks for attributes that may be absent, so even a tensor that has none is read."""
+        if not self._probes:
+            self._probes = True
+            for x, path in list(self.objects.values()):
+                if issubclass(type(x), torch.Tensor):
+                    self._add_attributes(x, _attributes(x), path)
+            self._walk()
+
+    def method_runs(self, owner: Any, code: types.CodeType) -> None:
+        """Of one of the standard library's objects, such as an event, a queue or a parser."""
+        if id(owner) in self.objects and not isinstance(owner, type | types.ModuleType):
+            self._add_attributes(owner, _attributes(owner), self.objects[id(owner)][1])
+            self.reads(bytecode.names_in(code, code.co_filename).attributes)
 
     def forget_temporaries(self) -> None:
         self.tables = {key: each for key, each in self.tables.items() if not each.is_temporary}
@@ -229,7 +255,7 @@ class State:
             items = self._keep(Contents(x, None, path))
             is_registry = issubclass(kind, set) and all(isinstance(each, type) for each in items)
             self._items(() if is_registry else items, path, (id(x), None))
-        elif kind is np.ndarray and not x.dtype.hasobject:
+        elif kind in _ARRAYS or (kind is np.ndarray and not x.dtype.hasobject):
             self._keep(Elements(x, None, path))
         elif kind is types.FunctionType:
             self._function(x)
@@ -250,17 +276,26 @@ class State:
             if not isinstance(part, types.ModuleType):
                 self._meet(part, path, (id(x), name))
         if kind is _MEMOISED:
-            self.memoised.append(x)
+            self._memo(x, path)
         if issubclass(kind, type):
             for each in filter(_is_models_class, x.__mro__):
                 self._add_attributes(each, gc.get_referents(vars(each))[0], each.__name__)
         elif issubclass(kind, types.ModuleType):
             self._add_attributes(x, _attributes(x), path)
         elif issubclass(kind, torch.Tensor):
-            if _attributes(x) and not self._is_data:
+            if not self._is_data and (self._probes or _attributes(x)):
                 self._add_attributes(x, _attributes(x), path)
         elif issubclass(kind, _PLAIN_OBJECTS) or _is_models_class(kind):
             self._instance(x, path)
+
+    def _memo(self, function: Any, path: str) -> None:
+        self.memoised.append(function)
+        held = [x for x in gc.get_referents(function) if x is not vars(function)]
+        remembered = next(x for x in reversed(held) if type(x) is dict)
+        if remembered:
+            self._keep(Memo(remembered, None, f"the cache of {path}"))
+            results = (x for x in (*held, *remembered.values()) if x is not remembered)
+            self._items([x for x in results if not isinstance(x, type)], path, (id(function), None))
 
     def _instance(self, x: Any, path: str) -> None:
         if not self._is_data:

@@ -22,6 +22,7 @@ _CHANGE_SHAPE = frozenset(
 )
 # Asking whether oneDNN suits these would bind their sizes.
 _CHOOSE_BY_SIZE = ("conv", "_conv", "lstm", "gru", "rnn")
+_AUTOGRAD = ("requires_grad", "grad")
 _VIEW_OR_COPY = frozenset(("contiguous", "reshape", "reshape_as", "flatten", "ravel"))
 LAYOUT_QUERIES = frozenset(("is_contiguous", "dim_order", "stride", "storage_offset"))
 
@@ -87,6 +88,8 @@ class Substitution(TorchFunctionMode):
         is_real = is_method and not is_stand_in(first)
         if is_real and name in _READ_VALUES and not self.is_written(first):
             return self._read_out(func, first, args[1:], kwargs)
+        if is_real and name == "__get__" and func.__self__.__name__ in _AUTOGRAD:  # type: ignore[attr-defined]
+            return self._watcher.state.reads_property(first, func.__self__.__name__)  # type: ignore[attr-defined]
         given, keywords = pytree.tree_map(self.stand_in, (args, kwargs))
         if not is_method:
             return func(*given, **keywords)

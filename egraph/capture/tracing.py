@@ -58,7 +58,7 @@ class Trace:
     captured: Captured
     kept: list[Change]  # still in force, since they can be neither repeated nor safely undone
     strangers: Named  # tensors that came to light too late to be given stand-ins
-    printed: list[Line]
+    used_files: Mapping[Line, str]
     asked_the_system: list[Line]
 
 
@@ -87,6 +87,7 @@ def trace(
     ):
         _register_dataclasses((args, dict(kwargs)))
         program = dynamic.export(export, model, args, kwargs, shapes)
+    calls[0].refuse_tags(pytree.tree_leaves((args, dict(kwargs))))
     return calls.pop().finish(program)
 
 
@@ -143,6 +144,7 @@ class _Call:
             given.add(value, name)
         ways = changes.ways_into(arguments)
         made: list[Change] = []
+        untagged = [set(vars(x)) for x in inputs]
         isolation.remove_exports_hooks()
         with self._gate.closed, self._tracer(), isolation.flags_of_this_thread(self._had_onednn):
             try:
@@ -164,6 +166,9 @@ class _Call:
                 result = pytree.tree_map(lambda x: mode.stand_in(x, follows_moves=False), result)
             finally:
                 changes.undo(made)
+        for x, names in zip(inputs, untagged, strict=True):
+            for name, line in changes.lines_storing(vars(x).keys() - names, watcher):
+                raise lines.refusal(f"gives a tensor argument the attribute {name}", line)
         for x, line in mode.read_out.values():
             if mode.is_written(x):
                 path = self._tensors.get(id(x), (x, "a tensor"))[1]
@@ -203,6 +208,7 @@ class _Call:
             if not here:
                 self._gate.wait(module)
                 return forward(*args, **kwargs)
+            lines.refuse_torchscript(module)
             if id(module) not in self._state.objects:
                 self._state.add(module, type(module).__name__)
             if not entered:
@@ -252,7 +258,13 @@ class _Call:
             if id(x) not in self._tensors
         }
         watcher = self._watcher
-        return Trace(captured, self._kept, strangers, watcher.printed, watcher.asked_the_system)
+        return Trace(captured, self._kept, strangers, watcher.used_files, watcher.asked_the_system)
+
+    def refuse_tags(self, examples: list[Any]) -> None:
+        """A stand-in has none of the attributes that were put on its tensor."""
+        plain = (x for x in examples if type(x) in (torch.Tensor, nn.Parameter))
+        for name in sorted({name for x in plain for name in vars(x)} & self._state.names):
+            raise lines.refusal(f"reads the attribute {name} of a tensor argument", None)
 
     def _refuse_leaks(self) -> None:
         """A stand-in that is still alive was put somewhere that could not be seen."""

@@ -27,6 +27,8 @@ _WRITE_A_NAME = (
 )
 _SEEDS = ("manual_seed", "seed", "set_state", "set_rng_state")
 _CLOCKS = ("time", "perf_counter", "monotonic", "time_ns", "perf_counter_ns", "now", "today")
+_READERS = ("pathlib", "numpy", "torch.serialization", "configparser")
+_NOT_STATE = ("logging", "os", "re", "typing", "enum", "inspect", "contextlib", "functools")
 _ENVIRONMENT = type(os.environ).__getitem__.__code__
 
 
@@ -35,7 +37,7 @@ class Watcher:
         self.state = state
         self.stored: dict[Any, Line] = {}  # the names that were given to `setattr` and its like
         self.methods_called: dict[int, Line] = {}  # on which of the state's objects
-        self.printed: list[Line] = []
+        self.used_files: dict[Line, str] = {}  # with what it did
         self.asked_the_system: list[Line] = []  # for the time, or for entropy
         self.refusal: CaptureError | None = None  # kept, in case the model catches it
         self._outermost: FrameType | None = None
@@ -106,7 +108,8 @@ class Watcher:
             self._reads_all_at_hand(frame, names)
 
     def _calls_library(self, frame: FrameType) -> None:
-        code, module = frame.f_code, frame.f_globals.get("__name__", "")
+        code, module = frame.f_code, _module(frame)
+        package = module.partition(".")[0]
         if code.co_name == "_find_and_load":  # an import
             self._unwatched = frame
         elif module.startswith("torch._higher_order_ops") or code.co_name == "compile_wrapper":
@@ -121,11 +124,19 @@ class Watcher:
             environment: Any = os.environ
             key = environment.encodekey(frame.f_locals["key"])
             self.state.reads_entry(environment._data, key, "os.environ")
+        elif module == "torch.jit._script" and code.co_name == "__getattr__":
+            lines.refuse_torchscript(frame.f_locals["self"])
+        elif package in sys.stdlib_module_names and package not in _NOT_STATE:
+            self.state.method_runs(frame.f_locals.get("self"), code)
 
     def _calls_built_in(self, frame: FrameType, function: Any) -> None:
         name, owner = function.__name__, getattr(function, "__self__", None)
         if name in _SEEDS and isinstance(owner, torch.Generator):
             self._refuse_seeding(frame)
+        elif name == "open" and (
+            not self._in_library(frame) or _module(frame).startswith(_READERS)
+        ):
+            self.used_files[self.line(frame)] = "opens a file"
         elif name == "urandom":
             self.asked_the_system.append(self.line(frame))
         elif name == "__reduce_ex__":  # as in `copy`
@@ -139,7 +150,7 @@ class Watcher:
         if id(owner) in self.state.objects and not isinstance(owner, ModuleType | type):
             self.methods_called[id(owner)] = self.line(frame)
         elif name == "print" or (name == "write" and isinstance(owner, io.IOBase)):
-            self.printed.append(self.line(frame))
+            self.used_files[self.line(frame)] = "prints"
         elif name in _CLOCKS:
             self.asked_the_system.append(self.line(frame))
         elif name in _TAKE_NAMES:  # in one of PyTorch's layers
@@ -164,6 +175,7 @@ class Watcher:
             for name in (*local, *names.attributes):
                 self.stored.setdefault(name, self.line(frame))
         else:
+            self.state.probes()
             self.state.reads(local)
         if frame.f_lineno in names.builds_strings:
             self._reads_all_at_hand(frame, names)
@@ -181,6 +193,10 @@ class Watcher:
     def _refuse(self, deed: str, frame: FrameType, advice: str = "") -> NoReturn:
         self.refusal = lines.refusal(deed, self.line(frame), advice)
         raise self.refusal
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
 
 
 def _strings_of(frame: FrameType) -> list[str]:

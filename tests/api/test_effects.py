@@ -6,6 +6,7 @@ import random
 import sys
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -147,6 +148,8 @@ REFUSED = {
     lambda m, x: x + torch.rand(4, generator=torch.manual_seed(1)): "seeds a random generator",
     lambda m, x: x + random.random(): "draws a random number",
     lambda m, x: x + np.random.rand(): "draws a random number",
+    lambda m, x: x + len(Path(__file__).read_text()): "opens a file",
+    lambda m, x: setattr(x, "tag", 1): "gives a tensor argument the attribute tag",
     lambda m, x: x + time.time(): "computes with the time",
 }
 

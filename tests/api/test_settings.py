@@ -4,7 +4,9 @@ import contextlib
 import dataclasses
 import functools
 import os
+import threading
 import types
+from configparser import ConfigParser
 from unittest import mock
 
 import numpy as np
@@ -142,6 +144,42 @@ def test_a_tensor_whose_value_python_read_is_followed():
     for change in (model.scale.data.neg_, model.is_on.logical_not_):
         change()
         assert_agrees(fast, model, x)
+
+
+def test_state_outside_the_models_own_classes_is_followed():
+    event, parser, octets, layer = threading.Event(), ConfigParser(), bytearray(1), nn.Linear(3, 3)
+    parser.read_dict({"model": {"gain": 2}})
+    settings = functools.lru_cache(lambda: types.SimpleNamespace(shift=1))
+
+    def model(x):
+        y = layer(x) * parser.getint("model", "gain") + settings().shift + event.is_set()
+        return y + octets[0] + layer.weight.requires_grad + getattr(layer.bias, "tag", 0)
+
+    x = randn(3)
+    model(x)
+    fast = checked(model, x)
+    for change in (
+        event.set,
+        lambda: parser.set("model", "gain", "3"),
+        lambda: octets.insert(0, 2),
+        lambda: setattr(settings(), "shift", 5),
+        settings.cache_clear,
+        lambda: layer.requires_grad_(False),
+        lambda: setattr(layer.bias, "tag", 4),
+    ):
+        before = model(x)
+        change()
+        assert not model(x).equal(before)
+        assert_agrees(fast, model, x)
+
+
+def test_what_cannot_be_watched_is_refused():
+    x = randn(4, 16)
+    with pytest.raises(eggfuse.CaptureError, match="TorchScript"):
+        eggfuse.optimize(torch.jit.trace(mlp(), x), (x,))
+    x.gain = 2
+    with pytest.raises(eggfuse.CaptureError, match="attribute gain of a tensor argument"):
+        eggfuse.optimize(lambda x: x * getattr(x, "gain", 1), (x,))
 
 
 def test_adapters_can_be_switched_off_and_merged():

@@ -45,6 +45,7 @@ NEW_VALUES = {
     "optimizer": descend,
     "running statistics": gather_statistics,
     "plain tensor": lambda model: model.shift.add_(1),
+    "swapped": lambda model: torch.utils.swap_tensors(model.shift, randn(8)),
     "new data": swap_data_twice,
     "one element of data": lambda model: model.layers[0].weight.data[3, 3].add_(1),
     "numpy": lambda model: np.negative(x := model.layers[2].weight.detach().numpy(), out=x),
