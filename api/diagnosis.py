@@ -15,15 +15,15 @@ from eggfuse.egraph.graph import Graph
 from eggfuse.egraph.matching import fits, matches, orders
 from eggfuse.egraph.patterns import Match, is_variable, spell_pattern
 from eggfuse.egraph.term import Term, replace, spell_call, subterms
-from eggfuse.extract.choose import extract
 from eggfuse.extract.plan import Plan
 from eggfuse.options import Options, check_options
 from eggfuse.rules import BUILTIN
 from eggfuse.rules.equation import Declined, Equation, Rewrite
 from eggfuse.rules.rule import Rule, each_rule
-from eggfuse.rules.saturate import Saturation, is_ahead, saturate
+from eggfuse.rules.saturate import Saturation, is_ahead
 from eggfuse.rules.variables import bound_by
 from eggfuse.runtime.errors import OptionError, UnsupportedError, unknown
+from eggfuse.search import cheapest, saturations
 
 
 class Diagnosis(str):
@@ -64,24 +64,25 @@ def why_not(
         return Diagnosis.of(rule, "left out", f"It {'is ' * (reason == 'disabled')}{reason}.")
     given = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
     graph = import_program(capture(model, given, kwargs or {}, settings.dynamic_shapes)).graph
-    saturation = saturate(graph, settings.selection.rules)
-    if saturation.applied[rule.name]:
-        return _by_cost(rule, saturation, settings)
+    searches = saturations(graph, settings.selection.rules, settings.target)
+    if searches[0].applied[rule.name]:
+        return _by_cost(rule, searches, settings)
     if not isinstance(rule, Equation):
         return Diagnosis.of(rule, "never matched", "It has nothing to offer any tensor here.")
-    return _by_matches(rule, saturation.alternatives)
+    return _by_matches(rule, searches[0].alternatives)
 
 
-def _plan(saturation: Saturation, settings: Options) -> Plan:
-    backend = settings.target.backend(saturation.alternatives.graph, settings.threads)
-    return extract(saturation.alternatives, with_custom_costs(backend, settings.selection.rules))
+def _plan(searches: Sequence[Saturation], settings: Options) -> Plan:
+    backend = settings.target.backend(searches[0].alternatives.graph, settings.threads)
+    return cheapest(searches, with_custom_costs(backend, settings.selection.rules))[1]
 
 
-def _by_cost(rule: Rule, saturation: Saturation, settings: Options) -> Diagnosis:
-    graph, plan = saturation.alternatives.graph, _plan(saturation, settings)
+def _by_cost(rule: Rule, searches: Sequence[Saturation], settings: Options) -> Diagnosis:
+    saturation, plan = searches[0], _plan(searches, settings)
+    graph = saturation.alternatives.graph
     matched = f"It matched {_times(saturation.applied[rule.name])}"
     others = [each for each in settings.selection.rules if each is not rule]
-    without = _plan(saturate(graph, others), settings).seconds
+    without = _plan(saturations(graph, others, settings.target), settings).seconds
     # A rule that only removes operators leaves no node of its own in the plan.
     if any(rule.name in step.rules for step in plan.steps) or plan.seconds < without:
         figures = f"{_time(plan.seconds)}, against {_time(without)} without it"
@@ -93,7 +94,7 @@ def _by_cost(rule: Rule, saturation: Saturation, settings: Options) -> Diagnosis
         outputs = tuple(replace(each, dict(pairs[:1])) for each in graph.outputs)
         forced: Graph = dataclasses.replace(graph, outputs=outputs)
         try:
-            seconds = _time(_plan(saturate(forced, others), settings).seconds)
+            seconds = _time(_plan(saturations(forced, others, settings.target), settings).seconds)
         except UnsupportedError:
             seconds = "for ever: the target has no kernel for it"
         detail += f". Rewritten {_place(saturation.alternatives, pairs[0][0])}, it takes {seconds}"

@@ -17,7 +17,6 @@ from eggfuse.egraph.boundary import Imported, import_program
 from eggfuse.egraph.capture import capture
 from eggfuse.egraph.quantise import LayerError
 from eggfuse.egraph.tensors import to_array
-from eggfuse.extract.choose import extract
 from eggfuse.extract.plan import Plan
 from eggfuse.lower.target import Lowered
 from eggfuse.narrowing import narrow
@@ -25,9 +24,9 @@ from eggfuse.options import Options
 from eggfuse.precision import example_values, fix_zero_points, lower_precision
 from eggfuse.progress import Progress, rare_collections
 from eggfuse.report import Report, fallbacks_in, make_report
-from eggfuse.rules.saturate import saturate
 from eggfuse.runtime.errors import UnsupportedError
 from eggfuse.runtime.modes import default_modes
+from eggfuse.search import cheapest, saturations
 
 
 @dataclass(frozen=True)
@@ -108,12 +107,16 @@ def _search(
     imported: Imported, example: Any, options: Options, progress: Progress
 ) -> tuple[Plan, Lowered, Report]:
     """The stages that the disk cache can stand in for."""
+    rules, target = options.selection.rules, options.target
     with progress.stage("saturate"):
-        saturation = saturate(imported.graph, options.selection.rules)
+        searches = saturations(imported.graph, rules, target)
+    backend = target.backend(imported.graph, options.threads)
+    with progress.stage("extract"):
+        saturation, plan = cheapest(searches, with_custom_costs(backend, rules))
     if options.tuning_seconds:
         # A fallback may draw random numbers, which the user's own calls must not miss.
         with progress.stage("tune"), torch.random.fork_rng([]):
-            plan, lowered = options.target.tune(
+            plan, lowered = target.tune(
                 saturation.alternatives,
                 options.threads,
                 example_values(imported, example),
@@ -121,11 +124,6 @@ def _search(
                 progress.advance,
             )
     else:
-        backend = options.target.backend(imported.graph, options.threads)
-        with progress.stage("extract"):
-            plan = extract(
-                saturation.alternatives, with_custom_costs(backend, options.selection.rules)
-            )
         with progress.stage("lower"):
             lowered = backend.lower(plan)
     return plan, lowered, make_report(options, saturation, plan, lowered, progress.seconds)

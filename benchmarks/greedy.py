@@ -23,7 +23,7 @@ Rewrite = Mapping[Term, Term]  # several results at once, where siblings merge
 
 @contextlib.contextmanager
 def instead_of_search() -> Iterator[None]:
-    with mock.patch("eggfuse.pipeline.saturate", greedily):
+    with mock.patch("eggfuse.search.saturate", greedily):
         yield
 
 

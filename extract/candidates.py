@@ -279,10 +279,30 @@ class Candidates:
                         continue
                 if is_modest(group.members) or not inner:
                     found.setdefault((group.body, group.leaves), (group, inner))
-        for group, _ in list(found.values()):
+        for group, inner in list(found.values()):
+            if closed := self._closed(group):
+                found.setdefault((closed.body, closed.leaves), (closed, inner))
             for whole, producer in self._as_epilogue(group):
                 found.setdefault((whole.body, whole.leaves), (whole, [producer]))
         return found.values()
+
+    def _closed(self, group: Group) -> Group | None:
+        """With the operands that follow from what it computes, as a mean's square does.
+
+        Its parts were scored as if that mean were stored, and loading the square would make it so.
+        """
+        choices = dict(group.members)
+        for leaf in group.leaves if group.kind is Fused.ROWS else ():
+            for way in self._kept[leaf]:
+                own = [x for x in (*way.members, *way.leaves) if x in group.members]
+                if any(self._listed.get(x) for x in own) and way.kind <= Fused.ROWS:
+                    choices = way.members | choices
+                    break
+        if len(choices) == len(group.members):
+            return None
+        whole = self._grouper.group(group.result, choices)
+        fits = is_modest(whole.members) and fusions(self._classes, whole.members) is not None
+        return whole if fits else None
 
     def _as_epilogue(self, group: Group) -> Iterator[tuple[Group, Group]]:
         """With a contraction whose readers it has now gathered, as a written-out GELU does.

@@ -7,18 +7,17 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from eggfuse.custom_costs import with_custom_costs
-from eggfuse.egraph.alternatives import Alternatives
 from eggfuse.egraph.graph import Graph
 from eggfuse.exploration.shipping import unpack
-from eggfuse.extract.choose import extract
 from eggfuse.extract.plan import Plan
 from eggfuse.lower.stopwatch import Stopwatch
 from eggfuse.lower.target import Backend, Target
 from eggfuse.progress import rare_collections
 from eggfuse.rules import BUILTIN
 from eggfuse.rules.rule import Numerics, Rule, select
-from eggfuse.rules.saturate import saturate
+from eggfuse.rules.saturate import Saturation
 from eggfuse.runtime.errors import Error
+from eggfuse.search import cheapest, saturations
 
 _LOG = logging.getLogger("eggfuse")
 _MOST_SEARCHES_KEPT = 8
@@ -38,7 +37,7 @@ class Shared(NamedTuple):
 
 class _Search(NamedTuple):
     target: Target
-    alternatives: Alternatives
+    found: list[Saturation]
     backend: Backend
 
 
@@ -97,9 +96,9 @@ def _planned(packed: bytes, target: Target) -> tuple[Plan, Backend]:
     if getattr(_KEPT, "packed", None) != packed:
         _KEPT.shared, _KEPT.searches, _KEPT.packed = unpack(packed), [], packed
     shared: Shared = _KEPT.shared
-    alternatives, backend = _searched(shared, target, _KEPT.searches)
+    found, backend = _searched(shared, target, _KEPT.searches)
     costs = with_custom_costs(backend, [*target.rules, *shared.rules])
-    plan = extract(alternatives, costs, explained=False)
+    _, plan = cheapest(found, costs, explained=False)
     if shared.strict and any(step.kernel.is_fallback for step in plan.steps):
         from eggfuse.pipeline import announce_fallbacks  # which imports torch
 
@@ -107,16 +106,18 @@ def _planned(packed: bytes, target: Target) -> tuple[Plan, Backend]:
     return plan, backend
 
 
-def _searched(shared: Shared, target: Target, kept: list[_Search]) -> tuple[Alternatives, Backend]:
+def _searched(
+    shared: Shared, target: Target, kept: list[_Search]
+) -> tuple[list[Saturation], Backend]:
     """Saturates only if no earlier candidate's rules have found all that this one's would."""
     for search in kept:
         if backend := target.take_over(search.backend):
-            return search.alternatives, backend
+            return search.found, backend
     backend = target.backend(shared.graph, shared.threads)
     for search in kept:
         if search.target.rules == target.rules:
-            return search.alternatives, backend
+            return search.found, backend
     rules = select([*BUILTIN, *target.rules, *shared.rules], shared.disable, shared.numerics).rules
-    kept.insert(0, _Search(target, saturate(shared.graph, rules).alternatives, backend))
+    kept.insert(0, _Search(target, saturations(shared.graph, rules, target), backend))
     del kept[_MOST_SEARCHES_KEPT:]
-    return kept[0].alternatives, backend
+    return kept[0].found, backend

@@ -15,15 +15,15 @@ from eggfuse.egraph.graph import Graph
 from eggfuse.egraph.quantise import LayerError, float_contractions, mixed
 from eggfuse.egraph.quantise.layers import Form
 from eggfuse.egraph.term import Term
-from eggfuse.extract.choose import extract
+from eggfuse.extract.plan import CostModel
 from eggfuse.narrowing.errors import Entry, LayerErrors, most_sensitive
 from eggfuse.narrowing.prices import cheapest_forms
 from eggfuse.options import Options
 from eggfuse.precision import calibration_values, example_values, graph_of
 from eggfuse.progress import Progress
 from eggfuse.rules.rule import ASSUMING_FINITE
-from eggfuse.rules.saturate import saturate
 from eggfuse.runtime.types import Array
+from eggfuse.search import cheapest, plans, saturations, standard
 
 __all__ = ["narrow"]
 
@@ -62,15 +62,32 @@ def narrow(
 
 
 def _narrowed(graph: Graph, batches: Sequence[Mapping[Term, Array]], options: Options) -> _Narrowed:
-    assert options.precision
-    rules, backend = options.selection.rules, options.target.backend(graph, options.threads)
+    """Where added rules change the float algebra, each form of it is narrowed and priced."""
+    rules, target = options.selection.rules, options.target
+    costs = with_custom_costs(target.backend(graph, options.threads), rules)
     early = [rule for rule in rules if rule.family not in _AFTER_NARROWING]
-    algebra = saturate(graph, [ASSUMING_FINITE, *early])
-    plan = extract(algebra.alternatives, with_custom_costs(backend, rules))
-    settled = mixed.with_weights_last(graph_of(plan, algebra.alternatives))
+    settled: dict[tuple[Term, ...], Graph] = {}
+    for alternatives, plan in plans(saturations(graph, [ASSUMING_FINITE, *early], target), costs):
+        chosen = mixed.with_weights_last(graph_of(plan, alternatives))
+        settled.setdefault(tuple(chosen.roots), chosen)
+    found = [_with_forms(graph, each, batches, options, costs) for each in settled.values()]
+    if len(found) == 1:
+        return found[0]
+    return min(found, key=lambda x: cheapest(saturations(x.graph, rules, target), costs)[1].seconds)
+
+
+def _with_forms(
+    graph: Graph,
+    settled: Graph,
+    batches: Sequence[Mapping[Term, Array]],
+    options: Options,
+    costs: CostModel,
+) -> _Narrowed:
+    assert options.precision
+    rules = standard(options.selection.rules, options.target)
     is_static = bool(batches) and options.precision == "int8"
     calibration = mixed.calibrate(settled, batches) if is_static else mixed.UNCALIBRATED
-    forms = cheapest_forms(settled, options.precision, calibration, rules, backend)
+    forms = cheapest_forms(settled, options.precision, calibration, rules, costs)
     sensitive: list[Term] = []
     if options.max_error is not None:
         batches = [{**batch, **calibration.weights} for batch in batches]

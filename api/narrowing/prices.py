@@ -39,7 +39,7 @@ def cheapest_forms(
     graph: Graph, precision: str, calibration: Calibration, rules: Sequence[Rule], costs: CostModel
 ) -> dict[Term, Form]:
     """Layers that are best left in float32 are left out."""
-    rules = [rule for rule in rules if rule.family not in ("user", "merge", "narrow")]
+    rules = [rule for rule in rules if rule.family not in ("merge", "narrow")]
     forms, static = layers.FORMS[precision], layers.BY_CALIBRATION
     if precision == "int8":  # which bytes suit the machine is the same for every layer
         probe = _input("x", DType.float32, _PROBE) @ _weight("w", _PROBE)

@@ -67,7 +67,7 @@ def test_a_sweep_shares_its_work_and_agrees_with_a_compile(monkeypatch, thread):
     x = torch.randn(1, 8, 12, 12)
     options = {"precision": "int8", "calibration": [(x,)]}
     captures, quantisings = (counted(monkeypatch, sweep, x) for x in ("capture", "in_precision"))
-    searches = counted(monkeypatch, tasks, "saturate")
+    searches = counted(monkeypatch, tasks, "saturations")
     targets = [gemmini(dim=8, scratchpad_kib=8, accumulator_kib=4, bus_bytes=n) for n in (2, 8)]
     targets += [gemmini(scratchpad_kib=64)]
     result = eggfuse.explore(model, (x,), targets, thread, **options)
@@ -160,7 +160,7 @@ def test_a_search_is_shared_only_by_machines_with_the_same_rules(monkeypatch, th
         more = {"rules": [negate_twice], "bus_bytes": bus_bytes}
         return hw.Accelerator("mine", small.isa, small.operations, **more)
 
-    searches = counted(monkeypatch, tasks, "saturate")
+    searches = counted(monkeypatch, tasks, "saturations")
     rows = eggfuse.explore(
         lambda x, w: product(x.neg().neg(), w),
         ARGS,
