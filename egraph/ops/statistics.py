@@ -127,7 +127,8 @@ def var(x: Term, dim: Axes = None, *, correction: Any = 1, keepdim: bool = False
             shrink: Any = 2.0 ** -count.bit_length()  # which changes no digit
         else:
             shrink = to(dims.maximum(count, 1), x.dtype).reciprocal()
-        return sum(gaps * (gaps * shrink), dim, keepdim) / (shrink * freedom)
+        variance: Term = sum(gaps * (gaps * shrink), dim, keepdim) / (shrink * freedom)
+        return variance
 
     return promoted(compute, x)
 
