@@ -11,6 +11,7 @@ from torch import fx
 from eggfuse.egraph import aliases, ops, sizes, tensors
 from eggfuse.egraph.aten import Complex
 from eggfuse.egraph.layouts import Layout
+from eggfuse.egraph.operators import indexing
 from eggfuse.egraph.term import Term, flat
 from eggfuse.egraph.writes import sees_strides, storages, written_by
 from eggfuse.runtime import dims
@@ -122,7 +123,7 @@ class Results:
         if width > 1 or repeated or layout.order != sorted(layout.order):
             name, rank = str(example.dtype).removeprefix("torch."), example.ndim
             strided = View(name, shape[:rank], tuple(x * term.dtype.size for x in strides[:rank]))
-            term = term.permute(layout.order)
+            term = _permuted(term, layout.order)
         exact = wanted if is_known and layout.is_dense else tuple(strides)
         return term, Strided(shape, exact), Result(source, tuple(steps), strided)
 
@@ -171,3 +172,10 @@ def _spread(strides: Shape, x: torch.Tensor, known: Sizes) -> torch.Tensor:
     once = tuple(slice(None if step else 1) for step in steps)
     tensors.copy(spread[once], x[once])
     return spread
+
+
+def _permuted(term: Term, order: Sequence[int]) -> Term:
+    """Undoes the model's last permutations. Left in, their cycle would hide forms of the result."""
+    while term.op is indexing.permute:
+        order, (term,) = [term.attrs["order"][axis] for axis in order], term.operands
+    return term.permute(order)
