@@ -51,8 +51,11 @@ class Optimized(nn.Module):
             vars(self).update({table: vars(model)[table] for table in _SHARED})
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        if _is_traced():  # a tracer cannot see into native code, so it is shown the model
-            model = self._model
+        # The flag for export may be the whole process's, while the fake mode is this thread's own.
+        if torch._C._is_tracing() or (
+            torch.compiler.is_exporting() and torch._guards.active_fake_mode()
+        ):
+            model = self._model  # a tracer cannot see into native code
             return (model.module() if isinstance(model, ExportedProgram) else model)(
                 *args, **kwargs
             )
@@ -245,12 +248,6 @@ class Optimized(nn.Module):
     def _pinned(self) -> Mapping[int, Array]:
         """The values that were compiled in for some of the tensor arguments, by their places."""
         return {}
-
-
-def _is_traced() -> bool:
-    # The flag for export may be the whole process's, while the fake mode is this thread's own.
-    exported = torch.compiler.is_exporting() and torch._guards.active_fake_mode()
-    return bool(exported or torch._C._is_tracing())
 
 
 def _refuse_autocast() -> None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd import forward_ad
 
+from eggfuse import snapshot
 from eggfuse.arguments import Arguments
 from eggfuse.egraph import internals, tensors
 from eggfuse.egraph.boundary import Fixed, Result
@@ -47,6 +48,9 @@ class Runner:
         self.executable: Executable = twin.executable if twin else compiled.lowered.load()
         self.weights: Weights = twin.weights if twin else Weights(compiled, self.executable)
         self.guards_hold = imported.guards.hold if imported.guards else lambda: True
+        self._guards_still_hold = imported.guards.still_hold if imported.guards else lambda: True
+        self._snapshot: snapshot.Snapshot | None = None
+        self._misses = 0  # calls since one that the snapshot served
         graph = imported.graph
         self.written = [graph.inputs.index(update.target) for update in graph.updates]
         self._count = len(graph.inputs) - len(imported.state)
@@ -68,7 +72,22 @@ class Runner:
 
     def is_current(self) -> bool:
         """Whether it is right for the model as that now is. It prepares new weights first."""
-        return self.guards_hold() and self.weights.catch_up()
+        if (taken := self._snapshot) and taken.is_same():
+            self._misses = 0
+            if self._guards_still_hold() and not self.weights.changed_unseen():
+                return True
+        if not (self.guards_hold() and self.weights.catch_up()):
+            return False
+        self._misses += 1
+        if self._misses.bit_count() == 1:  # ever more seldom, for a model that every call touches
+            self._take_snapshot()
+        return True
+
+    def _take_snapshot(self) -> None:
+        objects, read = self._imported.guards.watched if self._imported.guards else ([], [])
+        taken = snapshot.take(objects, [*read, *self.weights.tensors])
+        is_valid = self.guards_hold() and not self.weights.changed()  # another thread may write
+        self._snapshot = taken if is_valid else None
 
     def check(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """Raises what a call would of its arguments' types, sizes and strides."""

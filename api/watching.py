@@ -59,11 +59,15 @@ class Watch:
             _WATCHES.add(self)
 
     def changed(self) -> bool:
-        if not all(map(internals.is_marked, self._marked)) or self._is_stale:  # in this order
+        if not all(map(internals.is_marked, self._marked)):
             return True
-        if list(map(internals.address, self._all)) != self._addresses:
-            return True
-        return bool(self._copies) and any(map(_Copy.is_out_of_date, self._copies))
+        return list(map(internals.address, self._all)) != self._addresses or self.changed_unseen()
+
+    def changed_unseen(self) -> bool:
+        """In a way that the tensors' marks and addresses, just looked at, do not show."""
+        return self._is_stale or (
+            bool(self._copies) and any(map(_Copy.is_out_of_date, self._copies))
+        )
 
     def reset(self) -> None:
         """Takes the present values as the known ones."""

@@ -36,6 +36,9 @@ class Weights:
     def changed(self) -> bool:
         return self._watch.changed() or not self._is_ready
 
+    def changed_unseen(self) -> bool:
+        return self._watch.changed_unseen() or not self._is_ready
+
     def expire(self) -> None:
         self._is_ready = False
 

@@ -3,7 +3,6 @@
 import functools
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Iterator
-from operator import is_
 from typing import Any, NamedTuple
 
 import torch
@@ -50,7 +49,7 @@ class _Entries(NamedTuple):
 
 
 class Guards:
-    """They are asked on every call, with cold caches, so they look closely only after a write."""
+    """They look closely at a dict only after a write to it."""
 
     def __init__(
         self,
@@ -91,10 +90,8 @@ class Guards:
             if id(x) not in unguarded
         ]
         self._values = values
-        plain = [pair for pair in values if type(pair[0]) is Place and pair[1] is not ABSENT]
-        self._attributes = [[getattr(x, name) for x, _ in plain] for name in ("holder", "key")]
-        self._expected = [value for _, value in plain]
-        self._polled = [pair for pair in values if type(pair[0]) is not Place or pair[1] is ABSENT]
+        self._attributes = [pair for pair in values if type(pair[0]) is Place]
+        self._polled = [pair for pair in values if type(pair[0]) is not Place]
         self._geometries = [(x, path_of(x), geometry(x)) for x in touched]
         self._known = set(map(id, touched))
         self._tensors = [x for x in touched if x.layout is torch.strided and not x.is_nested]
@@ -109,17 +106,24 @@ class Guards:
             self._stamp = stamp
         if any(self._empty):
             return False
-        try:
-            is_same = all(map(is_, map(getattr, *self._attributes), self._expected))
-        except (AttributeError, ValueError):
+        if not all(place.holds(value) for place, value in self._attributes):
             return False
-        for place, value in self._polled if is_same else self._values:
-            if not place.holds(value):
-                return False
         if self._geometry_holds and not self._geometry_holds(*self._tensors):
             if any(geometry(x) != expected for x, _, expected in self._geometries):
                 return False
             self._geometry_holds = internals.geometry_test(self._tensors)
+        return self.still_hold()
+
+    @property
+    def watched(self) -> tuple[list[Any], list[torch.Tensor]]:
+        """Some objects and tensors. While none of them is touched, `still_hold` is enough."""
+        holders = (place.holder for place, _ in self._attributes)
+        return [*self._dicts, *self._empty, *holders], [x for x, _, _ in self._geometries]
+
+    def still_hold(self) -> bool:
+        for place, value in self._polled:
+            if not place.holds(value):
+                return False
         return not self.carried.places or self.carried.tensors() is not None
 
     def knows(self, x: torch.Tensor) -> bool:

@@ -144,3 +144,6 @@ class Setting(Place):
 
     def set(self, value: Any) -> None:
         self.key(value)
+
+    def holds(self, value: Any) -> bool:
+        return (now := self.holder()) is value or same(now, value)

@@ -146,11 +146,11 @@ class State:
                 self.runs(each.__code__, each.__globals__)
 
     def reads_property(self, x: torch.Tensor, name: str) -> Any:
-        place = Place(x, name, f"{self.objects.get(id(x), (x, 'a tensor'))[1]}.{name}")
         if id(x) in self.objects:
-            self._take(place)
+            get, set_ = (functools.partial(each, x, name) for each in (getattr, setattr))
+            self._take(Setting(get, set_, f"{self.objects[id(x)][1]}.{name}"))
             self._walk()
-        return place.get()
+        return getattr(x, name)
 
     def probes(self) -> None:
         """Code asks for attributes that may be absent, so even a tensor that has none is read."""
