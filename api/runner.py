@@ -13,6 +13,7 @@ from eggfuse import snapshot
 from eggfuse.arguments import Arguments
 from eggfuse.egraph import internals, tensors
 from eggfuse.egraph.boundary import Fixed, Result
+from eggfuse.egraph.capture import repeats_in
 from eggfuse.egraph.layouts import Layout
 from eggfuse.egraph.tensors import TORCH_DTYPES
 from eggfuse.outputs import LARGE_BYTES, Recycler
@@ -21,7 +22,7 @@ from eggfuse.runtime import dims
 from eggfuse.runtime.errors import InputError
 from eggfuse.runtime.executable import Executable
 from eggfuse.runtime.operands import Memory
-from eggfuse.runtime.signature import MOST_REMEMBERED, Sizes
+from eggfuse.runtime.signature import MOST_REMEMBERED, Sizes, Uncovered
 from eggfuse.weights import Weights
 
 _KIND = operator.attrgetter("__class__", "dtype", "shape", "layout", "is_cpu", "requires_grad")
@@ -56,6 +57,7 @@ class Runner:
         self._count = len(graph.inputs) - len(imported.state)
         self._is_flat = self.arguments.is_flat
         self._needs_no_offset = bool(imported.strides and imported.strides.need_no_offset)
+        self._repeats = imported.strides.repeats if imported.strides else None
         self._checked: dict[object, _Checked] = {}
         self._own: tuple[object, Memory] = None, Memory(())  # and where it all was then
         self._recyclers = [Recycler() for _ in graph.outputs]
@@ -137,6 +139,8 @@ class Runner:
         return named, values, integers
 
     def _check(self, values: list[torch.Tensor], integers: tuple[int, ...]) -> _Checked:
+        if self._repeats is not None and repeats_in(values) != self._repeats:
+            raise Uncovered("The model tells apart arguments that are one tensor from others")
         try:
             kind = (*map(_KIND, values), *map(_STRIDES, values), integers)
             if forward_ad._current_level < 0:

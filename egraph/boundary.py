@@ -45,6 +45,7 @@ class Strides:
     decide_values: bool  # or what is written or shared; and not only the results' strides
     are_exact: bool  # even the width of a gap counts
     need_no_offset: bool
+    repeats: tuple[int, ...] | None  # which of them are one object, if the model can tell
 
 
 @dataclass(frozen=True)
@@ -235,6 +236,7 @@ def _strides(captured: Captured) -> Strides:
         are_exact or captured.layout_matters,
         are_exact,
         "storage_offset" in captured.queries or any(map(reads_from_the_start, graph.nodes)),
+        captured.repeats,
     )
 
 

@@ -19,10 +19,10 @@ from eggfuse.egraph.capture.fingerprints import Numbering
 from eggfuse.egraph.capture.guards import Guards
 from eggfuse.egraph.capture.isolation import Gate
 from eggfuse.egraph.capture.state import State
-from eggfuse.egraph.capture.tracing import Captured, Named, Trace
+from eggfuse.egraph.capture.tracing import Captured, Named, Trace, repeats_in
 from eggfuse.runtime.errors import CaptureError, OptionError, UnsupportedError
 
-__all__ = ["Captured", "as_captured", "capture"]
+__all__ = ["Captured", "as_captured", "capture", "repeats_in"]
 
 _MOST_TRACES = 4  # in which a model must have finished setting itself up
 _MOST_STATES = 4  # that its assignments may take it through, each with a program of its own

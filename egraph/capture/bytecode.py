@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import itertools
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ class Names(NamedTuple):
     stores: dict[str, int]  # attributes, globals and cells, each with a line that writes it
     mentions: dict[str, int]  # every name, with the line where it is most likely to be changed
     stores_items: bool
+    identities: frozenset[tuple[str, str]]  # the pairs of local variables on either side of `is`
     builds_strings: frozenset[int]  # the lines of the calls whose arguments may compute a name
 
 
@@ -31,9 +33,16 @@ def names_in(code: CodeType, filename: str) -> Names:
     uses: list[tuple[str, int]] = []
     item_stores, computing = set[int](), set[int]()
     builders: list[_Span] = []
+    identities, locals_ = set[tuple[str, str]](), list[str]()
     for each in dis.get_instructions(code):
         kind, name = each.opname, each.argval
         line = (each.positions and each.positions.lineno) or code.co_firstlineno
+        if kind == "IS_OP":
+            identities |= set(itertools.pairwise(locals_))
+        if kind.startswith(("LOAD_FAST", "LOAD_DEREF")):
+            locals_ += name if isinstance(name, tuple) else [name]
+        elif kind not in ("SWAP", "COPY"):  # as in `a is b is c`
+            locals_ = locals_[-1:] if kind.startswith(("IS_OP", "JUMP_IF", "POP_JUMP")) else []
         if _may_build_a_string(each):
             builders.append(_span(each))
         elif kind.startswith("CALL") and builders:
@@ -64,6 +73,7 @@ def names_in(code: CodeType, filename: str) -> Names:
         stores,
         dict(uses),
         bool(item_stores),
+        frozenset(identities),
         frozenset(computing),
     )
 

@@ -66,16 +66,27 @@ def export(
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any],
     shapes: Any,
+    keeps_repeats: bool = False,
 ) -> ExportedProgram:
     """`run` is `torch.export.export` less its module. It gets stand-ins for the examples."""
-    # Export would take two examples that are one tensor to be so in every call.
-    args, kwargs = pytree.tree_map_only(torch.Tensor, example_of, (args, dict(kwargs)))
+    made: dict[tuple[Any, int], Any] = {}
+
+    def once(make: Callable[..., Any], x: Any, *rest: Any) -> Any:
+        """Export takes two examples that are one tensor to be so in every call."""
+        new = make(x, *rest)
+        return made.setdefault((make, id(x)), new) if keeps_repeats else new
+
+    args, kwargs = pytree.tree_map_only(
+        torch.Tensor, lambda x: once(example_of, x), (args, dict(kwargs))
+    )
     if not shapes:
         return run(args, kwargs)
     marked = marked_axes(model, args, kwargs, shapes)
     leaves, structure = pytree.tree_flatten((args, kwargs))
     axes = [marked.get(id(leaf), {}) for leaf in leaves]
-    args, kwargs = pytree.tree_unflatten(list(map(grown, leaves, axes)), structure)
+    args, kwargs = pytree.tree_unflatten(
+        [once(grown, *pair) for pair in zip(leaves, axes, strict=True)], structure
+    )
 
     def attempt(defers: bool) -> ExportedProgram:
         with assumptions.comparisons_noted() as outcomes:

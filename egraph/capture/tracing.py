@@ -9,7 +9,7 @@ import dataclasses
 import gc
 import sys
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +46,7 @@ class Captured:
     carried: tuple[torch.Tensor, ...] = ()
     queries: frozenset[str] = frozenset()  # what the model asked about strides
     layout_matters: bool = False  # to more than the strides of the results
+    repeats: tuple[int, ...] | None = None  # among the tensor arguments, if the model can tell
     unsettled: Assignment | None = None  # after this one, the next call computes something else
 
     @property
@@ -62,6 +63,12 @@ class Trace:
     asked_the_system: list[Line]
 
 
+def repeats_in(values: Sequence[Any]) -> tuple[int, ...]:
+    """For each, the first place where that same object stands."""
+    first: dict[int, int] = {}
+    return tuple(first.setdefault(id(x), place) for place, x in enumerate(values))
+
+
 def trace(
     model: Any,
     args: tuple[Any, ...],
@@ -71,6 +78,8 @@ def trace(
     gate: isolation.Gate,
 ) -> Trace:
     calls: list[_Call] = []
+    given = [x for x in pytree.tree_leaves((args, dict(kwargs))) if isinstance(x, torch.Tensor)]
+    has_repeats = len(set(map(id, given))) < len(given)
 
     def export(args: tuple[Any, ...], kwargs: Mapping[str, Any], **options: Any) -> ExportedProgram:
         calls[:] = [_Call(model, known, gate)]
@@ -87,7 +96,9 @@ def trace(
     ):
         _register_dataclasses((args, dict(kwargs)))
         program = dynamic.export(export, model, args, kwargs, shapes)
-    calls[0].refuse_tags(pytree.tree_leaves((args, dict(kwargs))))
+        if calls[0].compares_arguments and has_repeats:
+            program = dynamic.export(export, model, args, kwargs, shapes, keeps_repeats=True)
+    calls[0].refuse_tags(given)
     return calls.pop().finish(program)
 
 
@@ -144,6 +155,7 @@ class _Call:
             given.add(value, name)
         ways = changes.ways_into(arguments)
         made: list[Change] = []
+        watcher.arguments = set(map(id, inputs))
         untagged = [set(vars(x)) for x in inputs]
         isolation.remove_exports_hooks()
         with self._gate.closed, self._tracer(), isolation.flags_of_this_thread(self._had_onednn):
@@ -175,6 +187,8 @@ class _Call:
                 raise lines.refusal(f"writes to {path}, and reads its values in Python", line)
         self._touched, self._read_out = mode.touched, [x for x, _ in mode.read_out.values()]
         self._queries = frozenset(mode.queries)
+        self.compares_arguments = watcher.compares_arguments
+        self._repeats = repeats_in(inputs) if self.compares_arguments else None
         self._layout_matters = mode.layout_matters(pytree.tree_leaves(result))
         self._carried, self._carried_tensors = effects.carried, tuple(effects.carried_tensors)
         self._unguarded = {*effects.replaced, *(each.place.identity for each in made)}
@@ -251,6 +265,7 @@ class _Call:
             self._carried_tensors,
             self._queries,
             self._layout_matters,
+            self._repeats,
         )
         strangers = {
             id(x): self._state.objects.get(id(x), (x, "a tensor"))

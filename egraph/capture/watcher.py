@@ -39,6 +39,8 @@ class Watcher:
         self.methods_called: dict[int, Line] = {}  # on which of the state's objects
         self.used_files: dict[Line, str] = {}  # with what it did
         self.asked_the_system: list[Line] = []  # for the time, or for entropy
+        self.arguments: set[int] = set()  # the ids of those that are tensors
+        self.compares_arguments = False  # with `is`
         self.refusal: CaptureError | None = None  # kept, in case the model catches it
         self._outermost: FrameType | None = None
         self._unwatched: FrameType | None = None
@@ -99,6 +101,9 @@ class Watcher:
             self._calls_library(frame)
             return
         names = self.state.runs(code, frame.f_globals)
+        if names.identities and lines.is_users(code.co_filename):
+            pairs = ([id(frame.f_locals.get(name)) for name in x] for x in names.identities)
+            self.compares_arguments |= any(map(self.arguments.issuperset, pairs))
         if code.co_name in _READ_A_NAME:
             self.state.reads(_strings_of(frame))
         elif code.co_name in _WRITE_A_NAME:

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import randn
+from torch.export import Dim
 
 import eggfuse
 from benchmarks.twins import LAYOUTS
@@ -97,6 +98,18 @@ def test_written_arguments_may_interleave():
     ours = randn(3, 2, 4)
     theirs, fast = ours.clone(), eggfuse.optimize(swap, ours.unbind(1))
     assert_matches((fast(*ours.unbind(1)), ours), (swap(*theirs.unbind(1)), theirs))
+
+
+@pytest.mark.parametrize("shapes", [None, [{0: Dim.AUTO}] * 3])
+@pytest.mark.parametrize("example", [(0, 0, 0), (0, 1, 2)])
+def test_a_model_can_tell_that_two_arguments_are_one_tensor(example, shapes):
+    def model(a, b, c):
+        return a * 2 if a is b is c else a + b - c if b is not c else a
+
+    values = list(randn(3, 4))
+    fast = eggfuse.optimize(model, [values[at] for at in example], dynamic_shapes=shapes)
+    for places in ((0, 0, 0), (0, 1, 2), (0, 1, 1), (2, 2, 2)):
+        assert_agrees(fast, model, *(values[at] for at in places))
 
 
 def test_an_argument_is_reshaped_in_place():
