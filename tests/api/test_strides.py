@@ -112,6 +112,14 @@ def test_a_model_can_tell_that_two_arguments_are_one_tensor(example, shapes):
         assert_agrees(fast, model, *(values[at] for at in places))
 
 
+def test_a_view_at_dynamic_sizes_shares_its_memory():
+    def model(x):
+        return x.view(x.shape[0] * 2, 2)[x.shape[0] :]
+
+    fast, x = eggfuse.optimize(model, (randn(3, 4),), dynamic_shapes=[{0: Dim.AUTO}]), randn(9, 4)
+    assert fast(x).is_set_to(model(x))
+
+
 def test_an_argument_is_reshaped_in_place():
     fast, x = eggfuse.optimize(lambda x: x.t_().unsqueeze_(0) + 1, (randn(2, 3),)), randn(2, 3)
     want = x.T[None] + 1
