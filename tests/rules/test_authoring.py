@@ -101,7 +101,11 @@ CALLS = {
 @pytest.mark.parametrize("case", CALLS.values(), ids=CALLS)
 def test_a_left_side_matches_the_same_call_in_a_model(case):
     call, *shapes = case
-    graph = import_program(capture(lambda *x: call(torch, F, *x).clone(), randn(*shapes), {})).graph
+
+    def model(*x):
+        return call(torch, F, *x).clone(memory_format=torch.contiguous_format)
+
+    graph = import_program(capture(model, randn(*shapes), {})).graph
     for t, f in (ops, ops), (torch, F):
 
         def both(*operands, t=t, f=f):
