@@ -16,6 +16,7 @@ from torch.export import Dim
 from torch.utils import _pytree as pytree
 
 from eggfuse.arguments import OtherStrides
+from eggfuse.dynamo_guards import add_missing_guards
 from eggfuse.egraph import internals, tensors
 from eggfuse.options import Options, check_options
 from eggfuse.pipeline import Compiled, compile_model
@@ -54,6 +55,7 @@ class _Backend:
         for name in (options or {}).keys() - known:
             raise unknown("option", name, known)
         checked = check_options(**{**_MODES[mode], **(options or {})})
+        add_missing_guards()
         if reason := _needs_pytorch(graph):
             self._give_up(checked, UnsupportedError(reason))
             return graph.forward

@@ -108,6 +108,34 @@ def test_each_setting_is_followed_and_so_is_its_return(is_closure):
         assert_agrees(fast, model, x)
 
 
+class Negate(nn.Module):
+    def forward(self, x):
+        return -x
+
+
+def halve(module, _, y):
+    return y / 2 if isinstance(module, Negate) else None
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [
+        lambda layer: layer.register_forward_hook(halve),
+        lambda layer: layer.register_forward_pre_hook(lambda _, args: args[0] + 1),
+        lambda _: nn.modules.module.register_module_forward_hook(halve),
+        lambda _: mock.patch.object(Negate, "forward", lambda _, x: x * 3),
+    ],
+)
+def test_the_backend_follows_what_dynamo_alone_would_miss(changed):
+    torch.compiler.reset()
+    model, x = Net(lambda m, x: m.layer(x.sin()), layer=Negate()), randn(4)
+    fast = torch.compile(model, backend="eggfuse")
+    assert_agrees(fast, model, x)
+    with changed(model.layer):
+        assert_agrees(fast, model, x)
+    assert_agrees(fast, model, x)
+
+
 def test_what_was_not_read_and_a_state_met_before_cost_no_compile(caplog):
     model, x = Settings().eval(), randn(2, 4)
     fast = checked(model, x)

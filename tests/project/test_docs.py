@@ -34,7 +34,8 @@ def test_what_a_page_refers_to_exists(page):
     text = page.read_text()
     links = re.findall(r"\]\((?!https?:)([^)#\s]+)", _EXAMPLE.sub("", text))
     assert [link for link in links if not (page.parent / link).exists()] == []
-    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    rules = re.findall(r"^([\w -]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    targets = " ".join(rules).split()
     targets += ["bench-NAME", *(f"bench-{path.stem}" for path in ROOT.glob("benchmarks/*.py"))]
     assert set(re.findall(r"`make ([\w-]+)", text)) <= set(targets)
 
