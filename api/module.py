@@ -50,6 +50,12 @@ class Optimized(nn.Module):
         if isinstance(model, nn.Module):
             vars(self).update({table: vars(model)[table] for table in _SHARED})
 
+    def _call_impl(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Global hooks act on the model that this stands for, so they must not act again here."""
+        if not (self._forward_hooks or self._forward_pre_hooks):
+            return self.forward(*args, **kwargs)
+        return super()._call_impl(*args, **kwargs)  # type: ignore[no-untyped-call]
+
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         # The flag for export may be the whole process's, while the fake mode is this thread's own.
         if torch._C._is_tracing() or (
@@ -176,6 +182,13 @@ class Optimized(nn.Module):
     def _recaptures(self) -> bool:
         """Whether it can compile for sizes that its graph does not cover."""
         return not isinstance(self._model, ExportedProgram)
+
+    def _edition(self) -> object:
+        """It is equal for as long as the model has the same state and weights."""
+        if not self._runner.is_current():
+            with COMPILING:
+                self._catch_up()
+        return self._runner, self._runner.weights.generation
 
     def _examples(self) -> Call:
         made = self._runner.arguments.examples()

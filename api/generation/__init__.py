@@ -56,6 +56,7 @@ class TextGenerator:
         )
         self._reader, self._lock = Reader(self._step, trials.reuse), threading.RLock()
         self._tokens: list[int] = []
+        self._edition: object = None
         stop = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
         self._stop = [stop] if isinstance(stop, int) else stop or []
 
@@ -103,6 +104,9 @@ class TextGenerator:
         if len(tokens) > self._max_length:
             raise InputError(f"{len(tokens)} tokens do not fit in {self._limit}")
         with self._lock:
+            if (edition := self._step._edition()) != self._edition:  # the keys are out of date
+                self._reader.forget()
+                self._edition = edition
             logits = self._reader.logits(tokens)
             self._tokens = tokens
             return logits
@@ -114,7 +118,9 @@ def _listed(tokens: Sequence[int] | torch.Tensor) -> list[int]:
     except (RuntimeError, TypeError, ValueError):
         raise InputError(f"tokens must be one sequence of ids, not {tokens!r:.60}") from None
     ids = ids[0] if ids.ndim == 2 and len(ids) == 1 else ids
-    if ids.ndim != 1 or not len(ids) or ids.dtype not in (torch.int32, torch.int64):
+    if not ids.numel():
+        raise InputError("tokens must be one sequence of ids, not an empty one")
+    if ids.ndim != 1 or ids.dtype not in (torch.int32, torch.int64):
         raise InputError(
             f"tokens must be one sequence of ids, not {ids.dtype} of shape {tuple(ids.shape)}"
         )

@@ -8,7 +8,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from eggfuse.egraph import recurrence
-from eggfuse.egraph.capture.isolation import quietly
+from eggfuse.egraph.capture.isolation import global_hooks_for_the_model_alone, quietly
 from eggfuse.egraph.capture.lines import refuse_in_a_layer, summary
 from eggfuse.egraph.writes import gathers_statistics, has_visible_write, overwritten
 from eggfuse.runtime.errors import CaptureError
@@ -31,7 +31,7 @@ def without_visible_writes(program: ExportedProgram) -> tuple[ExportedProgram, d
         refuse_in_a_layer(node, "A norm is in training mode. Call model.eval() first")
         hiding.add(node.target)
     try:
-        with torch.no_grad(), quietly():
+        with torch.no_grad(), quietly(), global_hooks_for_the_model_alone():
             usual = torch.export.default_decompositions() if hiding else {}
             table = {op: usual[op] for op in hiding if op in usual}
             program = recurrence.traced(program.run_decompositions, table)

@@ -14,11 +14,16 @@ from torch import nn
 from torch.fx import _symbolic_trace
 
 _MOST_SECONDS = 300
-_FLAGS = (
+_WRAPPERS = (
+    *("torch.export", "torch._export", "torch._functorch"),
+    *("eggfuse.egraph", "eggfuse.backend", "eggfuse.generation"),
+)
+_FLAGS: tuple[tuple[Any, str], ...] = (
     (torch.compiler, "_is_compiling_flag"),
     (torch.compiler, "_is_exporting_flag"),
-    (_symbolic_trace, "_is_fx_tracing_flag"),
 )
+if torch.__version__ < "2.14":  # after which each thread has its own
+    _FLAGS += ((_symbolic_trace, "_is_fx_tracing_flag"),)
 
 
 class ThisThread:
@@ -100,6 +105,23 @@ def flags_of_this_thread(had_onednn: bool) -> Iterator[None]:
         for module, name in _FLAGS:
             stack.enter_context(mock.patch.object(module, name, ThisThread()))
         stack.enter_context(onednn(had_onednn))
+        yield
+
+
+@contextlib.contextmanager
+def global_hooks_for_the_model_alone() -> Iterator[None]:
+    """Tracing wraps the model in modules of its own, which a global hook would act on too."""
+    usual, tables = nn.Module._call_impl, nn.modules.module
+
+    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if type(module).__module__.startswith(_WRAPPERS):
+            return module.forward(*args, **kwargs)
+        return usual(module, *args, **kwargs)  # type: ignore[no-untyped-call]
+
+    has_hooks = tables._global_forward_hooks or tables._global_forward_pre_hooks
+    with (
+        mock.patch.object(nn.Module, "_call_impl", call) if has_hooks else contextlib.nullcontext()
+    ):
         yield
 
 

@@ -23,6 +23,10 @@ _TRACING = f"{Path(__file__).parent.parent}/"
 _STANDARD = Path(sysconfig.get_path("stdlib"))
 _LIBRARIES = (TORCH, f"{Path(np.__file__).parent}/", "<frozen")
 _LAYERS = ("torch.nn", "torch.ao", "torch.distributions", "eggfuse.generation")
+NEEDS_VALUES = (
+    "its Python code depends on the values in a tensor, as in a branch on them. Use torch.where or"
+    ' torch.cond, or else torch.compile(model, backend="eggfuse").'
+)
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
 
 
@@ -116,4 +120,6 @@ def summary(error: BaseException) -> str:
     listed = itertools.takewhile(lambda line: line.startswith("  - "), rest)
     if re.match(r"Found .*Cache'> in output", first):
         return "it returns a key-value cache. Pass use_cache=False, or see eggfuse.TextGenerator."
+    if type(error).__name__ in ("GuardOnDataDependentSymNode", "DataDependentOutputException"):
+        return NEEDS_VALUES
     return " ".join([f"{type(error).__name__}: {first}", *(line[4:] for line in listed)])

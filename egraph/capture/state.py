@@ -145,6 +145,12 @@ class State:
             if type(each) is types.FunctionType and not lines.is_library(each.__globals__):
                 self.runs(each.__code__, each.__globals__)
 
+    def add_tensor_methods(self) -> None:
+        methods = gc.get_referents(vars(torch.Tensor))[0]
+        self._add_attributes(torch.Tensor, methods, "torch.Tensor")
+        self.tables[id(methods)].globals |= _SPECIAL - _UNREAD
+        self._walk()
+
     def reads_property(self, x: torch.Tensor, name: str) -> Any:
         if id(x) in self.objects:
             get, set_ = (functools.partial(each, x, name) for each in (getattr, setattr))

@@ -1,21 +1,33 @@
 """Gives each operator a stand-in in place of a real tensor, so that the model keeps its own."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch._subclasses import FakeTensor
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    UnsupportedOperatorException,
+)
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from eggfuse.egraph.capture import isolation
+from eggfuse.egraph.capture import isolation, lines
 from eggfuse.egraph.capture.watcher import Line, Watcher
 
 # These hand a tensor's values to Python. `item` is not among them: it can be traced.
 _READ_VALUES = frozenset(
     ("numpy", "tolist", "__array__", "__bool__", "__float__", "__int__", "__index__")
+)
+# A failure of one of these is capture's own, and eager would not have it.
+_READ_MEMORY = _READ_VALUES | {"data_ptr", "__dlpack__", "item"}
+_NEEDS_VALUES = (
+    *(DataDependentOutputException, DynamicOutputShapeException, UnsupportedOperatorException),
+    GuardOnDataDependentSymNode,
 )
 _CHANGE_SHAPE = frozenset(
     ("unsqueeze_", "squeeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "as_strided_")
@@ -23,6 +35,7 @@ _CHANGE_SHAPE = frozenset(
 # Asking whether oneDNN suits these would bind their sizes.
 _CHOOSE_BY_SIZE = ("conv", "_conv", "lstm", "gru", "rnn")
 _AUTOGRAD = ("requires_grad", "grad")
+_RESIZE = ("resize_", "resize_as_")
 _VIEW_OR_COPY = frozenset(("contiguous", "reshape", "reshape_as", "flatten", "ravel"))
 LAYOUT_QUERIES = frozenset(("is_contiguous", "dim_order", "stride", "storage_offset"))
 
@@ -55,6 +68,10 @@ class Substitution(TorchFunctionMode):
         self._watcher.pause()
         try:
             return self._call(func, args, kwargs or {})
+        except Exception as error:
+            if isinstance(error, _NEEDS_VALUES) or getattr(func, "__name__", "") in _READ_MEMORY:
+                self._watcher.needs_values()
+            raise
         finally:
             self._watcher.resume()
 
@@ -98,6 +115,12 @@ class Substitution(TorchFunctionMode):
         if name in _CHANGE_SHAPE and (id(first) in self._fakes or id(first) in self._versions):
             self._move(first, getattr(given[0], name[:-1])(*given[1:], **keywords))
             return first
+        if name in _RESIZE and (id(first) in self._fakes or id(first) in self._versions):
+            size = getattr(given[1], "shape", given[1])
+            if str(list(size if isinstance(size, Sequence) else given[1:])) != str(
+                [*given[0].shape]
+            ):
+                raise lines.refusal("resizes a tensor that outlives the call", self._watcher.line())
         if name.startswith(_CHOOSE_BY_SIZE) and any(type(n) is not int for n in given[0].shape):
             with isolation.onednn(False):
                 return func(*given, **keywords)

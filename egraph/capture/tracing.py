@@ -93,6 +93,7 @@ def trace(
         torch.no_grad(),
         torch.autocast("cpu", enabled=False),
         isolation.quietly(),
+        isolation.global_hooks_for_the_model_alone(),
     ):
         _register_dataclasses((args, dict(kwargs)))
         program = dynamic.export(export, model, args, kwargs, shapes)
@@ -111,6 +112,10 @@ def _register_dataclasses(tree: Any) -> None:
             _register_dataclasses(leaf)
 
 
+class _Holder(nn.Module):
+    pass
+
+
 class _Call:
     def __init__(self, model: Any, known: Named, gate: isolation.Gate) -> None:
         self._model, self._gate = model, gate
@@ -120,13 +125,14 @@ class _Call:
             state.add(owner, MODEL)
         state.add(model, MODEL)
         state.may_run(model)
+        state.add_tensor_methods()
         dtype = Setting(torch.get_default_dtype, torch.set_default_dtype, "the default dtype")
         state.values.append((dtype, dtype.get()))
         gate.modules |= {id(model), id(owner)}
         self._watcher, self._had_onednn = Watcher(state), bool(torch.backends.mkldnn.enabled)
         self._tensors = {id(x): (x, path) for x, path in reversed(list(state.tensors()))}
         self._tensors = dict(reversed((self._tensors | known).items()))
-        self.holder = nn.Module()
+        self.holder = _Holder()
         for number, (x, _) in enumerate(self._tensors.values()):
             if not nn.parameter.is_lazy(x):
                 members = (
@@ -225,6 +231,8 @@ class _Call:
             lines.refuse_torchscript(module)
             if id(module) not in self._state.objects:
                 self._state.add(module, type(module).__name__)
+                # A layer that the call makes for itself is kept only by the state.
+                self._given |= set(map(id, (*module.parameters(), *module.buffers())))
             if not entered:
                 self._gate.modules.add(id(module))
             entered.append((_name(self._state.objects[id(module)][1]), type(module)))

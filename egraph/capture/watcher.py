@@ -45,6 +45,7 @@ class Watcher:
         self._outermost: FrameType | None = None
         self._unwatched: FrameType | None = None
         self._is_library: dict[int, tuple[Any, bool]] = {}
+        self._shadowed: list[dict[str, Any]] = []  # the globals that have our `isinstance`
         self._profile = self._event  # one object, so that it can be recognised
 
     @contextlib.contextmanager
@@ -59,6 +60,8 @@ class Watcher:
                 previous.enable()
             self._outermost = self._unwatched = None
             self._is_library.clear()
+            while self._shadowed:
+                del self._shadowed.pop()["isinstance"]
             self.state.forget_temporaries()
         if self.refusal:
             raise self.refusal
@@ -76,6 +79,12 @@ class Watcher:
         if frame is None:
             self._unwatched = None
             sys.setprofile(self._profile)
+
+    def needs_values(self) -> None:
+        """Capture is raising an error that eager would not. The model must not carry on."""
+        self.refusal = self.refusal or CaptureError(
+            f"Cannot capture the model{lines.at(self.line())}: {lines.NEEDS_VALUES}"
+        )
 
     def line(self, frame: FrameType | None = None) -> Line:
         return lines.line_of(frame or sys._getframe(), self._outermost)
@@ -101,6 +110,10 @@ class Watcher:
             self._calls_library(frame)
             return
         names = self.state.runs(code, frame.f_globals)
+        is_test = {"isinstance", "int"} <= names.globals and lines.is_users(code.co_filename)
+        if is_test and "isinstance" not in frame.f_globals:
+            frame.f_globals["isinstance"] = _isinstance
+            self._shadowed.append(frame.f_globals)
         if names.identities and lines.is_users(code.co_filename):
             pairs = ([id(frame.f_locals.get(name)) for name in x] for x in names.identities)
             self.compares_arguments |= any(map(self.arguments.issuperset, pairs))
@@ -125,6 +138,8 @@ class Watcher:
             sys.setprofile(None)
         elif module == "torch.random" and code.co_name in _SEEDS:
             self._refuse_seeding(frame)
+        elif code.co_name == "_make_data_dependent_error":
+            self.needs_values()
         elif code is _ENVIRONMENT:
             environment: Any = os.environ
             key = environment.encodekey(frame.f_locals["key"])
@@ -198,6 +213,11 @@ class Watcher:
     def _refuse(self, deed: str, frame: FrameType, advice: str = "") -> NoReturn:
         self.refusal = lines.refusal(deed, self.line(frame), advice)
         raise self.refusal
+
+
+def _isinstance(value: Any, kinds: Any) -> bool:
+    """A size that varies is an int to the model, as it is in eager."""
+    return isinstance(value, kinds) or (type(value) is torch.SymInt and isinstance(0, kinds))
 
 
 def _module(frame: FrameType) -> str:

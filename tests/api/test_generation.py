@@ -239,3 +239,19 @@ def test_decoding_seldom_lays_out_memory_again(short, monkeypatch):
     (_, generator), lay_out, lengths = short, Frame._lay_out, []
     monkeypatch.setattr(Frame, "_lay_out", lambda frame: (lengths.append(1), lay_out(frame)))
     assert len(list(generator.stream([1], 20))) == 20 and len(lengths) <= 3
+
+
+@torch.no_grad()
+def test_a_model_that_changes_in_the_middle_of_a_sequence_reads_it_again():
+    model = causal_model("llama")
+    generator, ids, layer = eggfuse.TextGenerator(model, 16), [5, 6, 7], model.model.layers[0]
+    generator.feed(ids)
+    for change in (
+        layer.self_attn.v_proj.weight.data.neg_,
+        layer.input_layernorm.weight.data.neg_,
+        lambda: setattr(layer.input_layernorm, "variance_epsilon", 1.0),
+    ):
+        change()
+        ids.append(8)
+        want = model(torch.tensor([ids]), use_cache=False).logits[0, -1]
+        torch.testing.assert_close(generator.feed([8]), want, rtol=1e-4, atol=1e-4)

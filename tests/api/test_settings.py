@@ -80,6 +80,9 @@ CHANGES = {
     "library function": lambda _, undo: undo.enter_context(
         mock.patch.object(F, "avg_pool1d", lambda x, *_: x * 3)
     ),
+    "tensor operator": lambda _, undo: undo.enter_context(
+        mock.patch.object(torch.Tensor, "__pow__", lambda x, _: x + 1)
+    ),
     "global": lambda _, undo: undo.enter_context(mock.patch.dict(globals(), SHIFT=4.0)),
     "environment": lambda _, undo: undo.enter_context(mock.patch.dict(os.environ, NEGATE="1")),
     "global hook": lambda _, undo: undo.enter_context(
@@ -134,6 +137,18 @@ def test_the_backend_follows_what_dynamo_alone_would_miss(changed):
     with changed(model.layer):
         assert_agrees(fast, model, x)
     assert_agrees(fast, model, x)
+
+
+@pytest.mark.parametrize("is_backend", [False, True])
+def test_a_global_hook_acts_once_on_each_of_the_models_modules(is_backend):
+    torch.compiler.reset()
+    model, x = Net(lambda m, x: m.layer(x.sin_()), layer=Negate()), randn(4)
+    with nn.modules.module.register_module_forward_hook(lambda _, __, y: y + 1):
+        if is_backend:  # a function, since Dynamo's own wrapper of a module would count too
+            fast = torch.compile(lambda x: model(x), backend="eggfuse", options={"strict": True})
+        else:
+            fast = eggfuse.optimize(model, (x,))
+        torch.testing.assert_close(fast(x.clone()), model(x.clone()))
 
 
 def test_what_was_not_read_and_a_state_met_before_cost_no_compile(caplog):

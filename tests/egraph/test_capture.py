@@ -131,3 +131,42 @@ def test_the_operator_limit_stops_a_capture_as_soon_as_it_is_passed(monkeypatch)
     monkeypatch.setattr("eggfuse.egraph.limits.MOST_OPERATORS", 50)
     with pytest.raises(eggfuse.UnsupportedError, match="the limit of 50"):
         eggfuse.optimize(count, (torch.zeros(4),))
+
+
+@pytest.mark.parametrize(
+    "attempt",
+    [
+        lambda x: x * 2 if x.max() > 0 else x,
+        lambda x: x * 2 if x.max().item() > 0 else x,
+        lambda x: torch.from_numpy(x.numpy() * 2),
+    ],
+)
+def test_a_model_cannot_catch_an_error_that_only_capture_raises(attempt):
+    def model(x):
+        try:
+            return attempt(x)
+        except RuntimeError:
+            return x + 1
+
+    with pytest.raises(eggfuse.CaptureError, match=r"test_capture\.py.*values in a tensor"):
+        eggfuse.optimize(model, (torch.ones(3),))
+
+
+def test_a_dynamic_size_is_an_int_to_the_model():
+    def model(x):
+        half = x.shape[0] // 2
+        return x.new_ones((half, half) if isinstance(half, int) else half)
+
+    fast = eggfuse.optimize(model, (torch.ones(8),), dynamic_shapes=[{0: torch.export.Dim.AUTO}])
+    assert fast(torch.ones(12)).shape == (6, 6) and "isinstance" not in globals()
+
+
+def test_a_layer_may_be_made_in_the_call():
+    x = torch.randn(3, 8)
+    fast = eggfuse.optimize(lambda x: torch.nn.LayerNorm(8)(x), (x,))
+    torch.testing.assert_close(fast(x), torch.nn.functional.layer_norm(x, [8]))
+
+
+def test_resizing_an_argument_is_refused():
+    with pytest.raises(eggfuse.CaptureError, match=r"resizes a tensor.*test_capture\.py"):
+        eggfuse.optimize(lambda x, y: y.resize_as_(x).copy_(x), (torch.ones(2, 3), torch.ones(0)))
