@@ -22,7 +22,7 @@ from eggfuse.lower.target import Lowered
 from eggfuse.narrowing import narrow
 from eggfuse.options import Options
 from eggfuse.precision import example_values, fix_zero_points, lower_precision
-from eggfuse.progress import Progress, rare_collections
+from eggfuse.progress import Progress, rare_collections, with_roomy_stack
 from eggfuse.report import Report, fallbacks_in, make_report
 from eggfuse.runtime.errors import UnsupportedError
 from eggfuse.runtime.modes import default_modes
@@ -39,6 +39,7 @@ class Compiled:
     source: object = None  # stands for the graph that was imported, and for its weights
 
 
+@with_roomy_stack
 def compile_model(
     model: Any,
     args: tuple[Any, ...],

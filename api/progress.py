@@ -1,4 +1,4 @@
-"""Times the stages of a compile, and shows a long one's progress on a terminal."""
+"""Times the stages of a compile, shows a long one's progress, and tunes CPython for it."""
 
 import contextlib
 import gc
@@ -6,12 +6,16 @@ import logging
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 _LOG = logging.getLogger("eggfuse")
 _SILENT_SECONDS = 2.0
 _REFRESH_SECONDS = 0.25
 _BAR_WIDTH = 30
+_STACK_WORDS = 1 << 15
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 @contextlib.contextmanager
@@ -23,6 +27,17 @@ def rare_collections() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*thresholds)
+
+
+def with_roomy_stack(function: F) -> F:
+    """Leaves room after its frame for those of all that it calls.
+
+    CPython keeps frames in chunks of 16 KB. It maps one for each call that does not fit, and unmaps
+    it on return, which a deep and busy stack does thousands of times a second. A large frame gets
+    a chunk of twice its size, whose pages cost nothing until they are used.
+    """
+    function.__code__ = function.__code__.replace(co_stacksize=_STACK_WORDS)
+    return function
 
 
 class Progress:

@@ -1,6 +1,7 @@
 """A long compile shows its progress on a terminal, and nowhere else."""
 
 import io
+import resource
 import sys
 import threading
 
@@ -40,3 +41,18 @@ def test_a_log_file_or_a_short_compile_gets_nothing(monkeypatch, stream, silent_
     with shown.shown(), shown.stage("lower"):
         pass
     assert (output.getvalue(), list(shown.seconds)) == ("", ["lower"])
+
+
+def test_calls_under_a_roomy_frame_map_no_memory_at_any_depth():
+    def descend(depth):
+        for _ in range(2000 if depth else 0):
+            descend(0)
+        return depth and descend(depth - 1)
+
+    @progress.with_roomy_stack
+    def page_faults():
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+        descend(400)
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
+
+    assert page_faults() < 1000
