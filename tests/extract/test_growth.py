@@ -14,6 +14,7 @@ from eggfuse.lower.kernels.elements import formula
 from eggfuse.rules import BUILTIN
 from eggfuse.rules.samples import given, weight
 from eggfuse.rules.saturate import saturate
+from eggfuse.runtime import dims
 from support.models import Net, checked
 
 SIDE = 512
@@ -91,3 +92,27 @@ def test_a_tensor_that_grows_by_cat_is_priced_a_few_pieces_at_a_time():
         y = ops.cat([y, given(f"x{at}", 1, 8)])
     _, priced = planned(y)
     assert max(len(kernel.parameters) for kernel in priced) <= 8
+
+
+def test_indices_do_not_grow_with_a_chain_of_transposes_and_reshapes():
+    def shuffled(x, count):
+        for _ in range(count):
+            x = x.permute(1, 0).reshape(6, 4)
+        return x + 1
+
+    def longest(count):
+        _, priced = planned(shuffled(given("x", 6, 4), count))
+        nodes = (node for kernel in set(priced) for node in formula(kernel.body).nodes)
+        return max(len(repr(index)) for node in nodes for index in node.indices)
+
+    assert longest(16) <= longest(12)
+    checked(lambda x: shuffled(x, 24), torch.randn(6, 4))
+
+
+def test_many_pieces_of_symbolic_sizes_are_joined_before_they_are_read():
+    def readers(count):
+        pieces = [given(f"x{at}", dims.symbol(f"n{at}", 1, 99, 5), 4) for at in range(count)]
+        _, priced = planned(ops.cat(pieces).softmax(0))
+        return max(len(x.parameters) for x in priced if "softmax" in x.operators)
+
+    assert (readers(3), readers(20)) == (3, 1)
