@@ -56,6 +56,9 @@ class Results:
         """`sources` are the nodes whose memory outlives a call. Outputs count from `first`."""
         self._values, self._sources, self._first, self._symbols = values, sources, first, symbols
         self._stored: dict[fx.Node, Result] = {}
+        # Each piece of a split is a view of the whole list, which must be looked at only once.
+        self._storages = functools.cache(storages)
+        self._replays: dict[fx.Node, Step] = {}
         self.outputs: list[Term] = []
         self.allocations: list[Strided | None] = []  # None for a row-major one
 
@@ -132,7 +135,9 @@ class Results:
         chain = [node]
         while node not in self._sources and node.all_input_nodes and not written_by(node):
             viewed, *others = node.all_input_nodes
-            if viewed is not node.args[0] or not storages(node) & storages(viewed):
+            if viewed is not node.args[0] or self._storages(node).isdisjoint(
+                self._storages(viewed)
+            ):
                 break
             if not all(self._is_size(self._values[each]) for each in others):
                 break
@@ -162,7 +167,7 @@ class Results:
             args, kwargs = fx.node.map_aggregate(operands, number) if known else operands
             return target(base, *args, **kwargs)
 
-        return replay
+        return self._replays.setdefault(node, replay)
 
 
 def _spread(strides: Shape, x: torch.Tensor, known: Sizes) -> torch.Tensor:

@@ -29,7 +29,7 @@ from eggfuse.egraph.capture.places import Setting
 from eggfuse.egraph.capture.state import MODEL, State
 from eggfuse.egraph.capture.substitution import Substitution
 from eggfuse.egraph.capture.watcher import Line, Watcher
-from eggfuse.runtime.errors import CaptureError
+from eggfuse.runtime.errors import CaptureError, Error
 
 Named = dict[int, tuple[torch.Tensor, str]]  # by id, with a path
 
@@ -83,9 +83,12 @@ def trace(
 
     def export(args: tuple[Any, ...], kwargs: Mapping[str, Any], **options: Any) -> ExportedProgram:
         calls[:] = [_Call(model, known, gate)]
-        return recurrence.traced(
-            torch.export.export, calls[0].holder, args, dict(kwargs), **options
-        )
+        try:
+            return recurrence.traced(
+                torch.export.export, calls[0].holder, args, dict(kwargs), **options
+            )
+        except _Abandoned as abandoned:
+            raise _Failed from abandoned.__cause__
 
     with (
         torch.inference_mode(False),  # writes are found by the versions of stand-ins
@@ -143,8 +146,8 @@ class _Call:
         def forward(*args: Any, **kwargs: Any) -> Any:
             try:
                 return self._forward(args, kwargs)
-            except RuntimeError as error:  # or export would print the graph so far
-                raise _Failed from error
+            except (RuntimeError, Error) as error:
+                raise _Abandoned from error
 
         forward.__signature__ = dynamic.signature_of(model)  # type: ignore[attr-defined]
         self.holder.forward = forward
@@ -300,6 +303,10 @@ class _Call:
             return
         if leaked() and gc.collect() >= 0 and (nodes := leaked()):
             raise lines.refusal("keeps the tensor that it makes", lines.line_of_node(nodes[-1]))
+
+
+class _Abandoned(BaseException):
+    """Carries an error past export, which would write out the whole graph so far, and print it."""
 
 
 class _Failed(CaptureError):

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn, randn
 
 import eggfuse
+from eggfuse.egraph import writes
 from support.models import Net, assert_agrees, assert_matches, checked
 
 pytestmark = pytest.mark.filterwarnings("ignore:PyTorch will run")
@@ -129,8 +131,21 @@ def test_the_operator_limit_stops_a_capture_as_soon_as_it_is_passed(monkeypatch)
         return x
 
     monkeypatch.setattr("eggfuse.egraph.limits.MOST_OPERATORS", 50)
+    monkeypatch.setattr("torch.fx.Graph.python_code", written := mock.Mock())
     with pytest.raises(eggfuse.UnsupportedError, match="the limit of 50"):
         eggfuse.optimize(count, (torch.zeros(4),))
+    written.assert_not_called()
+
+
+def test_the_pieces_of_a_split_are_returned_after_one_split():
+    x = randn(64, 2)
+    with mock.patch("eggfuse.egraph.results.storages", wraps=writes.storages) as storages:
+        fast = checked(lambda x: x.sin().split(1), x)
+    looked_at = [call.args[0] for call in storages.call_args_list]
+    assert len(looked_at) == len(set(looked_at))
+    with torch.profiler.profile() as profile:
+        fast(x)
+    assert [event.name for event in profile.events()].count("aten::split") == 1
 
 
 @pytest.mark.parametrize(
