@@ -22,7 +22,12 @@ from eggfuse.rules.rewrite import Rewrite, Sides, rule
 
 _WIDEST_SCALE = 2.0**40
 _PICKING = (indexing.slice_, indexing.gather, indexing.reshape, indexing.permute)
+_SCALES = (elementwise.mul, elementwise.div)
+_AFFINE = (*_SCALES, elementwise.add, elementwise.sub)
+_MOST_AFFINE_STEPS = 6
 _MOST_PICKS = 6
+_SHORT_RUN = 3  # so many layers compose wherever they stand
+_LONG_RUN = 16  # and so many from the first; each takes two more searches of the whole graph
 _SMALL_SHIFT = 8  # a norm that shifts by more has found a large mean
 
 fold_constants = Ahead(
@@ -42,8 +47,50 @@ def is_ordinary(scale: Term) -> bool:
 
 def is_composed(w: Term) -> bool:
     """Whether a constant is a product already. Weights compose in one order only, first to last."""
-    recipe = in_order([w], lambda x: () if x.op.role is Role.CONTRACTION else x.operands)
-    return any(term.op.role is Role.CONTRACTION for term in recipe)
+    return bool(_last_products([w]))
+
+
+def _last_products(constants: list[Term]) -> list[Term]:
+    recipe = in_order(constants, lambda x: () if x.op.role is Role.CONTRACTION else x.operands)
+    return [term for term in recipe if term.op.role is Role.CONTRACTION]
+
+
+def may_compose(x: Term, first: Term, second: Term) -> bool:
+    """Whether the weights of two layers on `x` may become one."""
+    factors = [first]
+    for _ in range(_most_composed(x) - 1):
+        factors = [each for product in _last_products(factors) for each in product.operands]
+    return not factors and not is_composed(second)
+
+
+def _may_pass_shift(x: Term) -> bool:
+    """Whether the shift of `x` may pass one more layer."""
+    passed = 0
+    while (x.op in _SCALES or x.op.role is Role.CONTRACTION) and passed < _LONG_RUN:
+        if len(varying := _varying(x)) != 1:
+            break
+        passed += x.op.role is Role.CONTRACTION
+        (x,) = varying
+    return passed < _most_composed(x)
+
+
+def _most_composed(x: Term) -> int:
+    """Of the layers that follow `x`. Without a limit, a run has a form for each pair of layers."""
+    return _SHORT_RUN if _ends_a_layer(x) else _LONG_RUN
+
+
+def _ends_a_layer(x: Term) -> bool:
+    """Whether it is a contraction with a weight, but for a few scales and sums."""
+    near = [x]
+    for _ in range(_MOST_AFFINE_STEPS):
+        if any(each.op.role is Role.CONTRACTION and len(_varying(each)) == 1 for each in near):
+            return True
+        near = [operand for each in near if each.op in _AFFINE for operand in _varying(each)]
+    return False
+
+
+def _varying(x: Term) -> list[Term]:
+    return [each for each in x.operands if not each.is_constant]
 
 
 def _once(rewrite: Rewrite) -> Rewrite:
@@ -160,9 +207,8 @@ def _removes_no_mean(x: Term, w: Term, c: Term, contract: Head) -> Condition | T
     after that only a small shift goes untested.
     """
     source = x
-    while source.op.role is Role.VIEW or source.op in (elementwise.mul, elementwise.div):
-        varying = [each for each in source.operands if not each.is_constant]
-        if len(varying) != 1:
+    while source.op.role is Role.VIEW or source.op in _SCALES:
+        if len(varying := _varying(source)) != 1:
             break
         (source,) = varying
     is_rounded = source.op.role is Role.CONTRACTION or source.op is reductions.normalize
@@ -174,7 +220,7 @@ def _removes_no_mean(x: Term, w: Term, c: Term, contract: Head) -> Condition | T
         shares = relative_sizes(w, 0).reshape((contract.groups, -1, *w.shape[1:]))
         usual = shares.mean([1, *range(3, shares.ndim)])
         test = does_not_cancel(x + c, usual.reshape((-1, *[1] * (x.ndim - 2))), 1)
-    is_scaled = x.op in (elementwise.mul, elementwise.div)
+    is_scaled = x.op in _SCALES
     return Condition((c.abs().amax() <= _SMALL_SHIFT, test)) if is_scaled else test
 
 
@@ -183,7 +229,7 @@ def _removes_no_mean(x: Term, w: Term, c: Term, contract: Head) -> Condition | T
 @rule(
     family="algebra",
     numerics="rounding",
-    when=lambda w, c: w.is_constant and is_bias(c),
+    when=lambda x, w, c: w.is_constant and is_bias(c) and _may_pass_shift(x),
     condition=_removes_no_mean,
 )
 def fold_input_shift(x: Term, w: Term, c: Term, contract: Contraction) -> Sides:

@@ -11,7 +11,7 @@ from eggfuse.egraph.operators import contractions, elementwise, indexing
 from eggfuse.egraph.patterns import Head
 from eggfuse.egraph.term import Term
 from eggfuse.rules.conditions import products_stay_normal
-from eggfuse.rules.folding import by_channel, is_bias, is_composed, is_ordinary
+from eggfuse.rules.folding import by_channel, is_bias, is_ordinary, may_compose
 from eggfuse.rules.heads import Contraction, Conv, PlusOrMinus
 from eggfuse.rules.rewrite import Sides, rule
 from eggfuse.rules.samples import given, weight
@@ -22,8 +22,8 @@ regrouping = rule(family="algebra", numerics="rounding")
 _ADD = Head(elementwise.add, {})
 
 
-def _composable(a: Term, b: Term, inner: Head) -> bool:
-    return a.is_constant and b.is_constant and inner.groups == 1 and not is_composed(b)
+def _composable(x: Term, a: Term, b: Term, inner: Head) -> bool:
+    return a.is_constant and b.is_constant and inner.groups == 1 and may_compose(x, a, b)
 
 
 @rule(

@@ -11,7 +11,7 @@ from eggfuse.egraph.operators import contractions, elementwise, indexing
 from eggfuse.egraph.patterns import Head
 from eggfuse.egraph.term import Term
 from eggfuse.rules.conditions import pairs_do_not_cancel, size_by_row, survives_underflow
-from eggfuse.rules.folding import is_composed, is_ordinary
+from eggfuse.rules.folding import is_ordinary, may_compose
 from eggfuse.rules.heads import Contraction, PlusOrMinus, Scale
 from eggfuse.rules.rewrite import Definer, Sides, rule
 from eggfuse.rules.samples import given
@@ -43,7 +43,8 @@ def _is_short(*factors: Term) -> bool:
 def _regrouped(old_first: Term, old: Term, first: Term, new: Term, outer: Term) -> Term | None:
     """`new`, if it is worth adding. Each grouping is given as its first product and its result."""
     if first.is_constant:
-        return None if is_composed(outer) else new
+        shared, x = old_first.operands[:: 1 if old_first.operands[0].is_constant else -1]
+        return new if may_compose(x, shared, outer) else None
     saves = _multiplications(first, new) < _multiplications(old_first, old)
     return new if saves or _is_short(*old_first.operands, outer) else None
 

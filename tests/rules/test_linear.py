@@ -2,6 +2,10 @@ import pytest
 import torch
 from torch import nn
 
+from eggfuse.egraph.graph import Graph
+from eggfuse.rules import BUILTIN
+from eggfuse.rules.samples import given, weight
+from eggfuse.rules.saturate import saturate
 from support.models import Net, batch_norm
 from support.search import compiled, count, used
 
@@ -38,6 +42,32 @@ def test_a_bottleneck_is_not_composed():
 def test_nothing_composes_across_an_activation():
     fast = compiled(nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 8)), (64, 8))
     assert not fast.report.rules["associate_right"] and contractions(fast) == 2
+
+
+def test_a_run_of_layers_becomes_one():
+    assert (
+        contractions(compiled(nn.Sequential(*(nn.Linear(64, 64) for _ in range(6))), (64, 64))) == 1
+    )
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x, at: x @ weight(f"w{at}", 4, 4) + weight(f"b{at}", 4),
+        lambda x, at: x.conv2d(weight(f"w{at}", 4, 4, 1, 1)),
+    ],
+)
+def test_the_forms_of_a_run_of_layers_grow_with_its_length(layer, monkeypatch):
+    def search(length):
+        x = y = given("x", 1, 4, 4, 4)
+        for at in range(length):
+            y = layer(y, at)
+        found = saturate(Graph((x,), (y,)), BUILTIN)
+        return len(found.alternatives.class_of), found.iterations
+
+    monkeypatch.setattr("eggfuse.rules.folding._LONG_RUN", 4)
+    (few, iterations), (more, _), (most, last) = map(search, (6, 8, 10))
+    assert most - more == more - few and last == iterations
 
 
 ADJACENT = {
