@@ -233,6 +233,8 @@ class _Call:
                 return forward(*args, **kwargs)
             lines.refuse_torchscript(module)
             if id(module) not in self._state.objects:
+                if isinstance(module, fx.GraphModule) and self._state.assumes_all_code_runs:
+                    return forward(*args, **kwargs)  # Dynamo made it, of a branch or a loop
                 self._state.add(module, type(module).__name__)
                 # A layer that the call makes for itself is kept only by the state.
                 self._given |= set(map(id, (*module.parameters(), *module.buffers())))

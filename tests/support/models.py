@@ -73,5 +73,6 @@ def checked(model, *args, **options):
     """Compiles with no fallbacks, and checks the result on other values than the example's."""
     examples = [torch.zeros_like(x) if isinstance(x, torch.Tensor) else x for x in args]
     fast = eggfuse.optimize(model, examples, **{"strict": True, **options})
+    assert fast._runner.is_current(), "every call would capture the model again"
     assert_agrees(fast, model, *args)
     return fast
