@@ -16,7 +16,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from eggfuse.egraph.capture import isolation, lines
+from eggfuse.egraph.capture import isolation, lines, strides
 from eggfuse.egraph.capture.watcher import Line, Watcher
 
 # These hand a tensor's values to Python. `item` is not among them: it can be traced.
@@ -109,7 +109,7 @@ class Substitution(TorchFunctionMode):
             return self._watcher.state.reads_property(first, func.__self__.__name__)  # type: ignore[attr-defined]
         given, keywords = pytree.tree_map(self.stand_in, (args, kwargs))
         if not is_method:
-            return func(*given, **keywords)
+            return strides.call(func, given, keywords)
         if name in ("__get__", "__set__") and func.__self__.__name__ == "data":  # type: ignore[attr-defined]
             return given[0].detach() if name == "__get__" else self._move(first, given[1])
         if name in _CHANGE_SHAPE and (id(first) in self._fakes or id(first) in self._versions):
@@ -124,7 +124,7 @@ class Substitution(TorchFunctionMode):
         if name.startswith(_CHOOSE_BY_SIZE) and any(type(n) is not int for n in given[0].shape):
             with isolation.onednn(False):
                 return func(*given, **keywords)
-        result = func(*given, **keywords)
+        result = strides.call(func, given, keywords)
         if name in LAYOUT_QUERIES:
             self.queries.add(name)
         elif name in _VIEW_OR_COPY or ("memory_format" in kwargs and name == "to"):
