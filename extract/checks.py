@@ -40,15 +40,17 @@ def with_checks(alternatives: Alternatives, costs: CostModel, choose: Choose) ->
     surcharges = {term: sum(checker.price(term)) for term in alternatives.checks}
     unusable = {term for term, seconds in surcharges.items() if seconds == math.inf}
     stored: set[int] = set()
+    valid: list[Plan] = []
     while True:
         priced = replace(alternatives.without(unusable).storing(stored), surcharges=surcharges)
         plan, stuck = checker.guarded(choose(priced, False))
+        valid += [plan] * (not stuck)
         # The prices took what a condition reads to be in memory. If it is not, it is put there.
         dear = checker.underpriced(plan)
         wanted = {term: checker.inlined(term, plan) - stored for term in dear}
         stuck |= {term for term, numbers in wanted.items() if not numbers}
-        if not stuck and not wanted:
-            return plan
+        if not stuck and not wanted:  # a dear check may still have paid
+            return min(reversed(valid), key=checker.seconds)
         unusable |= stuck
         stored.update(*wanted.values())
 
@@ -104,18 +106,25 @@ class _Checker:
         except (Unavailable, UnsupportedError):
             return math.inf
 
+    def seconds(self, plan: Plan) -> float:
+        """With what its tests take beyond their price."""
+        tests = (self._testing_in(step) for step in plan.steps if step.guard)
+        return plan.seconds + sum(max(taken - priced, 0) for _, taken, priced in tests)
+
     def underpriced(self, plan: Plan) -> list[Term]:
         """The checked e-nodes whose conditions would compute much of the model over again."""
-        checks, found = self._alternatives.checks, []
-        for step in plan.steps:
-            if not step.guard:
-                continue
-            terms = [node.term for node in step.members.values() if node.term in checks]
-            testing = sum(tests[0].plan.seconds for tests in step.guard.before)
-            excess = testing - 2 * sum(self.price(term)[0] for term in terms)
-            if excess > max(_MOST_UNPRICED * plan.seconds, _NEGLIGIBLE):
+        found = []
+        for terms, taken, priced in (self._testing_in(step) for step in plan.steps if step.guard):
+            if taken - 2 * priced > max(_MOST_UNPRICED * plan.seconds, _NEGLIGIBLE):
                 found += [term for term in terms if self._tested(term)]
         return found
+
+    def _testing_in(self, step: Step) -> tuple[list[Term], float, float]:
+        """Its checked e-nodes, the seconds that their tests take, and those of their price."""
+        assert step.guard
+        terms = [x.term for x in step.members.values() if x.term in self._alternatives.checks]
+        taken = sum(tests[0].plan.seconds for tests in step.guard.before)
+        return terms, taken, sum(self.price(term)[0] for term in terms)
 
     def inlined(self, term: Term, plan: Plan) -> set[int]:
         """The classes that its conditions read, and that the plan computes but does not store."""
