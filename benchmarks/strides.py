@@ -156,18 +156,19 @@ def main() -> int:
     cases |= {k: functools.partial(_calls_of, x, options.samples) for k, x in entries().items()}
     if unknown := set(options.only) - cases.keys():
         parser.error(f"no entry is named {', '.join(sorted(unknown))}")
-    uncorrected = mock.patch.object(strides, "_corrections", return_value={})
-    compared, wrong = 0, 0
+    uncorrected = mock.patch.object(strides, "_corrections", lambda *_: {})
+    compared, wrong, refused = 0, 0, 0
     with torch.no_grad(), uncorrected if options.uncorrected else contextlib.nullcontext():
         for name in options.only or cases:
             torch.manual_seed(0)
             calls = list(cases[name]())
             found = differences(calls) if calls else []
             compared, wrong = compared + len(found), wrong + sum(map(bool, found))
+            refused += len(calls) - len(found)
             if any(found):
                 print(f"{name}: {'; '.join(filter(None, found))}", flush=True)
-    print(f"{wrong} of {compared} calls have other strides than in eager")
-    return int(bool(wrong))
+    print(f"{wrong} of {compared} calls have other strides than in eager; {refused} not captured")
+    return int(bool(wrong) or not compared)
 
 
 if __name__ == "__main__":
