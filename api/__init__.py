@@ -19,15 +19,15 @@ from eggfuse.runtime.errors import (
 if TYPE_CHECKING:
     from eggfuse import targets, testing
     from eggfuse.compiler import optimize
-    from eggfuse.diagnosis import why_not
     from eggfuse.egraph import ops
     from eggfuse.exploration.explorer import explore
     from eggfuse.exploration.rows import Exploration
     from eggfuse.fitting import calibrate
     from eggfuse.generation import TextGenerator
-    from eggfuse.module import Optimized
-    from eggfuse.onnx_model import OptimizedOnnx as OptimizedOnnx
-    from eggfuse.report import Report
+    from eggfuse.model.module import Optimized
+    from eggfuse.model.onnx_model import OptimizedOnnx as OptimizedOnnx
+    from eggfuse.report.diagnosis import why_not
+    from eggfuse.report.summary import Report
     from eggfuse.rules.rewrite import Family, rule
     from eggfuse.runtime.saved.loaded import Loaded, load
 
@@ -35,16 +35,16 @@ _DEFINED_IN = {
     "Exploration": "exploration.rows",
     "Family": "rules.rewrite",
     "Loaded": "runtime.saved.loaded",
-    "Optimized": "module",
-    "OptimizedOnnx": "onnx_model",  # not in __all__, since it needs an extra
-    "Report": "report",
+    "Optimized": "model.module",
+    "OptimizedOnnx": "model.onnx_model",  # not in __all__, since it needs an extra
+    "Report": "report.summary",
     "TextGenerator": "generation",
     "calibrate": "fitting",
     "explore": "exploration.explorer",
     "load": "runtime.saved.loaded",
     "optimize": "compiler",
     "rule": "rules.rewrite",
-    "why_not": "diagnosis",
+    "why_not": "report.diagnosis",
 }
 _MODULES = {"ops": "egraph.ops", "targets": "targets", "testing": "testing"}
 

@@ -15,15 +15,15 @@ from torch import fx, nn
 from torch.export import Dim
 from torch.utils import _pytree as pytree
 
-from eggfuse.arguments import OtherStrides
 from eggfuse.dynamo_guards import add_missing_guards
-from eggfuse.egraph import internals, tensors
+from eggfuse.frontends.torch import internals, tensors
+from eggfuse.model.arguments import OtherStrides
+from eggfuse.model.runner import Runner
+from eggfuse.model.variants import COMPILING
 from eggfuse.options import Options, check_options
 from eggfuse.pipeline import Compiled, compile_model
 from eggfuse.progress import Progress
-from eggfuse.runner import Runner
 from eggfuse.runtime.errors import CaptureError, InputError, UnsupportedError, unknown
-from eggfuse.variants import COMPILING
 
 _MODES: dict[str, dict[str, Any]] = {
     "default": {},

@@ -10,7 +10,7 @@ import torch
 from torch.export import ExportedProgram
 
 from eggfuse.lower.target import Target
-from eggfuse.module import Optimized
+from eggfuse.model.module import Optimized
 from eggfuse.options import check_options
 from eggfuse.rules.rule import Rule
 from eggfuse.runtime.errors import InputError, UnsupportedError, unknown
@@ -75,7 +75,7 @@ def optimize(
     if isinstance(model, str | os.PathLike) or type(model).__name__ == "ModelProto":
         if importlib.util.find_spec("onnx") is None:
             raise UnsupportedError("ONNX models need the onnx package: pip install 'eggfuse[onnx]'")
-        from eggfuse.onnx_model import OptimizedOnnx
+        from eggfuse.model.onnx_model import OptimizedOnnx
 
         return OptimizedOnnx(model, args, kwargs, options)
     return Optimized(model, *check_example(model, args, kwargs), options)

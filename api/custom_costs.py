@@ -18,7 +18,7 @@ class _Priced:
         use = kernel.body.attrs["call"].use
         if not isinstance(use, tuple) or use[0] not in self._costs:
             return self._target.price(kernel)
-        from eggfuse.egraph import custom  # which imports torch
+        from eggfuse.frontends.torch import custom  # which imports torch
 
         cost = self._costs[use[0]]
         seconds = cost(*custom.arguments_of(kernel.body)) if callable(cost) else cost

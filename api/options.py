@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from eggfuse import targets
-from eggfuse.calibration import check_calibration, check_max_error
 from eggfuse.lower.target import Target
+from eggfuse.precision.calibration import check_calibration, check_max_error
 from eggfuse.rules import BUILTIN
 from eggfuse.rules.rule import Numerics, Rule, Selection, select
 from eggfuse.runtime import abi

@@ -13,17 +13,17 @@ import torch
 
 from eggfuse.cache import cached
 from eggfuse.custom_costs import with_custom_costs
-from eggfuse.egraph.boundary import Imported, import_program
-from eggfuse.egraph.capture import capture
 from eggfuse.egraph.quantise import LayerError
-from eggfuse.egraph.tensors import to_array
 from eggfuse.extract.plan import Plan
+from eggfuse.frontends.torch.boundary import Imported, import_program
+from eggfuse.frontends.torch.capture import capture
+from eggfuse.frontends.torch.tensors import to_array
 from eggfuse.lower.target import Lowered
-from eggfuse.narrowing import narrow
 from eggfuse.options import Options
-from eggfuse.precision import example_values, fix_zero_points, lower_precision
+from eggfuse.precision.narrowing import narrow
+from eggfuse.precision.quantising import example_values, fix_zero_points, lower_precision
 from eggfuse.progress import Progress, rare_collections, with_roomy_stack
-from eggfuse.report import Report, fallbacks_in, make_report
+from eggfuse.report.summary import Report, fallbacks_in, make_report
 from eggfuse.runtime.errors import UnsupportedError
 from eggfuse.runtime.modes import default_modes
 from eggfuse.search import cheapest, saturations

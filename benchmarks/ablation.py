@@ -11,7 +11,7 @@ import torch
 
 import eggfuse
 from benchmarks import experts, greedy, method, suite
-from eggfuse.egraph.capture import capture
+from eggfuse.frontends.torch.capture import capture
 from eggfuse.rules import BUILTIN
 from eggfuse.targets.cpu import Cpu
 

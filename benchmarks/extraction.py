@@ -8,9 +8,9 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from eggfuse.extract.gym import parse
-from eggfuse.extract.problem import Node, Problem
-from eggfuse.extract.solver import solve
+from eggfuse.extract.solver.gym import parse
+from eggfuse.extract.solver.problem import Node, Problem
+from eggfuse.extract.solver.search import solve
 
 GYM = Path(__file__).resolve().parents[2] / "shared" / "extraction"
 LAYOUTS = range(3)

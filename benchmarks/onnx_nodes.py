@@ -30,10 +30,11 @@ from onnx.reference import ReferenceEvaluator
 from torch.utils._pytree import tree_flatten
 
 import eggfuse
-from eggfuse import onnx_arguments
-from eggfuse.egraph import interpreter, tensors
-from eggfuse.egraph import onnx as importer
-from eggfuse.egraph.boundary import Fixed
+from eggfuse.egraph import interpreter
+from eggfuse.frontends import onnx as importer
+from eggfuse.frontends.torch import tensors
+from eggfuse.frontends.torch.boundary import Fixed
+from eggfuse.model import onnx_arguments
 
 Engine = Callable[[onnx.ModelProto, Sequence[Any]], Sequence[Any]]
 

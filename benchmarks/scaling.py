@@ -9,11 +9,11 @@ import torch
 
 from benchmarks import method, suite
 from eggfuse.egraph import ops
-from eggfuse.egraph.boundary import import_program
-from eggfuse.egraph.capture import capture
 from eggfuse.egraph.graph import Graph
 from eggfuse.egraph.term import Term, subterms
 from eggfuse.extract.choose import extract
+from eggfuse.frontends.torch.boundary import import_program
+from eggfuse.frontends.torch.capture import capture
 from eggfuse.options import check_options
 from eggfuse.rules.samples import given, weight
 from eggfuse.rules.saturate import saturate

@@ -21,7 +21,7 @@ from torch.utils import _pytree as pytree
 
 from benchmarks.conformance import entries
 from eggfuse import CaptureError, UnsupportedError
-from eggfuse.egraph.capture import capture, strides
+from eggfuse.frontends.torch.capture import capture, strides
 
 
 def _ordered(x: torch.Tensor, order: Sequence[int]) -> torch.Tensor:

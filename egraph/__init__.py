@@ -1,3 +1,3 @@
-"""The tensor language, its interpreter, the importers, and the e-graph that holds it."""
+"""The tensor language, its interpreter, its index formulas, and the e-graph that holds it."""
 
 __all__: list[str] = []

@@ -78,6 +78,16 @@ def function_named(name: str) -> Callable[..., Any]:
     return found
 
 
+def overload_of(function: Any) -> Any:
+    """The overload that a `custom_op` function or a `torch.ops` name stands for, or None."""
+    import torch
+
+    function = getattr(function, "_opoverload", function)
+    if isinstance(function, torch._ops.OpOverloadPacket):
+        return getattr(function, function.overloads()[0])
+    return function if isinstance(function, torch._ops.OpOverload) else None
+
+
 class TorchSyntax:
     """`==` stays identity, since terms are dictionary keys: write `ops.eq` for the comparison."""
 
@@ -121,7 +131,7 @@ class TorchSyntax:
         cls, function: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         options = dict(kwargs or {})
-        custom = importlib.import_module("eggfuse.egraph.custom")
+        custom = importlib.import_module("eggfuse.frontends.torch.custom")
         if custom.is_custom(function):
             return custom.call(function, args, options)
         for name in (*_UNUSED, *(name for name in _IDLE if options.get(name) is _IDLE[name])):

@@ -9,12 +9,12 @@ from eggfuse.egraph.operators import sources
 from eggfuse.egraph.term import Term, in_order
 from eggfuse.extract.candidates import Candidate, Candidates, Place
 from eggfuse.extract.checks import with_checks
+from eggfuse.extract.comparison import Comparison
 from eggfuse.extract.groups import fusions
 from eggfuse.extract.overlap import HOST, balance
-from eggfuse.extract.plan import CostModel, Kernel, Plan, Rival, Step, Stored
-from eggfuse.extract.problem import Node, Problem, Unsolvable
-from eggfuse.extract.rivals import Rivals
-from eggfuse.extract.solver import solve
+from eggfuse.extract.plan import Alternative, CostModel, Kernel, Plan, Step, Stored
+from eggfuse.extract.solver.problem import Node, Problem, Unsolvable
+from eggfuse.extract.solver.search import solve
 from eggfuse.extract.tables import without_tables
 from eggfuse.runtime.errors import UnsupportedError
 
@@ -24,7 +24,7 @@ Solver = Callable[[Problem], Mapping[int, int]]
 def extract(
     alternatives: Alternatives, costs: CostModel, solver: Solver = solve, explained: bool = True
 ) -> Plan:
-    """Unless it is `explained`, the plan's steps list no rivals."""
+    """Unless it is `explained`, the plan's steps list no alternatives."""
 
     def choose(offered: Alternatives, is_side: bool) -> Plan:
         offered = without_tables(offered, costs.price) if is_side else offered
@@ -67,7 +67,7 @@ def _plan(alternatives: Alternatives, costs: CostModel, solver: Solver, explaine
         places[n]: offered[places[n]][node] for n, node in choice.items() if offered[places[n]]
     }
     order = in_order(roots, lambda place: chosen[place].operands if place in chosen else ())
-    maker = _Steps(alternatives, Rivals(candidates, chosen, roots) if explained else None)
+    maker = _Steps(alternatives, Comparison(candidates, chosen, roots) if explained else None)
     steps = []
     for step in (maker.step(place, chosen[place]) for place in order if place in chosen):
         regions = step.kernel.body.attrs.get("regions", ())
@@ -103,8 +103,12 @@ def _stored(alternatives: Alternatives, place: Place) -> Stored:
 class _Steps:
     """Makes a plan's steps, each with the reasons for it."""
 
-    def __init__(self, alternatives: Alternatives, rivals: Rivals | None) -> None:
-        self._alternatives, self._classes, self._rivals = alternatives, alternatives.classes, rivals
+    def __init__(self, alternatives: Alternatives, comparison: Comparison | None) -> None:
+        self._alternatives, self._classes, self._comparison = (
+            alternatives,
+            alternatives.classes,
+            comparison,
+        )
         self._recipes: dict[Term, tuple[str, ...]] = {}
 
     def step(self, place: Place, candidate: Candidate) -> Step:
@@ -125,8 +129,8 @@ class _Steps:
             candidate.members,
             rewrites,
             tuple(
-                Rival(seconds, tuple(each.kernel for each in added), self._rewrites(added))
-                for seconds, added in (self._rivals.of(place) if self._rivals else ())
+                Alternative(seconds, tuple(each.kernel for each in added), self._rewrites(added))
+                for seconds, added in (self._comparison.of(place) if self._comparison else ())
             ),
         )
 

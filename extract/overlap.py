@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from eggfuse.extract.problem import ExtractionError, Problem
+from eggfuse.extract.solver.problem import ExtractionError, Problem
 
 HOST = ""
 

@@ -71,7 +71,7 @@ class Stored(NamedTuple):
     constant: bool = False
 
 
-class Rival(NamedTuple):
+class Alternative(NamedTuple):
     """Another way to make a step's result, with the rest of the plan left as it is."""
 
     extra_seconds: float  # for the whole plan
@@ -120,7 +120,7 @@ class Step:
     origins: tuple[Origin, ...]
     members: Mapping[int, ENode] = field(default_factory=dict)  # the e-node chosen in each class
     rewrites: tuple[str, ...] = ()  # those of its rules that changed the model's operators
-    rivals: tuple[Rival, ...] = ()
+    alternatives: tuple[Alternative, ...] = ()
     bodies: tuple["Plan", ...] = ()  # of a loop or a branch; their steps are listed just before it
     nested: bool = False  # whether it is one of those
     guard: Guard | None = None

@@ -11,8 +11,8 @@ from collections.abc import Mapping, Sequence
 from eggfuse.egraph.alternatives import EClass, ENode
 from eggfuse.egraph.operators import contractions, narrow
 from eggfuse.egraph.term import Role, Term
-from eggfuse.extract.problem import Node, Problem
-from eggfuse.extract.solver import solve_greedily
+from eggfuse.extract.solver.problem import Node, Problem
+from eggfuse.extract.solver.search import solve_greedily
 from eggfuse.runtime import dims
 
 CALLER = -1

@@ -8,12 +8,13 @@ from eggfuse.egraph.graph import Graph
 from eggfuse.egraph.operators import sources
 from eggfuse.egraph.term import Term, flat, replace, subterms
 from eggfuse.extract.plan import Kernel, Plan
-from eggfuse.lower import linker, llvm, scheduler
-from eggfuse.lower.ir import Function
-from eggfuse.lower.kernels import GENERATORS
-from eggfuse.lower.kernels.schedule import Schedule, Setting, best_of
-from eggfuse.lower.kernels.signature import Signature
+from eggfuse.lower.ir import llvm
+from eggfuse.lower.ir.code import Function
+from eggfuse.lower.link import linker, thread_pool
 from eggfuse.lower.machine import Machine
+from eggfuse.lower.schedule import GENERATORS
+from eggfuse.lower.schedule.schedule import Schedule, Setting, best_of
+from eggfuse.lower.schedule.signature import Signature
 from eggfuse.lower.target import Lowered
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim, Symbol
@@ -56,7 +57,7 @@ class NativeBackend:
 
     def lower(self, plan: Plan) -> Lowered:
         linked = linker.Linked(plan, self._launch)
-        functions = [*self.functions(), _check(), *scheduler.functions()]
+        functions = [*self.functions(), _check(), *thread_pool.functions()]
         scratch = tuple(dict.fromkeys(each.scratch_bytes for each in self._compiled.values()))
         machine = self._setting.machine
         code = llvm.object_code(functions, machine)

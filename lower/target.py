@@ -21,7 +21,7 @@ from eggfuse.runtime.program import Program
 from eggfuse.runtime.types import Array
 
 if TYPE_CHECKING:
-    from eggfuse.lower.accelerator.activity import Activity
+    from eggfuse.lower.devices.accelerator.activity import Activity
 
 
 class StepNote(NamedTuple):

@@ -1,12 +1,10 @@
 """What a rule is, and the built-in rules, one topic a file."""
 
-from eggfuse.rules import (
+from eggfuse.rules import fusion, layout
+from eggfuse.rules.algebra import (
     attention,
     folding,
-    fusion,
     growing,
-    im2col,
-    layout,
     linear,
     merge,
     norms,
@@ -14,8 +12,8 @@ from eggfuse.rules import (
     shrinking,
     splitting,
     views,
-    winograd,
 )
+from eggfuse.rules.convolution import im2col, winograd
 from eggfuse.rules.rule import Rule
 
 _TOPICS = (

@@ -10,7 +10,7 @@ from typing import Any, overload
 
 from eggfuse.egraph.operators import sources
 from eggfuse.egraph.patterns import HeadVariable, is_variable
-from eggfuse.egraph.syntax import UnknownOperator
+from eggfuse.egraph.syntax import UnknownOperator, overload_of
 from eggfuse.egraph.term import Term, flat, subterms
 from eggfuse.rules import probes
 from eggfuse.rules.equation import (
@@ -250,9 +250,7 @@ def _custom_operators(terms: Iterable[Term]) -> set[Any]:
 
 def _costs(cost: Any, left: set[Any], right: set[Any]) -> dict[Any, Any]:
     if isinstance(cost, Mapping):
-        from eggfuse.egraph import custom  # which imports torch
-
-        costs = {custom.overload_of(operator): each for operator, each in cost.items()}
+        costs = {overload_of(operator): each for operator, each in cost.items()}
     elif cost is not None and len(right or left) != 1:
         raise RuleError("cost= is for one custom operator; for several, give a dict")
     else:

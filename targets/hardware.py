@@ -1,10 +1,10 @@
 """Everything that the description of an accelerator is written with."""
 
 from eggfuse.egraph.quantise.forms import Scheme, rescale, saturate, shift
-from eggfuse.lower.accelerator import target
-from eggfuse.lower.accelerator.errors import DescriptionError, ProgramError
-from eggfuse.lower.accelerator.host import Host
-from eggfuse.lower.accelerator.isa import (
+from eggfuse.lower.devices.accelerator import target
+from eggfuse.lower.devices.accelerator.errors import DescriptionError, ProgramError
+from eggfuse.lower.devices.accelerator.host import Host
+from eggfuse.lower.devices.accelerator.isa import (
     Channel,
     Commands,
     Field,
@@ -15,10 +15,10 @@ from eggfuse.lower.accelerator.isa import (
     Unit,
     interleave,
 )
-from eggfuse.lower.accelerator.operations import Operations
-from eggfuse.lower.accelerator.simulator import Run
-from eggfuse.lower.accelerator.system import System
-from eggfuse.lower.accelerator.tiles import (
+from eggfuse.lower.devices.accelerator.operations import Operations
+from eggfuse.lower.devices.accelerator.simulator import Run
+from eggfuse.lower.devices.accelerator.system import System
+from eggfuse.lower.devices.accelerator.tiles import (
     Add,
     Bias,
     Buffer,

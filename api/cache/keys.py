@@ -20,7 +20,7 @@ from eggfuse.runtime.dims import Expr
 from eggfuse.targets.cpu import Cpu
 
 _LIBRARIES = ("egglog", "highspy", "llvmlite", "numpy", "torch")
-_FOLDERS = ("egraph", "extract", "lower", "rules", "runtime", "targets")
+_FOLDERS = ("egraph", "extract", "frontends", "lower", "rules", "runtime", "targets")
 
 
 class Uncacheable(Exception):

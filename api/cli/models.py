@@ -68,7 +68,7 @@ def _leaves(value: Any, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...]
         for key, each in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _leaves(each, (*keys, str(key)))
     elif hasattr(value, "detach"):
-        from eggfuse.egraph.tensors import to_array
+        from eggfuse.frontends.torch.tensors import to_array
 
         yield keys, to_array(value)
     elif value is not None:
@@ -153,7 +153,7 @@ def _onnx(options: argparse.Namespace, batch: Batch) -> Opened:
 def _exported(options: argparse.Namespace, batch: Batch) -> Opened:
     import torch
 
-    from eggfuse.egraph.tensors import to_tensor
+    from eggfuse.frontends.torch.tensors import to_tensor
 
     if options.static or options.size:
         raise OptionError("--size and --static are for ONNX: a .pt2 file has its own sizes")

@@ -1,8 +1,8 @@
 """The stages of a compile as text, for `--emit`."""
 
 from eggfuse.cli.models import Opened, optimized_of
-from eggfuse.lower import llvm
-from eggfuse.lower.llvm_text import module_text
+from eggfuse.lower.ir import llvm
+from eggfuse.lower.ir.llvm_text import module_text
 from eggfuse.lower.native import NativeBackend
 from eggfuse.runtime.errors import OptionError
 

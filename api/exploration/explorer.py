@@ -18,10 +18,10 @@ from eggfuse.exploration.rows import Exploration
 from eggfuse.exploration.shipping import Shipper
 from eggfuse.exploration.sweep import Listener, Sweep
 from eggfuse.exploration.workers import Workers
+from eggfuse.model.variants import COMPILING
 from eggfuse.options import check_options
 from eggfuse.progress import rare_collections
 from eggfuse.runtime.errors import OptionError, unknown
-from eggfuse.variants import COMPILING
 
 _LOG = logging.getLogger("eggfuse")
 _SIMULATED = ("front", "all", "none")

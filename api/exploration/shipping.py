@@ -15,7 +15,7 @@ import cloudpickle
 from eggfuse.egraph.graph import Graph
 from eggfuse.egraph.operators.declare import OPERATORS
 from eggfuse.egraph.term import Operator, Term, pattern
-from eggfuse.lower.accelerator.isa import Instruction, Memory, Registers, Unit
+from eggfuse.lower.devices.accelerator.isa import Instruction, Memory, Registers, Unit
 from eggfuse.rules import BUILTIN
 from eggfuse.rules.rule import Rule
 from eggfuse.runtime.dims import Expr

@@ -7,17 +7,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from eggfuse.cache.keys import software
-from eggfuse.egraph.boundary import Imported, import_program
-from eggfuse.egraph.capture import capture
 from eggfuse.exploration import tasks
 from eggfuse.exploration.candidates import Candidate
 from eggfuse.exploration.record import Record
 from eggfuse.exploration.rows import Row, pareto
 from eggfuse.exploration.shipping import Shipper
 from eggfuse.exploration.workers import Call, Lost, Workers
+from eggfuse.frontends.torch.boundary import Imported, import_program
+from eggfuse.frontends.torch.capture import capture
 from eggfuse.options import Options, check_options, listed
 from eggfuse.pipeline import in_precision
-from eggfuse.precision import example_values
+from eggfuse.precision.quantising import example_values
 from eggfuse.progress import Progress
 from eggfuse.rules.rule import Numerics, each_rule
 from eggfuse.runtime.errors import Error, UnsupportedError

@@ -10,7 +10,7 @@ from eggfuse.custom_costs import with_custom_costs
 from eggfuse.egraph.graph import Graph
 from eggfuse.exploration.shipping import unpack
 from eggfuse.extract.plan import Plan
-from eggfuse.lower.stopwatch import Stopwatch
+from eggfuse.lower.link.stopwatch import Stopwatch
 from eggfuse.lower.target import Backend, Target
 from eggfuse.progress import rare_collections
 from eggfuse.rules import BUILTIN

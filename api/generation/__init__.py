@@ -10,8 +10,8 @@ from torch.export import Dim
 
 from eggfuse.compiler import optimize
 from eggfuse.generation.sequence import Reader
-from eggfuse.module import Optimized
-from eggfuse.report import Report
+from eggfuse.model.module import Optimized
+from eggfuse.report.summary import Report
 from eggfuse.runtime.errors import CaptureError, InputError, OptionError, UnsupportedError
 
 _TYPICAL_LENGTH = 128

@@ -3,9 +3,9 @@
 from typing import Any
 
 from eggfuse.custom_costs import with_custom_costs
-from eggfuse.egraph import tensors
 from eggfuse.extract.choose import extract
-from eggfuse.module import Optimized
+from eggfuse.frontends.torch import tensors
+from eggfuse.model.module import Optimized
 from eggfuse.rules.saturate import saturate
 from eggfuse.testing.plans import faulty_kernel, faulty_rule
 

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from eggfuse.egraph import tensors
-from eggfuse.module import Optimized
+from eggfuse.frontends.torch import tensors
+from eggfuse.model.module import Optimized
 from eggfuse.rules.rule import Numerics
 from eggfuse.runtime.types import Array, Kind, dtype_of
 from eggfuse.testing import source

@@ -11,11 +11,11 @@ from random import Random
 
 import numpy as np
 
-from eggfuse.egraph import tensors
 from eggfuse.egraph.graph import Graph
 from eggfuse.egraph.operators import sources
 from eggfuse.egraph.term import Term, flat, spell
 from eggfuse.extract.plan import Plan
+from eggfuse.frontends.torch import tensors
 from eggfuse.lower.target import Target
 from eggfuse.rules.rule import Rule
 from eggfuse.rules.saturate import saturate

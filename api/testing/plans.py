@@ -15,7 +15,7 @@ from eggfuse.egraph.operators import sources
 from eggfuse.egraph.term import Term, in_order, replace, spell, subterms
 from eggfuse.extract.choose import extract
 from eggfuse.extract.plan import CostModel, Kernel, Plan, Stored
-from eggfuse.extract.problem import Problem, Unsolvable
+from eggfuse.extract.solver.problem import Problem, Unsolvable
 from eggfuse.lower.target import Backend
 from eggfuse.rules.saturate import Saturation
 from eggfuse.runtime import memory

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from eggfuse.egraph import tensors
 from eggfuse.egraph.draws import Draw
 from eggfuse.egraph.operators import sources
 from eggfuse.egraph.term import Term
+from eggfuse.frontends.torch import tensors
 from eggfuse.runtime.types import Array, DType, TensorType
 from eggfuse.testing.steps import STEPS, Unsuited, Value, Writer
 from eggfuse.testing.values import Flavour, values

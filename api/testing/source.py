@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from eggfuse.egraph import custom
 from eggfuse.egraph.operators import sources
 from eggfuse.egraph.term import Role, Term, flat, in_order, spell_call
+from eggfuse.frontends.torch import custom
 from eggfuse.runtime.types import Array
 from eggfuse.testing.values import as_code
 

@@ -11,12 +11,12 @@ from eggfuse.egraph import interpreter
 from eggfuse.egraph.operators import contractions, reductions, sources
 from eggfuse.egraph.patterns import Head
 from eggfuse.egraph.term import Term
-from eggfuse.lower.accelerator import assembly, selection
-from eggfuse.lower.accelerator.errors import ProgramError
-from eggfuse.lower.accelerator.isa import Instruction, InstructionSet
-from eggfuse.lower.accelerator.system import System
-from eggfuse.lower.accelerator.target import Accelerator
-from eggfuse.lower.accelerator.tiles import Finish
+from eggfuse.lower.devices.accelerator import assembly, selection
+from eggfuse.lower.devices.accelerator.errors import ProgramError
+from eggfuse.lower.devices.accelerator.isa import Instruction, InstructionSet
+from eggfuse.lower.devices.accelerator.system import System
+from eggfuse.lower.devices.accelerator.target import Accelerator
+from eggfuse.lower.devices.accelerator.tiles import Finish
 from eggfuse.lower.target import Target
 from eggfuse.runtime.errors import IllTyped, OptionError
 from eggfuse.runtime.types import Array, DType

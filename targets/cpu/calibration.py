@@ -14,10 +14,10 @@ from eggfuse.egraph.operators import sources
 from eggfuse.egraph.term import Role, Term, subterms
 from eggfuse.extract.choose import extract
 from eggfuse.extract.plan import Kernel
-from eggfuse.lower.kernels.schedule import Setting
+from eggfuse.lower.link.stopwatch import Stopwatch
 from eggfuse.lower.machine import Machine, Rates
 from eggfuse.lower.native import NativeBackend, setting_for
-from eggfuse.lower.stopwatch import Stopwatch
+from eggfuse.lower.schedule.schedule import Setting
 from eggfuse.rules import BUILTIN
 from eggfuse.rules.saturate import saturate
 from eggfuse.runtime import dims

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from eggfuse.lower import llvm
-from eggfuse.lower.builder import Builder, lane
-from eggfuse.lower.ir import INDEX, MAIN, Function, Type
+from eggfuse.lower.ir import llvm
+from eggfuse.lower.ir.builder import Builder, lane
+from eggfuse.lower.ir.code import INDEX, MAIN, Function, Type
 from eggfuse.lower.machine import Machine
 from eggfuse.runtime import cores, memory
 from eggfuse.runtime.native import Library

@@ -16,10 +16,10 @@ from eggfuse.egraph.graph import Graph
 from eggfuse.egraph.term import Term
 from eggfuse.extract.choose import extract
 from eggfuse.extract.plan import Kernel, Plan
-from eggfuse.lower.kernels.schedule import Schedule, Setting
+from eggfuse.lower.link.stopwatch import Stopwatch
 from eggfuse.lower.machine import Machine
 from eggfuse.lower.native import NativeBackend
-from eggfuse.lower.stopwatch import Stopwatch
+from eggfuse.lower.schedule.schedule import Schedule, Setting
 from eggfuse.lower.target import Lowered
 from eggfuse.runtime import store
 from eggfuse.runtime.types import Array

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from eggfuse.lower.accelerator.errors import demand, demand_positive
+from eggfuse.lower.devices.accelerator.errors import demand, demand_positive
 from eggfuse.targets.diana.shell import Shell, ceil_div
 from eggfuse.targets.hardware import Accelerator, Commands, DType, Field, Memory, Products
 

@@ -7,10 +7,10 @@ public. Nothing made for this target is binary- or cycle-compatible with it.
 import math
 from collections.abc import Iterable
 
-from eggfuse.lower.accelerator.errors import demand, demand_positive
-from eggfuse.lower.accelerator.host import Host
-from eggfuse.lower.scratchpad.cluster import Cluster, Port
-from eggfuse.lower.scratchpad.target import ClusterTarget
+from eggfuse.lower.devices.accelerator.errors import demand, demand_positive
+from eggfuse.lower.devices.accelerator.host import Host
+from eggfuse.lower.devices.scratchpad.cluster import Cluster, Port
+from eggfuse.lower.devices.scratchpad.target import ClusterTarget
 from eggfuse.targets.cpu import Cpu
 from eggfuse.targets.ftmatrix import instructions
 

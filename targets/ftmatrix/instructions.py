@@ -8,11 +8,11 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from eggfuse.lower.accelerator.isa import Field, Unit
-from eggfuse.lower.accelerator.symbolic import Symbolic
-from eggfuse.lower.scratchpad.cluster import SCALAR, VECTOR, Encoding, File, Operation
-from eggfuse.lower.scratchpad.cores import Core
-from eggfuse.lower.scratchpad.engine import Mode
+from eggfuse.lower.devices.accelerator.isa import Field, Unit
+from eggfuse.lower.devices.accelerator.symbolic import Symbolic
+from eggfuse.lower.devices.scratchpad.cluster import SCALAR, VECTOR, Encoding, File, Operation
+from eggfuse.lower.devices.scratchpad.cores import Core
+from eggfuse.lower.devices.scratchpad.engine import Mode
 from eggfuse.runtime.types import DType
 
 ENCODING = Encoding(

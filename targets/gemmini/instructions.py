@@ -7,7 +7,7 @@ of those two registers.
 from dataclasses import dataclass
 from typing import Any
 
-from eggfuse.lower.accelerator.errors import demand_positive
+from eggfuse.lower.devices.accelerator.errors import demand_positive
 from eggfuse.targets.hardware import (
     DescriptionError,
     DType,

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from eggfuse.lower.accelerator.errors import demand, demand_positive
+from eggfuse.lower.devices.accelerator.errors import demand, demand_positive
 from eggfuse.targets.hardware import (
     Channel,
     DescriptionError,

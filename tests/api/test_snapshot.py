@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import nn, randn
 
-from eggfuse import snapshot
-from eggfuse.egraph import internals
+from eggfuse.frontends.torch import internals
+from eggfuse.model import snapshot
 from support.models import assert_agrees, checked, mlp
 
 pytestmark = pytest.mark.skipif(sys.version_info >= (3, 13), reason="dicts have no versions")

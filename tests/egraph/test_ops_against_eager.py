@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import randn
 
 from eggfuse import ops
-from eggfuse.egraph import interpreter, tensors
+from eggfuse.egraph import interpreter
+from eggfuse.frontends.torch import tensors
 from support.models import assert_matches
 from support.stages import input_like
 

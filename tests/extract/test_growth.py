@@ -6,11 +6,11 @@ from torch import nn
 
 from eggfuse import targets
 from eggfuse.egraph import ops
+from eggfuse.egraph.elements import formula
 from eggfuse.egraph.graph import Graph
 from eggfuse.egraph.operators import sources
 from eggfuse.egraph.term import subterms
 from eggfuse.extract.choose import extract
-from eggfuse.lower.kernels.elements import formula
 from eggfuse.rules import BUILTIN
 from eggfuse.rules.samples import given, weight
 from eggfuse.rules.saturate import saturate

@@ -8,15 +8,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import eggfuse.extract.windows
-from eggfuse.extract.greedy import critical_path
-from eggfuse.extract.ilp import Window, beat
-from eggfuse.extract.local import Selection
-from eggfuse.extract.orders import by_level
-from eggfuse.extract.presolve import Presolved
-from eggfuse.extract.problem import ExtractionError, Node, Problem, Unsolvable
-from eggfuse.extract.solver import solve
-from eggfuse.extract.windows import improve_windows
+import eggfuse.extract.solver.windows
+from eggfuse.extract.solver.greedy import critical_path
+from eggfuse.extract.solver.ilp import Window, beat
+from eggfuse.extract.solver.local import Selection
+from eggfuse.extract.solver.orders import by_level
+from eggfuse.extract.solver.presolve import Presolved
+from eggfuse.extract.solver.problem import ExtractionError, Node, Problem, Unsolvable
+from eggfuse.extract.solver.search import solve
+from eggfuse.extract.solver.windows import improve_windows
 
 
 class Builder:
@@ -174,10 +174,10 @@ def test_equal_windows_are_solved_once(monkeypatch):
     before = selection.cost()
     calls = []
     monkeypatch.setattr(
-        eggfuse.extract.windows, "beat", lambda *args: calls.append(args) or beat(*args)
+        eggfuse.extract.solver.windows, "beat", lambda *args: calls.append(args) or beat(*args)
     )
     improve_windows(selection, by_level(selection))
-    assert len(calls) < eggfuse.extract.windows.WINDOWS
+    assert len(calls) < eggfuse.extract.solver.windows.WINDOWS
     assert selection.cost() < 0.95 * before
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from eggfuse.extract.gym import solve_json
+from eggfuse.extract.solver.gym import solve_json
 from eggfuse.runtime.errors import Error
 
 GYM = Path(__file__).resolve().parents[3] / "shared" / "extraction"

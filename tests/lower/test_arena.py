@@ -5,7 +5,7 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from eggfuse.lower.arena import Lifetime, stack
+from eggfuse.lower.link.arena import Lifetime, stack
 from eggfuse.runtime.memory import aligned
 
 sizes = st.integers(0, 1000)

@@ -5,9 +5,9 @@ import ctypes
 import numpy as np
 import pytest
 
-from eggfuse.lower import llvm
-from eggfuse.lower.builder import Builder, lane
-from eggfuse.lower.ir import INDEX, MAIN, Instruction, Loop, Type
+from eggfuse.lower.ir import llvm
+from eggfuse.lower.ir.builder import Builder, lane
+from eggfuse.lower.ir.code import INDEX, MAIN, Instruction, Loop, Type
 from eggfuse.runtime import dims, memory
 from eggfuse.runtime.native import Library
 from eggfuse.runtime.types import DType

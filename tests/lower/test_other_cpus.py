@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from eggfuse.extract.choose import extract
-from eggfuse.lower import llvm, scheduler
+from eggfuse.lower.ir import llvm
+from eggfuse.lower.link import thread_pool
 from eggfuse.rules import BUILTIN
 from eggfuse.rules.saturate import saturate
 from eggfuse.targets.cpu import Cpu, host
@@ -54,7 +55,7 @@ def test_accumulators_stay_in_the_widest_registers(name, alternatives):
     backend = Cpu(machine=machine).backend(alternatives.graph, 2)
     assert backend.lower(extract(alternatives, backend)).program.code.startswith(b"\x7fELF")
 
-    assembly = llvm.assembly([*backend.functions(), *scheduler.functions()], machine)
+    assembly = llvm.assembly([*backend.functions(), *thread_pool.functions()], machine)
     loops = [loop for loop in inner_loops(assembly) if "prf" in loop or "prefetch" in loop]
     hottest = max(loops, key=lambda loop: len(re.findall(multiply_add, loop)))
     assert len(re.findall(multiply_add, hottest)) >= machine.registers // 2

@@ -7,7 +7,7 @@ from torch import nn
 
 import eggfuse
 from eggfuse.lower.machine import Technique
-from eggfuse.outputs import LARGE_BYTES
+from eggfuse.model.outputs import LARGE_BYTES
 from support.machines import reshaped
 from support.models import assert_matches, checked, residual_block
 

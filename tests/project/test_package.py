@@ -14,6 +14,7 @@ FOLDERS = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptoo
 MAY_IMPORT = {
     "runtime": set(),
     "egraph": {"runtime"},
+    "frontends": {"runtime", "egraph"},
     "rules": {"runtime", "egraph"},
     "extract": {"runtime", "egraph"},
     "lower": {"runtime", "egraph", "rules", "extract"},

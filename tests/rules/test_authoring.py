@@ -6,8 +6,8 @@ import torch.nn.functional as F
 
 import eggfuse
 from eggfuse import ops
-from eggfuse.egraph.boundary import import_program
-from eggfuse.egraph.capture import capture
+from eggfuse.frontends.torch.boundary import import_program
+from eggfuse.frontends.torch.capture import capture
 from eggfuse.rules.rewrite import Family, rule
 from eggfuse.rules.saturate import saturate
 from eggfuse.testing import check_equivalent

@@ -65,7 +65,7 @@ def test_the_forms_of_a_run_of_layers_grow_with_its_length(layer, monkeypatch):
         found = saturate(Graph((x,), (y,)), BUILTIN)
         return len(found.alternatives.class_of), found.iterations
 
-    monkeypatch.setattr("eggfuse.rules.folding._LONG_RUN", 4)
+    monkeypatch.setattr("eggfuse.rules.algebra.folding._LONG_RUN", 4)
     (few, iterations), (more, _), (most, last) = map(search, (6, 8, 10))
     assert most - more == more - few and last == iterations
 

@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import eggfuse
-from eggfuse.rules import narrow
+from eggfuse.rules import integers
 from eggfuse.testing import rule_tests
 from support.models import Net, assert_agrees, checked
 
-test_rule = rule_tests(narrow.RULES, cases=15)
+test_rule = rule_tests(integers.RULES, cases=15)
 
 Q = torch.ops.quantized_decomposed
 

@@ -3,10 +3,11 @@
 import pytest
 from torch import randn
 
-from eggfuse.egraph import interpreter, tensors
+from eggfuse.egraph import interpreter
 from eggfuse.egraph.alternatives import PACKED, Fused
 from eggfuse.egraph.operators import contractions
 from eggfuse.egraph.term import Role, subterms
+from eggfuse.frontends.torch import tensors
 from eggfuse.rules import BUILTIN
 from eggfuse.rules.rule import Numerics, select
 from eggfuse.rules.saturate import Budget, saturate

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import eggfuse
-from eggfuse.extract import ilp
+from eggfuse.extract.solver import ilp
 from eggfuse.runtime import cores, features
 from eggfuse.runtime.modes import default_modes
 from support.models import checked

@@ -6,7 +6,8 @@ import functools
 import torch
 
 import eggfuse
-from eggfuse.egraph import interpreter, tensors
+from eggfuse.egraph import interpreter
+from eggfuse.frontends.torch import tensors
 
 SMALL = {
     "gemmini": {"dim": 4, "scratchpad_kib": 1, "accumulator_kib": 1, "bus_bytes": 4},

@@ -11,14 +11,14 @@ import numpy as np
 import pytest
 import torch
 
-from eggfuse import saving
-from eggfuse.egraph.tensors import to_tensor
-from eggfuse.lower.export.interface import Interface, Status
+from eggfuse.frontends.torch.tensors import to_tensor
+from eggfuse.lower.link.export.interface import Interface, Status
+from eggfuse.model import saving
+from eggfuse.model.saving import linking
 from eggfuse.runtime import memory, operands
 from eggfuse.runtime.saved import results as saved_results
 from eggfuse.runtime.saved.records import MAIN
 from eggfuse.runtime.signature import Tensor
-from eggfuse.saving import linking
 
 # The plainest CPU that has each level, so that any further instruction is illegal.
 _CPUS = {

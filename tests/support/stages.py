@@ -1,10 +1,11 @@
 """The stages of a compile, one at a time."""
 
-from eggfuse.egraph import interpreter, tensors
-from eggfuse.egraph.boundary import import_program
-from eggfuse.egraph.capture import capture
+from eggfuse.egraph import interpreter
 from eggfuse.egraph.operators import sources
 from eggfuse.egraph.term import subterms
+from eggfuse.frontends.torch import tensors
+from eggfuse.frontends.torch.boundary import import_program
+from eggfuse.frontends.torch.capture import capture
 
 
 def imported(model, *args):

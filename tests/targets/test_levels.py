@@ -8,7 +8,7 @@ from torch import nn, randn
 
 import eggfuse
 from benchmarks import suite
-from eggfuse.lower import llvm
+from eggfuse.lower.ir import llvm
 from eggfuse.runtime import features
 from eggfuse.testing.programs import random_program
 from support.emulation import Emulated

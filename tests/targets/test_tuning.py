@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import eggfuse
-from eggfuse.lower.stopwatch import Stopwatch
+from eggfuse.lower.link.stopwatch import Stopwatch
 from eggfuse.targets.cpu import tuning
 from support.models import Net, checked, mlp
 

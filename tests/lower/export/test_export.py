@@ -12,7 +12,7 @@ from torch import nn, randn
 from torch.export import Dim
 
 import eggfuse
-from eggfuse.lower.export.interface import Status
+from eggfuse.lower.link.export.interface import Status
 from eggfuse.runtime import cores, elf, features
 from support import emulation
 from support.emulation import Emulated, tool

@@ -9,9 +9,9 @@ import pytest
 
 from eggfuse.egraph.operators import elementwise
 from eggfuse.egraph.term import Operator
-from eggfuse.lower import llvm, primitives
-from eggfuse.lower.export import mathematics, objects
-from eggfuse.lower.export.linkage import CONSTANTS, Constants
+from eggfuse.lower.ir import llvm, primitives
+from eggfuse.lower.link.export import mathematics, objects
+from eggfuse.lower.link.export.linkage import CONSTANTS, Constants
 from eggfuse.runtime import elf, features
 from eggfuse.runtime.native import Library
 from eggfuse.runtime.types import DType

@@ -1,0 +1,1 @@
+"""An optimized model: how it is called, kept true to the original, and saved."""

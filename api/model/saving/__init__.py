@@ -1,0 +1,143 @@
+"""Gathers optimized models into what a file holds: a variant for each target, and their state."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+import torch
+
+from eggfuse import targets as registry
+from eggfuse.frontends.torch import internals, tensors
+from eggfuse.lower.target import Target
+from eggfuse.model.runner import Runner
+from eggfuse.model.saving import coverage, routines
+from eggfuse.runtime import features, memory
+from eggfuse.runtime.errors import OptionError, UnsupportedError
+from eggfuse.runtime.saved.records import MAIN, Entry, Model, State, Variant
+from eggfuse.targets.cpu import Cpu
+
+if TYPE_CHECKING:
+    from eggfuse.model.module import Optimized
+
+Targets = str | Target | Iterable[str | Target] | None
+
+
+def model_of(main: Optimized, targets: Targets, entries: Mapping[str, Optimized] | None) -> Model:
+    modules = _entry_points(main, entries)
+    wanted = _targets(targets, modules.values())
+    alone = {name: module._alone() for name, module in modules.items()}
+    state = _State()
+    for module in alone.values():
+        routines.refuse_fallbacks(module._runner)
+        state.numbers(module._runner)
+    variants = []
+    for target in wanted:
+        made = {name: _entry(alone[name], x._seen(), target, state) for name, x in modules.items()}
+        variants.append(Variant((target or main._options.target).name, _needs(made), made))
+    return Model(tuple(variants), tuple(state.saved))
+
+
+def _entry_points(main: Optimized, entries: object) -> dict[str, Optimized]:
+    from eggfuse.model.module import Optimized
+
+    if not isinstance(entries, Mapping | None):
+        raise OptionError(f"entries must be a dict of optimized models, not {entries!r}")
+    for name, module in (entries or {}).items():
+        if not (isinstance(name, str) and name.isidentifier() and name.isascii()) or name == MAIN:
+            raise OptionError(f"An entry's name must be an identifier other than {MAIN}: {name!r}")
+        if not isinstance(module, Optimized):
+            raise OptionError(f"Entry {name} must be what optimize returns: {type(module)} is not")
+    return {MAIN: main, **(entries or {})}
+
+
+def _targets(given: Targets, modules: Iterable[Optimized]) -> list[Cpu] | list[None]:
+    """Best first. None stands for whatever each entry point was compiled for."""
+    if given is None:
+        return [None]
+    named = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    found = [each if isinstance(each, Target) else registry.get(each) for each in named]
+    for target in (*found, *(module._options.target for module in modules)):
+        if not isinstance(target, Cpu):
+            raise OptionError(
+                f"targets= chooses among CPUs, and {target.name} is not one. Optimize the model"
+                " for an accelerator, and save it without targets=."
+            )
+    if not found:
+        raise OptionError("targets must name at least one target")
+    cpus = {each.machine: each for each in found if isinstance(each, Cpu)}
+    return sorted(
+        cpus.values(),
+        key=lambda cpu: (-cpu.machine.vector_bytes, -len(cpu.machine.needs.features)),
+    )
+
+
+def _entry(module: Optimized, seen: list[Runner], target: Cpu | None, state: _State) -> Entry:
+    options = module._options
+    if target and isinstance(options.target, Cpu) and target.machine != options.target.machine:
+        options = dataclasses.replace(options, target=target, tuning_seconds=0)
+    # What this entry point only reads, it would fold into its weights, though another writes it.
+    if shared := state.among(module._runner.compiled.imported.weights.values()):
+        options = dataclasses.replace(options, state=shared)
+    compiled = module
+    if options is not module._options:
+        compiled = module._with(*module._examples(), options)
+    pinned = tuple((at, memory.bytes_of(value)) for at, value in module._pinned().items())
+    made = tuple(
+        dataclasses.replace(
+            routines.routine_of(runner, compiled._runner, state.numbers(runner), *module._names()),
+            pinned=pinned,
+        )
+        for runner in coverage.runners(compiled, seen)
+    )
+    return routines.entry_of(made, compiled._runner, module._names()[0])
+
+
+def _needs(entries: Mapping[str, Entry]) -> features.Needs:
+    programs = [each.program for entry in entries.values() for each in entry.routines]
+    needs = [program.needs or features.host() for program in programs]
+    architecture, *others = sorted({each.architecture for each in needs})
+    if others:
+        raise OptionError(f"The entry points are compiled for {architecture} and for {others[0]}")
+    named = {name for each in needs for name in each.features}
+    return features.Needs(architecture, features.with_implied(architecture, named))
+
+
+class _State:
+    """The tensors that any entry point writes, told apart by their memory."""
+
+    def __init__(self) -> None:
+        self.saved: list[State] = []
+        self._tensors: list[torch.Tensor] = []
+
+    def numbers(self, runner: Runner) -> tuple[int, ...]:
+        imported = runner.compiled.imported
+        terms = imported.graph.inputs[len(imported.graph.inputs) - len(imported.state) :]
+        numbers = []
+        for term, tensor in zip(terms, imported.state, strict=True):
+            if (number := self._find(tensor)) is None:
+                number, name = len(self.saved), term.attrs["name"]
+                while name in (each.name for each in self.saved):
+                    name += "_"
+                value = memory.bytes_of(tensors.to_array(tensor))
+                self.saved.append(State(name, term.type, value))
+                self._tensors.append(tensor)
+            numbers.append(number)
+        return tuple(numbers)
+
+    def among(self, weights: Iterable[torch.Tensor]) -> frozenset[int]:
+        """The addresses of those that are state."""
+        return frozenset(internals.address(x) for x in weights if self._find(x) is not None)
+
+    def _find(self, x: torch.Tensor) -> int | None:
+        region = tensors.region_of(x)
+        for number, known in enumerate(map(tensors.region_of, self._tensors)):
+            if region.overlaps(known):
+                if region != known or tensors.type_of(x) != self.saved[number].type:
+                    raise UnsupportedError(
+                        f"The model writes to {self.saved[number].name}, which overlaps another"
+                        " of its tensors. A saved model keeps each apart."
+                    )
+                return number
+        return None

@@ -1,0 +1,68 @@
+"""Prepares a program's weights, and again when the tensors that they came from change."""
+
+import torch
+
+from eggfuse.egraph.operators import sources
+from eggfuse.egraph.term import subterms
+from eggfuse.frontends.torch import internals, tensors
+from eggfuse.lower.target import prepare
+from eggfuse.model.watching import PREPARING, Watch
+from eggfuse.pipeline import Compiled
+from eggfuse.runtime.executable import Executable
+from eggfuse.runtime.modes import default_modes
+
+
+class Weights:
+    def __init__(self, compiled: Compiled, executable: Executable) -> None:
+        imported, self._recipes = compiled.imported, compiled.lowered.weights
+        self._executable, self._is_baked = executable, compiled.is_baked
+        used = set(imported.weights if self._is_baked else subterms(self._recipes))
+        values = {**imported.weights, **imported.followed}
+        self._values = {term: x for term, x in values.items() if term in used}
+        # A weight that the kernels read where it lies is never out of date.
+        made = [each for each in self._recipes if each.op is not sources.weight]
+        copied = used if self._is_baked or compiled.lowered.device else set(subterms(made))
+        followed = {term: x for term, x in imported.followed.items() if term in used}
+        self.tensors = list(followed.values())
+        in_place = {term for term, x in followed.items() if term not in copied and _is_plain(x)}
+        self._watch = Watch(
+            [x for term, x in followed.items() if term not in in_place],
+            [followed[term] for term in in_place],
+        )
+        self.generation = 0  # how often they have been prepared
+        self._is_ready = False
+        self._prepare()
+
+    def changed(self) -> bool:
+        return self._watch.changed() or not self._is_ready
+
+    def changed_unseen(self) -> bool:
+        return self._watch.changed_unseen() or not self._is_ready
+
+    def expire(self) -> None:
+        self._is_ready = False
+
+    def catch_up(self) -> bool:
+        """False if their values were compiled in, as by quantising, and have changed."""
+        if self.changed():
+            if self._is_baked:
+                return False
+            with PREPARING:
+                if self.changed():
+                    self._prepare()
+        return True
+
+    def _prepare(self) -> None:
+        # They are watched before they are read, so that the next call sees a write meanwhile.
+        self._is_ready = False
+        self._watch.reset()
+        arrays = {term: tensors.to_array(tensors.pairs_of(x)) for term, x in self._values.items()}
+        with default_modes():
+            prepare(self._executable, self._recipes, arrays)
+        self.generation += 1
+        self._is_ready = True
+
+
+def _is_plain(x: torch.Tensor) -> bool:
+    is_aligned = not internals.address(x) % x.itemsize
+    return x.is_contiguous() and is_aligned and not (x.is_neg() or x.is_conj())

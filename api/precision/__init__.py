@@ -1,0 +1,1 @@
+"""Low precision: calibration, and the choice of each layer's types."""

@@ -1,0 +1,146 @@
+"""Where a call's time goes: each kernel's measured time, beside its prediction and its limit."""
+
+import json
+import os
+import statistics
+import time
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from eggfuse.egraph.term import Role, Term, subterms
+from eggfuse.lower.devices.accelerator.host import multiply_adds
+from eggfuse.lower.target import Target
+from eggfuse.model.runner import Runner
+from eggfuse.runtime import dims, writing
+from eggfuse.runtime.dims import Symbol
+from eggfuse.runtime.errors import UnsupportedError
+from eggfuse.runtime.program import Launch
+from eggfuse.targets.cpu import Cpu, limits
+
+_MOST_CALLS = 50
+_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One step of a call: a kernel, a check or a fallback."""
+
+    name: str
+    module: str
+    result: str
+    seconds: float
+    predicted_seconds: float = 0.0
+    flops: int = 0  # of its contractions
+    bytes: int = 0  # read and written, each element once
+    roofline: float | None = None  # the least time that the host's limits allow, over `seconds`
+
+
+@dataclass(frozen=True)
+class Profile:
+    steps: tuple[Timing, ...]  # in the order that they run
+    calls: int  # each time is the median of this many
+    limits: limits.Limits
+
+    @property
+    def seconds(self) -> float:
+        return sum(step.seconds for step in self.steps)
+
+    def to_chrome_trace(self, path: str | os.PathLike[str]) -> None:
+        """Writes a file for chrome://tracing or Perfetto, with the steps laid end to end."""
+        events, start = [], 0.0
+        for step in self.steps:
+            span = {"ph": "X", "pid": 0, "tid": 0, "ts": start, "dur": step.seconds * 1e6}
+            events.append({"name": step.name, **span, "args": vars(step)})
+            start += step.seconds * 1e6
+        writing.write(path, json.dumps({"traceEvents": events}))
+
+    def __str__(self) -> str:
+        total = self.seconds
+        lines = [
+            f"{total * 1e3:.3f} ms in {len(self.steps)} steps, by the medians of {self.calls}"
+            f" calls. Limits: {self.limits.flops / 1e9:.0f} GFLOP/s,"
+            f" {self.limits.bytes / 1e9:.0f} GB/s from memory.",
+            "",
+            "step  measured us  of call  predicted us  of roofline  kernel",
+        ]
+        for number, step in sorted(enumerate(self.steps), key=lambda pair: -pair[1].seconds):
+            roofline = "" if step.roofline is None else f"{step.roofline:.0%}"
+            lines.append(
+                f"{number:4} {step.seconds * 1e6:12.1f} {step.seconds / (total or 1):8.1%}"
+                f" {step.predicted_seconds * 1e6:13.1f} {roofline:>12}  {step.result} = {step.name}"
+                + (f" in {step.module}" if step.module else "")
+            )
+        return "\n".join(lines)
+
+
+def profile(
+    runner: Runner, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Profile:
+    if not isinstance(target, Cpu):
+        raise UnsupportedError(
+            f"profile() times this CPU. For {target.name!r}, see report.cycles and report.layers."
+        )
+    sizes: dict[Symbol, int] = {}
+    runner.arguments.tensors(args, kwargs, sizes)
+    compiled, program = runner.compiled, runner.executable.program
+    host = limits.measure(target.machine, program.threads)
+    samples = _samples(runner, args, kwargs)
+    entries = iter(compiled.report.kernels)
+    medians = map(statistics.median, zip(*samples, strict=True))
+    timed = list(zip(program.steps, compiled.lowered.notes, medians, strict=True))
+    # A kernel's time includes its check, and its plain form if that ran.
+    checking: dict[int | None, float] = {}
+    for _, note, seconds in (each for each in timed if each[1].guards):
+        checking[note.planned] = checking.get(note.planned, 0) + seconds
+    steps = []
+    for step, note, seconds in (each for each in timed if not each[1].guards):
+        seconds += checking.pop(note.planned, 0)
+        planned = None if note.planned is None else compiled.plan.steps[note.planned]
+        entry = next(entries) if isinstance(step, Launch) and not step.failure else None
+        if planned is None:
+            result = entry.result if entry else "bool[]"
+            steps.append(Timing(note.method if entry is None else "copy", "", result, seconds))
+            continue
+        body = planned.kernel.body
+        if entry is None:
+            name = f"{body.attrs['call']} in PyTorch"
+            steps.append(Timing(name, "", str(body.type), seconds, planned.seconds))
+            continue
+        flops = 2 * sum(multiply_adds(term, sizes) for term in subterms([body]))
+        moved = _bytes_moved(body, sizes)
+        roofline = host.seconds(flops, moved) / seconds if seconds else None
+        name = " + ".join(dict.fromkeys(entry.operators)) or "copy"
+        steps.append(
+            Timing(
+                name, entry.module, entry.result, seconds, planned.seconds, flops, moved, roofline
+            )
+        )
+    return Profile(tuple(steps), len(samples), host)
+
+
+def _samples(runner: Runner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[list[float]]:
+    """Each step's seconds in several calls, or in one if a call changes what the next would see."""
+    imported = runner.compiled.imported
+    repeats = not (imported.graph.updates or imported.assignments)
+    if repeats:
+        runner(args, kwargs)
+    samples: list[list[float]] = []
+    end = time.perf_counter() + _SECONDS
+    while not samples or (repeats and len(samples) < _MOST_CALLS and time.perf_counter() < end):
+        samples.append([])
+        runner(args, kwargs, samples[-1])
+    return samples
+
+
+def _bytes_moved(body: Term, sizes: dict[Symbol, int]) -> int:
+    """A slice or a lookup reads no more of its operand than is read of it."""
+    written = dims.evaluate(body.type.elements, sizes)
+    wanted, total = Counter({body: written}), written * body.dtype.size
+    for term in reversed(subterms([body])):
+        read = min(wanted[term], dims.evaluate(term.type.elements, sizes))
+        total += read * term.dtype.size if term.op.role is Role.SOURCE else 0
+        picks = term.op.role in (Role.VIEW, Role.ELEMENTWISE, Role.MOVE)
+        for operand in term.operands:
+            wanted[operand] += read if picks else dims.evaluate(operand.type.elements, sizes)
+    return total

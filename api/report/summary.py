@@ -1,0 +1,167 @@
+"""What a compile did, as data and as text."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from eggfuse.egraph.graph import Graph, Origin
+from eggfuse.egraph.operators.sources import Foreign
+from eggfuse.egraph.quantise import LayerError
+from eggfuse.egraph.term import Role, subterms
+from eggfuse.extract.plan import Plan
+from eggfuse.lower.devices.accelerator.activity import Activity, Launched
+from eggfuse.lower.devices.accelerator.launch import Offload
+from eggfuse.lower.target import Lowered
+from eggfuse.options import Options
+from eggfuse.report.entries import Fallback, KernelEntry, OperatorEntry
+from eggfuse.report.launches import kernel_entries, operator_entries
+from eggfuse.report.page import page
+from eggfuse.rules.saturate import Saturation
+from eggfuse.runtime import writing
+
+__all__ = ["Fallback", "KernelEntry", "Report", "fallbacks_in", "make_report"]
+
+
+@dataclass(frozen=True)
+class Report:
+    target: str
+    threads: int
+    kernels: tuple[KernelEntry, ...]
+    fallbacks: tuple[Fallback, ...]
+    rules: Mapping[str, int]  # times applied in the e-graph, whether or not the plan uses it
+    left_out: Mapping[str, str]  # rules that took no part, and why
+    over_budget: tuple[str, ...]  # rules that were stopped before they were done
+    predicted_seconds: float
+    compile_seconds: Mapping[str, float]  # by stage
+    device: Activity | None = None
+    quantised: Sequence[LayerError] = ()
+    operators: tuple[OperatorEntry, ...] = field(default=(), repr=False)  # the model as written
+    reasons: Mapping[str, str] = field(default_factory=dict, repr=False)  # what each rule says
+
+    @property
+    def offloaded(self) -> float:
+        """The share of the multiply-adds that an accelerator does."""
+        return self.device.offloaded if self.device else 0.0
+
+    @property
+    def cycles(self) -> int:
+        """The accelerator's simulated cycles in the last call."""
+        return self.device.cycles if self.device else 0
+
+    @property
+    def host_cycles(self) -> int:
+        """An estimate of the cycles of the accelerator's own host."""
+        return self.device.host_cycles if self.device else 0
+
+    @property
+    def total_cycles(self) -> int:
+        """The last call's cycles from start to end: a system's host and devices overlap."""
+        return self.device.total_cycles if self.device else 0
+
+    @property
+    def layers(self) -> tuple[Launched, ...]:
+        """The accelerator's launches, with their cycles, stalls and bytes in the last call."""
+        return tuple(self.device.layers) if self.device else ()
+
+    @property
+    def headline(self) -> str:
+        return (
+            f"{len(self.kernels)} kernels and {len(self.fallbacks)} fallbacks for {self.target},"
+            f" threads={self.threads}; predicted {self.predicted_seconds * 1e3:.3f} ms"
+        )
+
+    def to_html(self, path: str | os.PathLike[str]) -> None:
+        """Writes one self-contained page: the graph before and after, and why each kernel won."""
+        writing.write(path, page(self))
+
+    def __str__(self) -> str:
+        lines = [self.headline, ""]
+        for number, kernel in enumerate(self.kernels):
+            lines += _explained(number, kernel)
+        rewrites = Counter(rule for kernel in self.kernels for rule in kernel.rewrites)
+        changes = [
+            f"{name}, in {n} of the kernels: {self.reasons.get(name, '')}"
+            for name, n in rewrites.items()
+        ]
+        used = Counter(rule for kernel in self.kernels for rule in kernel.rules)
+        applied = [
+            f"{name}: applied {count} times; named by {used[name]} kernels"
+            for name, count in self.rules.items()
+            if count
+        ]
+        sections = {
+            "What changed": changes,
+            "Accelerator": str(self.device).splitlines() if self.device else [],
+            "Each layer's error and type": list(map(str, self.quantised)),
+            "Fallbacks, run by PyTorch": list(map(str, self.fallbacks)),
+            "Rules": applied,
+            "Rules left out": [f"{name}: {why}" for name, why in self.left_out.items()],
+            "Rules stopped by the budget": list(self.over_budget),
+        }
+        for title, entries in sections.items():
+            lines += ["", f"{title}:", *(f"  {entry}" for entry in entries)] * bool(entries)
+        return "\n".join(lines)
+
+
+def _explained(number: int, kernel: KernelEntry) -> list[str]:
+    where = f" in {kernel.module}" if kernel.module else ""
+    notes = [f"({', '.join(kernel.operand_layouts)}) -> {kernel.layout}; {kernel.method}"]
+    notes += [f"by {', '.join(kernel.rules)}"] * bool(kernel.rules)
+    if kernel.checks:
+        notes.append(f"checks {', '.join(kernel.checks)}; where that fails, computes as written")
+    if kernel.alternatives:
+        best, *others = kernel.alternatives
+        notes.append(f"best alternative: {best}")
+        if kernel.rewrites and best.rewrites:
+            notes += [f"without rewrites: {each}" for each in others if not each.rewrites][:1]
+    time = f"{kernel.predicted_seconds * 1e6:9.1f} us"
+    first = f"{number:4} {time}  {kernel.result} = {kernel.summary}{where}"
+    return [first, *(f"{'':19}{note}" for note in notes)]
+
+
+def fallbacks_in(graph: Graph) -> tuple[Fallback, ...]:
+    calls = [term for term in subterms(graph.roots) if term.op.role is Role.OPAQUE]
+    return _fallbacks([(term.attrs["call"], graph.origins.get(term)) for term in calls])
+
+
+def _fallbacks(calls: Sequence[tuple[Foreign, Origin | None]]) -> tuple[Fallback, ...]:
+    """Plumbing is left out, unless it is all that there is to report."""
+    return tuple(
+        Fallback(
+            call.operator, call.reason or "it is a Python function", origin.line if origin else ""
+        )
+        for call, origin in [each for each in calls if each[0].reason] or calls
+    )
+
+
+def make_report(
+    options: Options,
+    saturation: Saturation,
+    plan: Plan,
+    lowered: Lowered,
+    seconds: Mapping[str, float],
+) -> Report:
+    calls = [
+        (step.kernel.body.attrs["call"], next(iter(step.origins), None))
+        for step in plan.steps
+        if step.kernel.is_fallback and not isinstance(step.kernel.body.attrs["call"], Offload)
+    ]
+    named = {rule for step in plan.steps for rule in step.rules}
+    return Report(
+        target=options.target.name,
+        threads=options.threads,
+        kernels=kernel_entries(saturation.alternatives, plan, lowered),
+        fallbacks=_fallbacks(calls),
+        rules=saturation.applied,
+        left_out=options.selection.left_out,
+        over_budget=saturation.over_budget,
+        predicted_seconds=plan.seconds,
+        compile_seconds=seconds,
+        operators=operator_entries(plan.graph),
+        reasons={
+            rule.name: " ".join(rule.doc.split())
+            for rule in options.selection.rules
+            if rule.name in named
+        },
+    )

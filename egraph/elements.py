@@ -1,0 +1,344 @@
+"""Derives a kernel's Formula from its terms, by asking each for one element."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from eggfuse.egraph.formula import (
+    Apply,
+    Choice,
+    Formula,
+    Guards,
+    Literal,
+    Mix,
+    Node,
+    Position,
+    Read,
+    Recomputed,
+    Reduce,
+    extent,
+)
+from eggfuse.egraph.operators import elementwise, indexing, reductions, sources, winograd
+from eggfuse.egraph.term import Operator, Role, Term
+from eggfuse.runtime import dims
+from eggfuse.runtime.dims import Dim, Shape, Symbol
+from eggfuse.runtime.types import DType
+
+Axis = tuple[Term, int]
+Element = Callable[["Elements", Term, Shape, Guards], Node]
+N = TypeVar("N", bound=Node)
+
+_ELEMENTS: dict[Operator, Element] = {}
+_SPLITTING_ROUNDS = 4
+
+
+def formula(body: Term) -> Formula:
+    """An axis whose index would be divided is split into several variables instead."""
+    factors: dict[Axis, Shape] = {}
+    for _ in range(_SPLITTING_ROUNDS):
+        elements = Elements(factors)
+        axes = [elements.axis((body, -1 - axis), size) for axis, size in enumerate(body.shape)]
+        index = tuple(position for position, _ in axes)
+        root = elements.at(body, index)
+        result = Formula(root, index, tuple(variables for _, variables in axes), elements.lookups)
+        finer = elements.finer_factors(result)
+        if finer == factors:
+            break
+        factors = finer
+    return dataclasses.replace(result, recomputed=tuple(elements.recomputed(result)))
+
+
+class Elements:
+    def __init__(self, factors: dict[Axis, Shape] | None = None) -> None:
+        self.lookups: dict[Symbol, Node] = {}
+        self._factors = factors or {}
+        self._owners: dict[Symbol, tuple[Axis, Shape, int]] = {}
+        self._nodes: dict[object, Any] = {}
+        self._uses: dict[Term, list[tuple[Shape, Node]]] = {}
+        self._definitions: dict[Term, Term] = {}
+
+    def axis(self, axis: Axis, size: Dim) -> tuple[Dim, tuple[Symbol, ...]]:
+        """A fresh index over `size` elements, and its variables."""
+        shape = self._factors.get(axis, () if size == 1 else (size,))
+        variables: list[Symbol] = []
+        for place, factor in enumerate(shape):
+            variables += dims.symbol(f"i{len(self._owners)}", 0, factor - 1).symbols
+            self._owners[variables[-1]] = axis, shape, place
+        return dims.flatten(map(dims.of, variables), shape), tuple(variables)
+
+    def at(self, term: Term, index: Shape, guards: Guards = ()) -> Node:
+        """The element at `index`, which need be in range only where `guards` hold."""
+        index = tuple(
+            0 if size == 1 else at
+            for at, size in zip(index[len(index) - term.ndim :], term.shape, strict=True)
+        )
+        key = (term, index, guards)
+        if key not in self._nodes:
+            self._nodes[key] = self._element(term, index, guards)
+            if term.op.role is Role.ELEMENTWISE and not guards:
+                self._uses.setdefault(term, []).append((index, self._nodes[key]))
+        node: Node = self._nodes[key]
+        return node
+
+    def make(self, kind: type[N], dtype: DType, /, *operands: Node, **fields: Any) -> N:
+        key = (
+            kind,
+            dtype,
+            operands,
+            repr(fields["value"]) if kind is Literal else tuple(fields.values()),
+        )
+        if key not in self._nodes:
+            self._nodes[key] = node = kind(dtype, operands, **fields)
+            free = {variable for operand in operands for variable in operand.free}
+            for symbol in frozenset().union(*map(dims.symbols, node.indices)):
+                if symbol in self.lookups:
+                    free.update(self.lookups[symbol].free)
+                elif symbol in self._owners:
+                    free.add(symbol)
+            node.free = tuple(sorted(free.difference(fields.get("variables", ()))))
+        made: N = self._nodes[key]
+        return made
+
+    def guarded(
+        self,
+        wanted: Sequence[Dim],
+        outer: Guards,
+        inside: Callable[[Guards], Node],
+        outside: Callable[[], Node],
+    ) -> Node:
+        if any(dims.at_most(guard, -1) for guard in wanted):
+            return outside()
+        guards = tuple(guard for guard in wanted if not dims.at_most(0, guard))
+        chosen = inside(tuple(dict.fromkeys(outer + guards)))
+        if not guards:
+            return chosen
+        otherwise = outside()
+        is_zero = (
+            isinstance(otherwise, Literal)
+            and otherwise.value == 0
+            and math.copysign(1, otherwise.value) > 0
+        )
+        if isinstance(chosen, Read) and is_zero:
+            return chosen
+        return self.make(Choice, chosen.dtype, chosen, otherwise, guards=guards)
+
+    def recomputed(self, found: Formula) -> Iterator[Recomputed]:
+        """Values that a reduction computes along a row, and that the result then needs again."""
+        reductions = [n for n in found.nodes if isinstance(n, Reduce) and len(n.variables) == 1]
+        own = {variable for axis in found.variables for variable in axis}
+        for uses in self._uses.values() if reductions else ():
+            for (first, inner), (second, outer) in itertools.permutations(uses[:4], 2):
+                for reduction, variable in itertools.product(
+                    reductions, set(outer.free) - set(inner.free)
+                ):
+                    (step,) = reduction.variables
+                    renamed = tuple(dims.substitute(at, {step: dims.of(variable)}) for at in first)
+                    along = extent(step) == extent(variable) and variable not in reduction.free
+                    if (
+                        along
+                        and renamed == second
+                        and own.issuperset(outer.free)
+                        and inner in found.below(reduction)
+                    ):
+                        yield Recomputed(reduction, inner, outer, variable)
+
+    def finer_factors(self, found: Formula) -> dict[Axis, Shape]:
+        factors, done = dict(self._factors), set()
+        for compound in (
+            c for node in found.nodes for at in node.indices for c in dims.compounds(at)
+        ):
+            variable = dims.as_symbol(compound.left)
+            if compound.combine is dims.minimum or variable not in self._owners:
+                continue
+            axis, shape, place = self._owners[variable]
+            outer = extent(variable) // compound.right
+            if axis not in done and extent(variable) % compound.right == 0 and outer != 1:
+                factors[axis] = (*shape[:place], outer, compound.right, *shape[place + 1 :])
+                done.add(axis)
+        return factors
+
+    def _element(self, term: Term, index: Shape, guards: Guards) -> Node:
+        if 0 in term.shape:
+            return self.make(Literal, term.dtype, value=0)
+        if term.op in _ELEMENTS:
+            return _ELEMENTS[term.op](self, term, index, guards)
+        if term.op.definition:
+            if term not in self._definitions:
+                self._definitions[term] = term.defined()
+            return self.at(self._definitions[term], index, guards)
+        if term.op.role is not Role.ELEMENTWISE:
+            raise NotImplementedError(f"{term.op} has no formula for one element")
+        operands = [self.at(operand, index, guards) for operand in term.operands]
+        return self.make(Apply, term.dtype, *operands, op=term.op)
+
+
+def _element_of(*operators: Operator) -> Callable[[Element], Element]:
+    def enrol(element: Element) -> Element:
+        _ELEMENTS.update(dict.fromkeys(operators, element))
+        return element
+
+    return enrol
+
+
+def _view_of(operator: Operator) -> Callable[[Callable[..., Shape]], Element]:
+    """A view maps its own index, its operand's shape and its attributes to the operand's index."""
+
+    def enrol(source: Callable[..., Shape]) -> Element:
+        def element(e: Elements, term: Term, index: Shape, guards: Guards) -> Node:
+            (x,) = term.operands
+            return e.at(x, source(index, x.shape, **term.attrs), guards)
+
+        return _element_of(operator)(element)
+
+    return enrol
+
+
+def _moved(index: Shape, axis: int, position: Dim) -> Shape:
+    return (*index[:axis], position, *index[axis + 1 :])
+
+
+@_element_of(sources.input_, sources.weight)
+def _parameter(e: Elements, term: Term, index: Shape, guards: Guards) -> Node:
+    return e.make(Read, term.dtype, parameter=term, index=index, guards=guards)
+
+
+@_element_of(sources.full)
+def _full(e: Elements, term: Term, index: Shape, guards: Guards) -> Node:
+    value = term.attrs["value"]
+    if isinstance(value, dims.Expr):
+        return e.make(
+            Apply, term.dtype, e.make(Position, DType.int64, index=value), op=elementwise.cast
+        )
+    return e.make(Literal, term.dtype, value=value)
+
+
+@_element_of(sources.iota)
+def _iota(e: Elements, term: Term, index: Shape, guards: Guards) -> Node:
+    return e.make(Position, DType.int64, index=index[0])
+
+
+@_view_of(indexing.broadcast)
+def _broadcast(index: Shape, source: Shape, shape: Shape) -> Shape:
+    return index
+
+
+@_view_of(indexing.permute)
+def _permute(index: Shape, source: Shape, order: tuple[int, ...]) -> Shape:
+    return tuple(index[order.index(axis)] for axis in range(len(order)))
+
+
+@_view_of(indexing.slice_)
+def _slice(index: Shape, source: Shape, axis: int, start: Dim, length: Dim, step: int) -> Shape:
+    return _moved(index, axis, start + index[axis] * step)
+
+
+@_view_of(indexing.window)
+def _window(index: Shape, source: Shape, size: Shape, stride: Shape, dilation: Shape) -> Shape:
+    rank = len(size)
+    parts = zip(index[-2 * rank : -rank], stride, index[-rank:], dilation, strict=True)
+    return (*index[: -2 * rank], *(at * step + tap * gap for at, step, tap, gap in parts))
+
+
+@_view_of(indexing.affine)
+def _affine(
+    index: Shape, source: Shape, shape: Shape, start: Shape, steps: Sequence[Shape]
+) -> Shape:
+    return tuple(
+        first + dims.total(at * step[axis] for at, step in zip(index, steps, strict=True))
+        for axis, first in enumerate(start)
+    )
+
+
+@_view_of(indexing.reshape)
+def _reshape(index: Shape, source: Shape, shape: Shape) -> Shape:
+    """Axes are regrouped in the shortest runs of equal size, so most indices pass untouched."""
+    result: list[Dim] = []
+    start = 0
+    for end in range(1, len(source) + 1):
+        run = source[len(result) : end]
+        for ours in range(start, len(shape) + 1):
+            if dims.product(shape[start:ours]) == dims.product(run):
+                result += dims.unflatten(dims.flatten(index[start:ours], shape[start:ours]), run)
+                start = ours
+                break
+    return (
+        *result,
+        *dims.unflatten(dims.flatten(index[start:], shape[start:]), source[len(result) :]),
+    )
+
+
+@_element_of(indexing.pad)
+def _pad(e: Elements, term: Term, index: Shape, guards: Guards) -> Node:
+    (x,) = term.operands
+    inner = tuple(at - before for at, (before, _) in zip(index, term.attrs["padding"], strict=True))
+    wanted = []
+    for at, size, (before, after) in zip(inner, x.shape, term.attrs["padding"], strict=True):
+        wanted += [at] * (before != 0) + [size - 1 - at] * (after != 0)
+    filling = functools.partial(e.make, Literal, term.dtype, value=term.attrs["value"])
+    return e.guarded(wanted, guards, functools.partial(e.at, x, inner), filling)
+
+
+@_element_of(indexing.concat)
+def _concat(e: Elements, term: Term, index: Shape, guards: Guards) -> Node:
+    axis = term.attrs["axis"]
+
+    def among(pieces: Sequence[Term], at: Dim, guards: Guards) -> Node:
+        if len(pieces) == 1:
+            return e.at(pieces[0], _moved(index, axis, at), guards)
+        half = len(pieces) // 2
+        beyond = at - dims.total(piece.shape[axis] for piece in pieces[:half])
+        later = guards if dims.at_most(0, beyond) else (*guards, beyond)
+        first = functools.partial(among, pieces[:half], at)
+        return e.guarded([-1 - beyond], guards, first, lambda: among(pieces[half:], beyond, later))
+
+    return among(term.operands, index[axis], guards)
+
+
+@_element_of(indexing.gather)
+def _gather(e: Elements, term: Term, index: Shape, guards: Guards) -> Node:
+    x, *tables = term.operands
+    shared = term.ndim - x.ndim + len(tables)
+    positions: list[Dim] = []
+    for table, size in zip(tables, x.shape, strict=False):
+        node = e.at(table, index[:shared], guards)
+        if isinstance(node, Position):
+            positions.append(dims.minimum(dims.maximum(node.index, 0), size - 1))
+            continue
+        for op, bound in ((elementwise.maximum, 0), (elementwise.minimum, size - 1)):
+            node = e.make(
+                Apply, DType.int64, node, e.make(Position, DType.int64, index=bound), op=op
+            )
+        looked_up = dims.symbol(f"j{len(e.lookups)}", 0, size - 1)
+        e.lookups[next(iter(looked_up.symbols))] = node
+        positions.append(looked_up)
+    return e.at(x, (*positions, *index[shared:]), guards)
+
+
+@_element_of(winograd.mix)
+def _mix(e: Elements, term: Term, index: Shape, guards: Guards) -> Node:
+    (x,), matrix = term.operands, term.attrs["matrix"]
+
+    def along(axes: Sequence[int], at: Shape) -> Node:
+        if not axes:
+            return e.at(x, at, guards)
+        parts = [along(axes[1:], _moved(at, axes[0], n)) for n in range(len(matrix[0]))]
+        return e.make(Mix, term.dtype, *parts, matrix=matrix, row=at[axes[0]])
+
+    return along(term.attrs["axes"], index)
+
+
+@_element_of(reductions.reduce)
+def _reduce(e: Elements, term: Term, index: Shape, guards: Guards) -> Node:
+    (x,), kind, axes = term.operands, term.attrs["kind"], term.attrs["axes"]
+    if 0 in x.shape:
+        return e.make(Literal, term.dtype, value=reductions.neutral(kind, term.dtype))
+    outer = iter(at for axis, at in enumerate(index) if not (term.attrs["keep"] and axis in axes))
+    fresh = {axis: e.axis((term, axis), x.shape[axis]) for axis in axes}
+    body = e.at(
+        x, tuple(fresh[axis][0] if axis in fresh else next(outer) for axis in range(x.ndim)), guards
+    )
+    variables = tuple(variable for _, each in fresh.values() for variable in each)
+    return e.make(Reduce, term.dtype, body, kind=kind, variables=variables)

@@ -1,0 +1,1 @@
+"""DAG extraction with additive costs. It knows nothing of tensors."""

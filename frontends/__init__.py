@@ -1,0 +1,1 @@
+"""Turns a model from another framework into a Graph."""

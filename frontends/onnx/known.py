@@ -1,0 +1,199 @@
+"""What is known before the call: constants, and the arithmetic on sizes that gives shapes.
+
+Every ONNX value is a term, shapes included. Where an operator needs numbers, the term is evaluated
+here, over symbolic sizes, so no operator has a second translation for shapes.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from eggfuse.egraph import interpreter, ops
+from eggfuse.egraph.operators import sources
+from eggfuse.egraph.term import Role, Term, flat, in_order, subterms
+from eggfuse.frontends.onnx import symbolic
+from eggfuse.frontends.torch import assumptions
+from eggfuse.runtime import dims
+from eggfuse.runtime.dims import Dim, Expr, Symbol, Undecided
+from eggfuse.runtime.types import Array, DType, dtype_of
+
+MOST_FOLDED = 64  # elements: room for the paddings of any tensor
+_NO_LIMIT = 2**62  # exporters write the largest int64 for "to the end"
+
+
+class NeedsSizes(Exception):
+    """The import must begin again, with these sizes fixed at the example's."""
+
+    def __init__(self, sizes: Iterable[Symbol]) -> None:
+        self.sizes = frozenset(sizes)
+
+
+class NeedsExample(Exception):
+    """The model cannot be imported until there is a call to look at. The message says why."""
+
+
+class Knowledge:
+    def __init__(self, examples: Mapping[Term, Array | None]) -> None:
+        """`examples` has each of the model's inputs, with its value if there is a call to hand."""
+        self.weights: dict[Term, Array] = {}
+        self.pinned: dict[Term, Array] = {}  # inputs whose values were compiled in
+        self.assumptions: list[assumptions.Assumption] = []
+        self._examples = examples
+        self._values: dict[Term, Array | None] = {}
+        self._by_content: dict[object, Term] = {}
+
+    def constant(self, array: Array, name: str | None = None) -> Term:
+        """A literal if it is one value throughout, since rules can read those, or else a weight."""
+        dtype = dtype_of(array)
+        is_bias = dtype.is_float and array.ndim == 1 and array.size > 1
+        if array.size == 0 or (not is_bias and _is_uniform(array)):
+            value = array.flat[0].item() if array.size else 0
+            return sources.full(value=value, dtype=dtype, shape=array.shape)
+        key = name or (dtype, array.shape, hashlib.sha256(array.tobytes()).digest())
+        if key not in self._by_content:
+            name = name or f"<constant {len(self._by_content)}>"
+            self._by_content[key] = sources.weight(name=name, dtype=dtype, shape=array.shape)
+            self.weights[self._by_content[key]] = array
+        return self._by_content[key]
+
+    def certain(self, term: Term) -> Array | None:
+        """A small term's value, if it holds for every call. Symbolic sizes make it of objects."""
+
+        def unvisited(term: Term) -> tuple[Term, ...]:
+            return term.operands if term not in self._values and _is_small(term) else ()
+
+        for each in in_order([term], unvisited):
+            if each not in self._values:
+                self._values[each] = None
+                operands = [self._values.get(x) for x in each.operands]
+                if _is_small(each) and all(x is not None for x in operands):
+                    self._values[each] = self._attempt(each, operands, _never_guess)
+        return self._values[term]
+
+    def folded(self, term: Term) -> Term:
+        """The simplest term for it: shape arithmetic leaves no trace in the graph."""
+        if 0 in term.shape:
+            return ops.full(term.shape, 0, dtype=term.dtype)
+        if not term.operands or (value := self.certain(term)) is None:
+            return term
+        if value.dtype != object:
+            return self.constant(value)
+        return term if term.dtype.is_float else sizes_term(value, term.dtype)
+
+    def needed(self, term: Term) -> Array:
+        """Its value, whatever must be assumed of sizes, or of small inputs' values."""
+        if (value := self.certain(term)) is not None and not symbolic.has_fractions(value):
+            return value
+        below = subterms([term])
+        given = {each: self.weights[each] for each in below if each in self.weights}
+        if not self.can_know(term):
+            raise NotImplementedError("a shape depends on data")
+        given |= {each: self._pin(each) for each in below if _is_given(each)}
+        sizes = {size for each in below for size in _sizes_in(each)}
+        if not sizes:
+            return next(interpreter.evaluate([term], given))
+        for each in below:
+            if each not in given:
+                value = self._attempt(each, [given[x] for x in each.operands], self.at_most)
+                if value is None or (each is term and symbolic.has_fractions(value)):
+                    raise NeedsSizes(sizes)
+                given[each] = value
+        return given[term]
+
+    def is_per_call(self, term: Term) -> bool:
+        """Whether it depends on an input's values, and not on sizes and constants alone."""
+        return not term.is_constant and any(map(_is_given, subterms([term])))
+
+    def at_most(self, small: Dim, large: Dim) -> bool:
+        """Whether it is so of the example. The program then serves the calls that agree."""
+        if isinstance(large, int) and large >= _NO_LIMIT and not isinstance(small, int):
+            return True
+        if isinstance(small, int) and small >= _NO_LIMIT and not isinstance(large, int):
+            return False
+        holds = dims.example(small) <= dims.example(large)
+        self.assumptions += assumptions.at_most(*((small, large) if holds else (large + 1, small)))
+        return holds
+
+    def respelled(self, x: Term, axis: int, extent: Dim) -> Term:
+        """`x` with `extent` for its own there, if the two are equal in the example."""
+        if x.shape[axis] == extent or dims.example(x.shape[axis]) != dims.example(extent):
+            return x
+        self.assumptions += assumptions.equal(x.shape[axis], extent)
+        return x.narrow(axis, 0, extent)
+
+    def aligned(self, *operands: Term) -> list[Term]:
+        """Ready to broadcast, though they spell a size in different ways."""
+        terms = list(operands)
+        for axis in range(-max(x.ndim for x in terms), 0):
+            extents = [x.shape[axis] for x in terms if x.ndim >= -axis and x.shape[axis] != 1]
+            if len(set(extents)) > 1:
+                wanted = min(extents, key=lambda n: (dims.example(n) == 1, isinstance(n, Expr)))
+                for place, x in enumerate(terms):
+                    if x.ndim >= -axis and x.shape[axis] != 1:
+                        is_like = dims.example(x.shape[axis]) == dims.example(wanted)
+                        terms[place] = self.respelled(x, axis, wanted if is_like else 1)
+        return terms
+
+    def can_know(self, term: Term) -> bool:
+        """Whether the only values that it needs of a call are those of short inputs."""
+        return all(
+            x in self._examples and x.ndim <= 1 and dims.example(x.type.elements) <= MOST_FOLDED
+            for x in filter(_is_given, subterms([term]))
+        )
+
+    def _pin(self, term: Term) -> Array:
+        if not term.type.is_static:
+            raise NeedsSizes(_sizes_in(term))
+        if self._examples[term] is None:
+            raise NeedsExample(f"a shape depends on the values of {term.attrs['name']!r}")
+        return self.pinned.setdefault(term, np.array(self._examples[term]))
+
+    def _attempt(
+        self, term: Term, operands: list[Any], at_most: Callable[[Dim, Dim], bool]
+    ) -> Array | None:
+        if term.op is sources.weight:
+            return self.weights[term]
+        if _is_given(term) or not term.type.is_static:
+            return None
+        if not _sizes_in(term) and all(x.dtype != object for x in operands):
+            return next(
+                interpreter.evaluate([term], dict(zip(term.operands, operands, strict=True)))
+            )
+        try:
+            return symbolic.apply(term, operands, at_most)
+        except Undecided:
+            return None
+
+
+def sizes_term(values: Array, dtype: DType = DType.int64) -> Term:
+    """A term that holds these integers and symbolic sizes."""
+    if len(set(values.flat)) <= 1:
+        return ops.full(values.shape, values.flat[0] if values.size else 0, dtype=dtype)
+    return ops.cat([ops.full((1,), n, dtype=dtype) for n in values.flat]).reshape(values.shape)
+
+
+def _never_guess(small: Dim, large: Dim) -> bool:
+    if not (holds := dims.at_most(small, large)) and not dims.at_most(large + 1, small):
+        raise Undecided(f"{small} <= {large}")
+    return holds
+
+
+def _is_given(term: Term) -> bool:
+    """Whether only a call has its value."""
+    return not term.is_constant and (term.op.role is Role.SOURCE or term.dtype is DType.object)
+
+
+def _is_small(term: Term) -> bool:
+    return term.type.is_static and dims.example(term.type.elements) <= MOST_FOLDED
+
+
+def _is_uniform(array: Array) -> bool:
+    bits = np.ravel(array).view(f"u{array.itemsize}")
+    return bool((bits[:MOST_FOLDED] == bits[0]).all() and (bits == bits[0]).all())
+
+
+def _sizes_in(term: Term) -> set[Symbol]:
+    mentioned = flat([term.shape, *term.attrs.values()])
+    return {size for each in mentioned if isinstance(each, Expr) for size in each.symbols}

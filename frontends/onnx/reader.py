@@ -1,0 +1,292 @@
+"""Translates the nodes of an ONNX graph into terms.
+
+A node takes the first road that is open: a function of the model, a translation, or the function
+that ONNX itself defines the operator by. If none is, the model is refused.
+"""
+
+import dataclasses
+import functools
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from onnx import defs, helper, shape_inference
+
+from eggfuse.egraph import ops
+from eggfuse.egraph.graph import Check, Origin
+from eggfuse.egraph.operators import sources
+from eggfuse.egraph.ops.promotion import arithmetic_dtype
+from eggfuse.egraph.term import Term, flat, in_order
+from eggfuse.frontends import limits
+from eggfuse.frontends.onnx import schemas
+from eggfuse.frontends.onnx.elements import element, narrowed
+from eggfuse.frontends.onnx.known import Knowledge, NeedsSizes
+from eggfuse.frontends.onnx.model import Form, Model, domain_of, opsets_of
+from eggfuse.frontends.onnx.table import TRANSLATIONS, Call, Tensors, Translation, Value
+from eggfuse.runtime import dims
+from eggfuse.runtime.errors import CaptureError, IllTyped, InputError, UnsupportedError
+from eggfuse.runtime.program import Failure
+from eggfuse.runtime.types import Array
+
+_DEEPEST_NESTING = 48
+# What a translation raises when a node's attributes do not fit its operands.
+_MISFITS = (IllTyped, IndexError, ValueError, ZeroDivisionError)
+_INVALID = (onnx.checker.ValidationError, shape_inference.InferenceError)
+
+
+class Scope(NamedTuple):
+    values: ChainMap[str, Value]
+    opsets: Mapping[str, int]
+    attributes: Mapping[str, onnx.AttributeProto]  # of the function that is being inlined
+    depth: int = 0
+    origin: Origin | None = None  # the node that a standard function stands for
+
+
+class Reader:
+    """Gathers what a graph does besides computing its results."""
+
+    def __init__(self, model: Model, known: Knowledge) -> None:
+        self._model, self._known = model, known
+        self.effects: list[Check | Term] = []
+        self.origins: dict[Term, Origin] = {}
+        self._nodes = 0
+        self._explained: set[Failure] = set()
+
+    def read(self, arguments: Mapping[str, Value]) -> list[Value]:
+        return self._graph(self._model.proto.graph, arguments, None)
+
+    def _graph(
+        self, graph: onnx.GraphProto, arguments: Mapping[str, Value], outer: Scope | None
+    ) -> list[Value]:
+        values = dict(arguments)
+        for tensor in (*graph.initializer, *graph.sparse_initializer):
+            is_dense = isinstance(tensor, onnx.TensorProto)
+            name = tensor.name if is_dense else tensor.values.name
+            try:
+                if outer is None and is_dense:
+                    values[name] = self._constant(self._model.initializer(tensor), name)
+                else:
+                    values.setdefault(name, self._constant(self._model.array(tensor)))
+            except NotImplementedError as error:
+                raise UnsupportedError(f"Cannot compile the tensor {name!r}: {error}") from None
+        scope = outer or Scope(ChainMap(), self._model.opsets, {})
+        scope = scope._replace(values=scope.values.new_child(values), depth=scope.depth + 1)
+        return self._body(graph.node, [each.name for each in graph.output], scope)
+
+    def _constant(self, array: Array, name: str | None = None) -> Value:
+        kind = element(helper.np_dtype_to_tensor_dtype(array.dtype))
+        if array.dtype == np.uint64 and (array >> np.uint64(63)).any():
+            raise NotImplementedError("a UINT64 of 2**63 or more is not supported")
+        held = array.astype(kind.held.numpy, copy=False)
+        return Value(self._known.constant(held, name), Form(kind))
+
+    def _body(
+        self, nodes: Iterable[onnx.NodeProto], outputs: Sequence[str], scope: Scope
+    ) -> list[Value]:
+        if scope.depth > _DEEPEST_NESTING:
+            raise CaptureError(f"The model's functions nest over {_DEEPEST_NESTING} deep, or recur")
+        for node in nodes:
+            self._node(_bound(node, scope.attributes), scope)
+        return [_looked_up(name, scope) for name in outputs]
+
+    def _node(self, node: onnx.NodeProto, scope: Scope) -> None:
+        self._nodes += 1
+        if self._nodes > limits.MOST_OPERATORS:
+            raise UnsupportedError(f"The model has over {limits.MOST_OPERATORS:,} operators")
+        name = node.name or next(iter(node.output), "")
+        origin = scope.origin or Origin(node.op_type, name, f"node {name!r}")
+        inputs = [_looked_up(x, scope) if x else None for x in node.input]
+        first = len(self.effects)
+        try:
+            results = self._results(node, inputs, scope, origin)
+            if any(node.output[len(results) :]):
+                raise NotImplementedError(f"its output {len(results)} has no translation")
+            made = {name: x for name, x in zip(node.output, results, strict=False) if name and x}
+            terms = list(flat(x.content or () for x in made.values()))
+            for term in terms:
+                limits.check_tensor(term.type)
+        except (dims.Undecided, NotImplementedError, *_MISFITS, *_INVALID) as error:
+            raise _refusal(error, node, inputs, origin) from error
+        scope.values.update(made)
+        terms += self._explain_checks(first, origin)
+        for term in in_order(terms, lambda term: () if term in self.origins else term.operands):
+            self.origins.setdefault(term, origin)
+
+    def _explain_checks(self, first: int, origin: Origin) -> list[Term]:
+        """Names the node in its checks, and drops those that cannot fail."""
+        kept: list[Check | Term] = []
+        for effect in self.effects[first:]:
+            if isinstance(effect, Check):
+                failed, (error, message) = effect.failed, dataclasses.astuple(effect.failure)
+                if failed.is_constant and not self._known.needed(failed):
+                    continue
+                if effect.failure not in self._explained:  # by a node inside this one
+                    effect = Check(failed, Failure(error, f"{message} ({origin})"))
+                    self._explained.add(effect.failure)
+            kept.append(effect)
+        self.effects[first:] = kept
+        return [each.failed if isinstance(each, Check) else each for each in kept]
+
+    def _results(
+        self, node: onnx.NodeProto, inputs: list[Value | None], scope: Scope, origin: Origin
+    ) -> Sequence[Value | None]:
+        if function := self._model.functions.get((node.domain, node.op_type, node.overload)):
+            return self._inline(function, function.attribute_proto, node, inputs, scope)
+        schema = schemas.find(node, scope.opsets)
+        if node.op_type == "Constant":
+            (attribute,) = node.attribute
+            return [self._constant(self._constant_array(attribute))]
+        translation = None if domain_of(node.domain) else TRANSLATIONS.get(node.op_type)
+        first = len(self.effects)
+        try:
+            if translation is None:
+                raise NotImplementedError("it has no translation")
+            return self._translate(translation, schema, node, inputs, scope)
+        except NotImplementedError:
+            if (function := schemas.definition(schema, node, inputs, scope.opsets)) is None:
+                raise
+        del self.effects[first:]
+        defaults = schemas.defaults(schema)
+        return self._inline(function, defaults, node, inputs, scope._replace(origin=origin))
+
+    def _constant_array(self, attribute: onnx.AttributeProto) -> Array:
+        value = helper.get_attribute_value(attribute)
+        if attribute.name in ("value", "sparse_value"):
+            return self._model.array(value)
+        if "string" in attribute.name:
+            element(onnx.TensorProto.STRING)
+        return np.array(value, np.float32 if "float" in attribute.name else np.int64)
+
+    def _inline(
+        self,
+        function: onnx.FunctionProto,
+        defaults: Iterable[onnx.AttributeProto],
+        node: onnx.NodeProto,
+        inputs: list[Value | None],
+        scope: Scope,
+    ) -> list[Value]:
+        given = dict(zip(function.input, inputs, strict=False))
+        values: dict[str, Any] = {name: given.get(name) for name in function.input}
+        attributes = {each.name: each for each in (*defaults, *node.attribute)}
+        opsets = {**scope.opsets, **opsets_of(function)}
+        inner = Scope(ChainMap(values), opsets, attributes, scope.depth + 1, scope.origin)
+        wanted = [name for name, ours in zip(function.output, node.output, strict=False) if ours]
+        results = dict(zip(wanted, self._body(function.node, wanted, inner), strict=True))
+        return [results.get(name) for name in function.output]  # type: ignore[misc]
+
+    def _translate(
+        self,
+        translation: Translation,
+        schema: defs.OpSchema,
+        node: onnx.NodeProto,
+        inputs: list[Value | None],
+        scope: Scope,
+    ) -> Sequence[Value | None]:
+        graph = self._known, self.effects, self.origins, scope.values
+        call = Call(*graph, schema.since_version, inputs, list(node.output))
+        given = schemas.attributes(schema, node, translation.signature)
+        attributes = {each.name: self._attribute(each, scope) for each in given}
+        operands: list[Any] = list(inputs)
+        if translation.is_typed:
+            call.results = schemas.result_forms(schema, node, inputs, scope.opsets)
+            operands = [x and x.content for x in inputs]
+        if translation.computes:
+            operands = [x and _widened(x) for x in operands]
+        while operands and operands[-1] is None and not inputs[len(operands) - 1]:
+            operands.pop()
+        try:
+            translation.signature.bind(call, *operands, **attributes)
+        except TypeError:
+            raise NotImplementedError(f"its version {call.version} has no translation") from None
+        results = translation.function(call, *operands, **attributes)
+        results = results if isinstance(results, list) else [results]
+        if not translation.is_typed:
+            return results
+        return [
+            form and Value(self._finished(call, x, form, translation.computes), form)
+            for x, form in zip(results, call.results, strict=False)
+        ]
+
+    def _finished(self, call: Call, x: Term | Tensors | None, form: Form, computes: bool) -> Any:
+        if not isinstance(x, Term):
+            return x
+        x = narrowed(x, form.element) if computes else x
+        if form.element.code == onnx.TensorProto.UINT64:
+            call.raises(InputError, "a UINT64 of 2**63 or more is not supported", x < 0)
+        assert x.dtype is form.element.held, f"{x.type} is not {form.element}"
+        return self._known.folded(x)
+
+    def _attribute(self, attribute: onnx.AttributeProto, scope: Scope) -> Any:
+        value = helper.get_attribute_value(attribute)
+        if isinstance(value, onnx.GraphProto):
+            return functools.partial(self._subgraph, value, scope)
+        if isinstance(value, onnx.TensorProto):
+            return self._constant(self._model.array(value)).content
+        if attribute.type == attribute.STRINGS:
+            return [each.decode() for each in value]
+        return value.decode() if isinstance(value, bytes) else value
+
+    def _subgraph(
+        self, graph: onnx.GraphProto, scope: Scope, arguments: Sequence[Value]
+    ) -> list[Value]:
+        values = {}
+        for port, (content, form) in zip(graph.input, arguments, strict=True):
+            is_optional = form.is_optional or port.type.HasField("optional_type")
+            values[port.name] = Value(content, form._replace(is_optional=is_optional))
+        return self._graph(graph, values, scope)
+
+
+def _bound(node: onnx.NodeProto, given: Mapping[str, onnx.AttributeProto]) -> onnx.NodeProto:
+    """With the calling node's attributes in place of references to them."""
+    if not any(each.ref_attr_name for each in node.attribute):
+        return node
+    bound = onnx.NodeProto()
+    bound.CopyFrom(node)
+    del bound.attribute[:]
+    for each in node.attribute:
+        if value := given.get(each.ref_attr_name) if each.ref_attr_name else each:
+            bound.attribute.append(value)
+            bound.attribute[-1].name = each.name
+    return bound
+
+
+def _widened(x: Term) -> Term:
+    dtype = arithmetic_dtype(x.dtype)
+    return sources.full(**{**x.attrs, "dtype": dtype}) if x.op is sources.full else ops.to(x, dtype)
+
+
+def _looked_up(name: str, scope: Scope) -> Value:
+    """An input that a function's caller left out is None."""
+    if name not in scope.values:
+        raise CaptureError(f"The model is invalid: {name!r} is read before any node makes it")
+    return scope.values[name]
+
+
+def _refusal(
+    error: Exception, node: onnx.NodeProto, inputs: Sequence[Value | None], origin: Origin
+) -> Exception:
+    """What fails on symbolic sizes may do at fixed ones. Batch sizes are the last to be fixed."""
+    terms = list(flat(x.content or () for x in inputs if x))
+    cause = error.__cause__ if isinstance(error, NotImplementedError) else error
+    if isinstance(cause, (dims.Undecided, *_MISFITS)) or "[ShapeInferenceError]" in str(error):
+        for extents in (
+            [x.shape[1:] for x in terms],
+            [x.shape for x in terms],
+            map(_values, terms),
+        ):
+            if sizes := {size for n in flat(extents) for size in dims.symbols(n)}:
+                return NeedsSizes(sizes)
+    inside = "" if node.op_type == origin.operator else f"it needs {node.op_type}, and "
+    reason = " ".join(str(error).split())
+    if isinstance(error, NotImplementedError | dims.Undecided):
+        return UnsupportedError(f"Cannot compile {origin}: {inside}{reason}")
+    given = ", ".join(str(x.type) for x in terms)
+    return CaptureError(f"{origin} is invalid for ({given}): {reason}")
+
+
+def _values(term: Term) -> list[Any]:
+    """The symbolic sizes that a term's values are made from."""
+    below = in_order([term], lambda x: x.operands if x.type.is_static else ())
+    return [n for x in below for n in flat(x.attrs.values()) if isinstance(n, dims.Expr)]

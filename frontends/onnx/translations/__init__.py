@@ -1,0 +1,20 @@
+"""Translations of ONNX operators into the tensor language, one topic a file."""
+
+from eggfuse.frontends.onnx.translations import (  # noqa: F401  (importing one enrols it)
+    attention,
+    control,
+    creation,
+    lookup,
+    norms,
+    pointwise,
+    products,
+    quantised,
+    recurrent,
+    reductions,
+    resizing,
+    sampling,
+    sequences,
+    spectral,
+    views,
+    windows,
+)

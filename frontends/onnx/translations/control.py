@@ -1,0 +1,208 @@
+"""ONNX's If, Loop and Scan. They compile to jumps, unless a shape depends on the way taken."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from onnx import TensorProto
+
+from eggfuse.egraph import ops, regions
+from eggfuse.egraph.operators.declare import require
+from eggfuse.egraph.regions import Body
+from eggfuse.egraph.term import Term
+from eggfuse.frontends.onnx.elements import element
+from eggfuse.frontends.onnx.known import NeedsSizes
+from eggfuse.frontends.onnx.model import Form
+from eggfuse.frontends.onnx.table import Call, Subgraph, Value, controls
+from eggfuse.runtime.dims import Dim
+from eggfuse.runtime.errors import CaptureError, IllTyped, UnsupportedError
+
+MOST_UNROLLED = 4096  # turns
+
+_COUNTER, _TRUTH = Form(element(TensorProto.INT64)), Form(element(TensorProto.BOOL))
+
+Step = Callable[[list[Term], Term], list[Term]]  # what is carried and the turn, to it and rows
+
+
+@contextlib.contextmanager
+def _attempt(call: Call, *excuses: type[Exception]) -> Iterator[None]:
+    """Goes on after the block, with all that it assumed undone, if it could not be translated."""
+    effects, assumed = len(call.effects), len(call.known.assumptions)
+    pinned = dict(call.known.pinned)
+    excuses += (CaptureError, IllTyped, NotImplementedError, UnsupportedError)
+    try:
+        yield
+    except excuses:
+        del call.effects[effects:], call.known.assumptions[assumed:]
+        call.known.pinned = pinned
+
+
+def _enclosed(call: Call, build: Callable[[], Sequence[Term]]) -> Body:
+    """Takes the effects of building some terms out of the graph, and into their body."""
+    first = len(call.effects)
+    body = Body(build(), call.effects[first:])
+    del call.effects[first:]
+    return body
+
+
+def _tensors(values: Sequence[Value]) -> list[Term]:
+    terms = [each.content for each in values if isinstance(each.content, Term)]
+    if len(terms) < len(values):
+        raise NotImplementedError("a sequence or an optional depends on data")
+    return terms
+
+
+def _like(call: Call, terms: Sequence[Term], models: Sequence[Term]) -> list[Term]:
+    made = list(terms)
+    for place, model in enumerate(models):
+        for axis, extent in enumerate(model.shape if made[place].ndim == model.ndim else ()):
+            made[place] = call.known.respelled(made[place], axis, extent)
+        require(made[place].type == model.type, "a shape changes")
+    return made
+
+
+def _values(terms: Sequence[Term], like: Sequence[Value]) -> list[Value]:
+    return [Value(term, value.form) for term, value in zip(terms, like, strict=True)]
+
+
+def _joined(call: Call, body: Body) -> list[Term]:
+    call.effects += body.effects
+    return list(body.results)
+
+
+@controls("If")
+def _if(call: Call, condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> Any:
+    (truth,) = _tensors([condition])
+    values: list[Value] = []
+
+    def read(branch: Subgraph) -> list[Term]:
+        values[:] = branch([])
+        return _tensors(values)
+
+    if call.known.is_per_call(truth):
+        # A program for each way is better than one for each size.
+        with _attempt(call, *[NeedsSizes] * call.known.can_know(truth)):
+            then = _enclosed(call, lambda: read(then_branch))
+            other = _enclosed(call, lambda: _like(call, read(else_branch), then.results))
+            whole = regions.branch(truth, then, other, call.outer(), call.origins)
+            return _values(_joined(call, whole), values)
+    return (then_branch if call.number(truth) else else_branch)([])
+
+
+def stepped(
+    call: Call, length: Dim, initial: Sequence[Term], step: Step, backwards: bool = False
+) -> list[Term]:
+    """What is carried after `length` turns, and then each turn's rows, stacked."""
+    count = len(initial)
+
+    def body(carried: list[Term], turn: Term) -> Body:
+        return _enclosed(call, lambda: _like(call, step(carried, turn), initial))
+
+    if length not in (0, 1):
+        with _attempt(call):
+            whole = regions.scan(length, initial, body, call.outer(), call.origins, backwards)
+            return _joined(call, whole)
+    _require_few(length)
+    carried, rows = list(initial), []
+    for turn in range(length)[:: -1 if backwards else 1]:
+        results = step(carried, ops.full((), turn))
+        carried = results[:count]
+        rows.append(results[count:])
+    if not rows:
+        return [*carried, *_no_rows(body(carried, ops.full((), 0)).results[count:])]
+    return [*carried, *map(ops.stack, zip(*rows[:: -1 if backwards else 1], strict=True))]
+
+
+def _require_few(turns: Dim) -> None:
+    if turns > MOST_UNROLLED:
+        raise NotImplementedError(f"it must be unrolled, and takes over {MOST_UNROLLED:,} turns")
+
+
+def _no_rows(like: Sequence[Term]) -> list[Term]:
+    return [ops.full((0, *row.shape), 0, dtype=row.dtype) for row in like]
+
+
+@controls("Scan")
+def _scan(
+    call: Call,
+    *operands: Value,
+    body: Subgraph,
+    num_scan_inputs: int,
+    scan_input_axes: Sequence[int] = (),
+    scan_input_directions: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    scan_output_directions: Sequence[int] = (),
+) -> list[Value]:
+    if call.version < 9:
+        raise NotImplementedError("its version 8 has no translation")
+    count, terms, last = len(operands) - num_scan_inputs, _tensors(operands), list[Value]()
+    for place, axis in enumerate(scan_input_axes, count):
+        terms[place] = terms[place].movedim(axis, 0)
+    for place, is_reversed in enumerate(scan_input_directions, count):
+        terms[place] = terms[place].flip([0] * is_reversed)
+    length = terms[count].shape[0]
+    scanned = [call.known.respelled(x, 0, length) for x in terms[count:]]
+    require(all(x.shape[0] == length for x in scanned), "the inputs' lengths differ")
+
+    def step(carried: list[Term], turn: Term) -> list[Term]:
+        last[:] = body(_values([*carried, *(regions.row(x, turn) for x in scanned)], operands))
+        return _tensors(last)
+
+    results = stepped(call, length, terms[:count], step)
+    for place, is_reversed in enumerate(scan_output_directions, count):
+        results[place] = results[place].flip([0] * is_reversed)
+    for place, axis in enumerate(scan_output_axes, count):
+        results[place] = results[place].movedim(0, axis)
+    return _values(results, last)
+
+
+@controls("Loop")
+def _loop(
+    call: Call, most: Value | None = None, go: Value | None = None, *carried: Value, body: Subgraph
+) -> list[Value]:
+    (start,) = _tensors([go]) if go else [ops.full((), True)]
+    limit = _tensors([most])[0].reshape(()) if most else None
+    count, last = len(carried), list[Value]()
+
+    def turn(values: Sequence[Value], number: Term) -> tuple[Term, list[Value]]:
+        truth = Value(ops.full(start.shape, True), _TRUTH)
+        again, *last[:] = body([Value(number, _COUNTER), truth, *values])
+        return _tensors([again])[0], list(last)
+
+    def while_step(terms: list[Term]) -> list[Term]:
+        again, values = turn(_values(terms[1:], carried), terms[0])
+        if len(values) > count:
+            raise NotImplementedError("the number of its rows depends on data")
+        again = again if limit is None else again & (terms[0] + 1 < limit)
+        return [again, terms[0] + 1, *_like(call, _tensors(values), terms[1:])]
+
+    def counted_step(terms: list[Term], number: Term) -> list[Term]:
+        again, values = turn(_values(terms, carried), number)
+        if call.known.is_per_call(again) or not call.number(again):
+            raise NotImplementedError("it may end early")
+        return _tensors(values)
+
+    if len(call.outputs) <= count:
+        with _attempt(call):
+            whole = regions.loop(
+                start if limit is None else start & (limit > 0),
+                [ops.full((), 0), *_tensors(carried)],
+                lambda terms: _enclosed(call, lambda: while_step(terms)),
+                call.outer(),
+                call.origins,
+            )
+            return _values(_joined(call, whole)[1:], last)
+    turns = call.number(limit, MOST_UNROLLED + 1) if call.number(start) else 0
+    turns = turns if call.known.at_most(0, turns) else 0
+    if limit is not None or turns == 0:
+        with _attempt(call):
+            return _values(stepped(call, turns, _tensors(carried), counted_step), last)
+    values, rows = list(carried), []
+    for number in range(turns):
+        _require_few(number + 1)
+        again, results = turn(values, ops.full((), number))
+        values = results[:count]
+        rows.append(_tensors(results[count:]))
+        if number + 1 == turns or not call.number(again):
+            break
+    return [*values, *_values([*map(ops.stack, zip(*rows, strict=True))], last[count:])]

@@ -1,0 +1,135 @@
+"""ONNX operators that read or write at computed positions."""
+
+from typing import Any
+
+import numpy as np
+
+from eggfuse.egraph import ops
+from eggfuse.egraph.operators import indexing
+from eggfuse.egraph.operators.declare import axis_of, require
+from eggfuse.egraph.ops.shapes import coordinate
+from eggfuse.egraph.term import Term
+from eggfuse.frontends.onnx.elements import narrowed
+from eggfuse.frontends.onnx.table import Call, choice, moves
+from eggfuse.runtime.types import Array, DType, Kind
+
+_REDUCTIONS = {
+    "none": "set",
+    "add": "sum",
+    "mul": "prod",
+    "max": "amax",
+    "min": "amin",
+    "mean": "mean",
+}
+
+
+@moves("Gather")
+def _gather(call: Call, x: Term, indices: Term, *, axis: int) -> Term:
+    axis = axis_of(axis, x.ndim)
+    before, extent, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    if indices.type.elements == 1 and (known := call.known.certain(indices)) is not None:
+        place = known.item()
+        place = place if call.known.at_most(0, place) else place + extent
+        if call.known.at_most(0, place) and call.known.at_most(place + 1, extent):
+            return x.narrow(axis, place, 1).reshape((*before, *indices.shape, *after))
+    picked, rank = indexing.gather(x.movedim(axis, 0), call.index(indices, extent)), indices.ndim
+    return picked.permute(
+        [*range(rank, rank + axis), *range(rank), *range(rank + axis, picked.ndim)]
+    )
+
+
+@moves("GatherElements")
+def _gather_elements(call: Call, x: Term, indices: Term, *, axis: int) -> Term:
+    others = set(range(x.ndim)) - {axis_of(axis, x.ndim)}
+    require(x.ndim == indices.ndim, "the ranks differ")
+    fits = all(call.known.at_most(indices.shape[at], x.shape[at]) for at in others)
+    require(fits, "the indices are larger than the data")
+    return ops.gather(x, axis, call.index(indices, x.shape[axis]))
+
+
+@moves("GatherND")
+def _gather_nd(call: Call, x: Term, indices: Term, *, batch_dims: int = 0) -> Term:
+    *shape, count = indices.shape
+    fits = all(call.known.at_most(shape[at], x.shape[at]) for at in range(batch_dims))
+    require(fits, "the batches differ")
+    leading = [coordinate(shape, axis) for axis in range(batch_dims)]
+    places = [call.index(indices[..., at], x.shape[batch_dims + at]) for at in range(count)]
+    picked = indexing.gather(x, *leading, *places) if leading or places else x
+    return picked.expand((*shape, *x.shape[batch_dims + len(places) :]))
+
+
+def _scattered(
+    call: Call, name: str, x: Term, axis: int, index: Term, updates: Term, reduction: str = "none"
+) -> Term:
+    """By ATen's `scatter_reduce` or `index_reduce`."""
+    how = choice("reduction", reduction, _REDUCTIONS)
+    if how == "mean" and x.dtype.kind is Kind.INTEGER:
+        x, updates = x.to(DType.int64), updates.to(DType.int64)
+    result: Term = call.aten(name, x, axis, index, updates, how, result=x.type)
+    return result if how == "set" else narrowed(result, call.result)
+
+
+@moves("ScatterElements", "Scatter")
+def _scatter_elements(
+    call: Call, x: Term, indices: Term, updates: Term, *, axis: int, reduction: str = "none"
+) -> Term:
+    for other in set(range(x.ndim)) - {axis_of(axis, x.ndim)}:
+        indices = call.known.respelled(indices, other, x.shape[other])
+    places, updates = call.known.aligned(call.index(indices, x.shape[axis]), updates)
+    return _scattered(call, "scatter_reduce", x, axis, places, updates, reduction)
+
+
+@moves("ScatterND")
+def _scatter_nd(
+    call: Call, x: Term, indices: Term, updates: Term, *, reduction: str = "none"
+) -> Term:
+    depth, place = int(indices.shape[-1]), ops.full(indices.shape[:-1], 0)
+    for axis, extent in enumerate(x.shape[:depth]):
+        place = place * extent + call.index(indices[..., axis], extent)
+    if 0 in updates.shape:
+        return x
+    count = place.type.elements
+    rows, updates = x.reshape((-1, *x.shape[depth:])), updates.reshape((count, *x.shape[depth:]))
+    result = _scattered(call, "index_reduce", rows, 0, place.reshape(count), updates, reduction)
+    return result.reshape(x.shape)
+
+
+@moves("TensorScatter")
+def _tensor_scatter(
+    call: Call, cache: Term, update: Term, starts: Term | None = None, *, axis: int, mode: str
+) -> Term:
+    extent, places = cache.shape[axis], coordinate(update.shape, axis)
+    if starts is not None:
+        places = places + starts.reshape((-1, *[1] * (cache.ndim - 1)))
+    places = choice("mode", mode, {"linear": places, "circular": places % extent})
+    return _scattered(call, "scatter_reduce", cache, axis, places.expand(update.shape), update)
+
+
+@moves("ReverseSequence")
+def _reverse_sequence(
+    call: Call, x: Term, lengths: Term, *, batch_axis: int, time_axis: int
+) -> Term:
+    is_outside = (lengths < 0) | (lengths > x.shape[time_axis])
+    call.raises(IndexError, "a length is out of range", is_outside)
+    times = coordinate(x.shape, time_axis)
+    lengths = lengths.reshape(coordinate(x.shape, batch_axis).shape)
+    places = ops.where(times < lengths, lengths - 1 - times, times)
+    return ops.gather(x, time_axis, places.expand(x.shape))
+
+
+def _constant(call: Call, x: Term) -> Array:
+    """For an operator whose result's size depends on the values of `x`."""
+    if call.known.is_per_call(x):
+        raise NotImplementedError("the size of its result depends on data")
+    return call.known.needed(x.to(DType.bool))
+
+
+@moves("NonZero")
+def _non_zero(call: Call, x: Term) -> Term:
+    return call.known.constant(np.argwhere(_constant(call, x)).T.astype(np.int64))
+
+
+@moves("Compress")
+def _compress(call: Call, x: Term, condition: Term, *, axis: Any = None) -> Term:
+    places = call.known.constant(np.flatnonzero(_constant(call, condition)))
+    return _gather(call, x.flatten() if axis is None else x, places, axis=axis or 0)

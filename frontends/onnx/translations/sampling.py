@@ -1,0 +1,123 @@
+"""ONNX operators that read an image at places given by data."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from eggfuse.egraph import ops
+from eggfuse.egraph.ops import sampling
+from eggfuse.egraph.ops.shapes import coordinate
+from eggfuse.egraph.term import Term
+from eggfuse.frontends.onnx.table import Call, choice, translates
+from eggfuse.frontends.onnx.translations.windows import geometry, per_channel
+from eggfuse.runtime import dims
+from eggfuse.runtime.dims import Dim
+from eggfuse.runtime.types import DType
+
+
+@translates("GridSample")
+def _grid_sample(
+    call: Call, x: Term, grid: Term, *, align_corners: int, mode: str, padding_mode: str
+) -> Term:
+    filters = {
+        "nearest": sampling.nearest_taps,
+        "linear": sampling.linear_taps,
+        "cubic": sampling.cubic_taps,
+    }
+    paddings: dict[str, Callable[[Term, Dim], Term]] = {
+        "zeros": lambda place, _: place,
+        "border": lambda place, extent: place.clamp(0, extent - 1),
+        "reflection": functools.partial(sampling.reflected, corners=align_corners),
+    }
+    taps_at = choice("mode", mode.removeprefix("bi"), filters)
+    padded, taps = choice("padding", padding_mode, paddings), []
+    grid = call.known.respelled(grid, 0, x.shape[0])
+    for axis, extent in enumerate(x.shape[2:]):
+        share = grid[..., -1 - axis] + 1
+        place = share / 2 * (extent - 1) if align_corners else (share * extent - 1) / 2
+        # The standard is silent on a place that is not finite. This is ONNX Runtime's choice.
+        place = place.where(place.abs() < math.inf, 0 if align_corners else -0.5)
+        taps.append([(padded(at, extent), weight) for at, weight in taps_at(place)])
+    return sampling.sampled(x if x.dtype.is_float else x.to(DType.float64), grid, taps)
+
+
+@translates("RoiAlign")
+def _roi_align(
+    call: Call,
+    x: Term,
+    boxes: Term,
+    images: Term,
+    *,
+    mode: str,
+    output_height: int,
+    output_width: int,
+    sampling_ratio: int,
+    spatial_scale: float,
+    coordinate_transformation_mode: str = "output_half_pixel",
+) -> Term:
+    if sampling_ratio <= 0:
+        raise NotImplementedError("without a sampling_ratio, its number of samples depends on data")
+    is_centred = coordinate_transformation_mode == "half_pixel"
+    shape = (boxes.shape[0], output_height, output_width, sampling_ratio, sampling_ratio)
+    boxes, taps = (boxes * spatial_scale - 0.5 * is_centred).reshape((-1, 1, 1, 1, 1, 4)), []
+    for axis, extent in enumerate(x.shape[2:]):
+        start, length = boxes[..., 1 - axis], boxes[..., 3 - axis] - boxes[..., 1 - axis]
+        width = (length if is_centred else length.maximum(1)) / shape[1 + axis]
+        bins, samples = (coordinate(shape, at + axis).to(x.dtype) for at in (1, 3))
+        place = start + bins * width + (samples + 0.5) * width / sampling_ratio
+        is_far = (place < -1) | (place > extent)
+        near = sampling.linear_taps(place.clamp(0, extent - 1))
+        taps.append([(at.masked_fill(is_far, -1), weight) for at, weight in near])
+    image = call.index(images, x.shape[0]).reshape((-1, 1, 1, 1, 1))
+    combine, pool = choice(
+        "mode", mode, {"avg": (ops.add, ops.mean), "max": (ops.maximum, ops.amax)}
+    )
+    values = functools.reduce(combine, sampling.weighted(x.movedim(1, -1), [image], taps))
+    result: Term = pool(values, (3, 4)).movedim(-1, 1)
+    return result
+
+
+@translates("DeformConv")
+def _deform_conv(
+    call: Call,
+    x: Term,
+    w: Term,
+    offset: Term,
+    bias: Term | None = None,
+    mask: Term | None = None,
+    *,
+    group: int,
+    offset_group: int,
+    kernel_shape: Sequence[int] = (),
+    **options: Any,
+) -> Term:
+    (batch, channels, *image), size, positions = x.shape, w.shape[2:], offset.shape[2:]
+    stride, dilation, padding = geometry(x.shape[2:], size, **options).values()
+    rank, shape = len(image), (batch, offset_group, *size, *positions)
+    shifts = offset.reshape((batch, offset_group, *size, rank, *positions)).movedim(2 + rank, 0)
+    taps = []
+    for axis in range(rank):
+        tap, position = coordinate(shape, 2 + axis), coordinate(shape, 2 + rank + axis)
+        usual = tap * dilation[axis] + position * stride[axis] - padding[axis][0]
+        taps.append(sampling.linear_taps(shifts[axis] + usual))
+    grouped = x.reshape((batch, offset_group, channels // offset_group, *image)).movedim(2, -1)
+    leading = [coordinate(shape, 0), coordinate(shape, 1)]
+    samples = functools.reduce(ops.add, sampling.weighted(grouped, leading, taps))
+    samples = samples if mask is None else samples * mask.reshape((*shape, 1))
+    columns = samples.movedim(-1, 2).reshape((batch, group, -1, dims.product(positions)))
+    y = w.reshape((group, w.shape[0] // group, -1)) @ columns
+    y = y.reshape((batch, w.shape[0], *positions))
+    return y if bias is None else y + per_channel(bias, y)
+
+
+@translates("AffineGrid")
+def _affine_grid(call: Call, theta: Term, size: Term, *, align_corners: int) -> Term:
+    image = call.numbers(size)[2:]
+    columns = [ops.full(image, 1, dtype=DType.float64)]
+    for axis, extent in enumerate(image):
+        places = coordinate(image, axis).to(DType.float64) * 2
+        span = dims.maximum(extent - 1, 1) if align_corners else extent
+        columns.insert(0, ((places + 1 - extent) / span).expand(image))
+    base = ops.stack(columns, -1).reshape((-1, len(columns)))
+    return (base @ theta.to(DType.float64).mT).reshape((theta.shape[0], *image, len(image)))

@@ -1,0 +1,1 @@
+"""Captures a PyTorch model, and imports its FX graph."""

@@ -1,0 +1,23 @@
+"""Translations of ATen operators into the tensor language, one topic a file."""
+
+from eggfuse.frontends.torch.aten import (  # noqa: F401  (importing one enrols it)
+    creation,
+    layers,
+    lookup,
+    ordering,
+    pointwise,
+    pooling,
+    quantised,
+    recurrent,
+    resampling,
+    sampling,
+    scatter,
+    spectral,
+    statistics,
+    transposed,
+    views,
+)
+from eggfuse.frontends.torch.aten.spectral import Complex
+from eggfuse.frontends.torch.aten.table import Call, InTraining, translate
+
+__all__ = ["Call", "Complex", "InTraining", "translate"]

@@ -1,0 +1,70 @@
+"""ATen operators that read at computed positions, and the range checks that they make."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from eggfuse.egraph import ops
+from eggfuse.egraph.operators import indexing
+from eggfuse.egraph.term import Term
+from eggfuse.frontends.torch import pieces
+from eggfuse.frontends.torch.aten.table import Call, translates
+from eggfuse.runtime.dims import Dim
+from eggfuse.runtime.types import DType
+
+
+def checked(
+    call: Call, index: Term, extent: Dim, error: type[Exception], wraps: bool = False
+) -> Term:
+    """`index` as int64. If it `wraps`, a negative one counts from the end."""
+    if index.dtype not in (DType.int32, DType.int64):
+        raise NotImplementedError("the index is a mask, so a size depends on data")
+    index = index.to(DType.int64)
+    outside = (index < (-extent if wraps else 0)) | (index >= extent)
+    call.raises(error, f"index out of range for a dimension of size {extent}", outside)
+    return ops.where(index < 0, index + extent, index) if wraps else index
+
+
+@translates("embedding")
+def _embedding(call: Call, table: Term, indices: Term, *_: Any) -> Term:
+    return ops.embedding(checked(call, indices, table.shape[0], IndexError), table)
+
+
+@translates("index_select")
+def _index_select(call: Call, x: Term, dim: int, index: Term) -> Term:
+    x = x if x.shape else x.reshape(1)
+    # PyTorch's error type depends on which of its kernels runs.
+    error = IndexError if dim % x.ndim == 0 else RuntimeError
+    rows = checked(call, index.reshape(-1), x.shape[dim], error)
+    return ops.index_select(x, dim, rows).reshape(call.result.shape)
+
+
+@translates("select.int")
+def _select(call: Call, x: Term, dim: int, index: Dim | Term) -> Term:
+    if not isinstance(index, Term):
+        return pieces.selected(x, dim, index)
+    place = checked(call, index, x.shape[dim], IndexError, wraps=True)
+    return indexing.gather(x.movedim(dim, 0), place)
+
+
+@translates("gather")
+def _gather(call: Call, x: Term, dim: int, index: Term, **_: Any) -> Term:
+    if 0 in index.shape:
+        return ops.full(index.shape, 0, dtype=x.dtype)
+    x, index = (each if each.shape else each.reshape(1) for each in (x, index))
+    picked = ops.gather(x, dim, checked(call, index, x.shape[dim], RuntimeError))
+    return picked.reshape(call.result.shape)
+
+
+@translates("index.Tensor", "_unsafe_index.Tensor")
+def _index(call: Call, x: Term, indices: Sequence[Term | None]) -> Term:
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    axes = list(given)
+    positions = [checked(call, given[axis], x.shape[axis], IndexError, wraps=True) for axis in axes]
+    others = [axis for axis in range(x.ndim) if axis not in given]
+    picked = indexing.gather(x.permute([*axes, *others]), *positions)
+    if axes != list(range(axes[0], axes[-1] + 1)):
+        return picked
+    # Adjacent indices leave their axes where they stood; separated ones put them first.
+    rank, first = picked.ndim - len(others), axes[0]
+    order = [*range(rank, rank + first), *range(rank), *range(rank + first, picked.ndim)]
+    return picked.permute(order)

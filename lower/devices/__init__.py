@@ -1,0 +1,1 @@
+"""Back ends for machines other than the host's CPU."""

@@ -1,0 +1,126 @@
+"""One launch of the device: its stream, its memory image, and its run on the simulator."""
+
+from __future__ import annotations
+
+import base64
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from eggfuse.egraph.operators.sources import Foreign
+from eggfuse.lower.devices.accelerator import assembly, stream
+from eggfuse.lower.devices.accelerator.blocks import Walk
+from eggfuse.lower.devices.accelerator.image import Image
+from eggfuse.lower.devices.accelerator.layer import Layer
+from eggfuse.lower.devices.accelerator.simulator import Run
+from eggfuse.lower.devices.accelerator.tiling import Tiling
+from eggfuse.runtime.errors import UnsupportedError
+from eggfuse.runtime.saved.simulation import Simulation
+from eggfuse.runtime.types import Array, TensorType
+
+if TYPE_CHECKING:
+    from eggfuse.lower.devices.accelerator.target import Accelerator
+
+_LEAST_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Recording:
+    """All that is needed to repeat a launch on real hardware."""
+
+    words: Array = field(repr=False)
+    before: bytes = field(repr=False)
+    run: Run
+
+    def trace(self, target: Accelerator, name: str) -> dict[str, Any]:
+        # A trace is run one command at a time, and so has no fences.
+        barriers = np.array([each.barrier for each in target.isa.instructions])
+        ordered = len(self.words)
+        while (
+            ordered and barriers[assembly.identify(target.isa, self.words[ordered - 1 : ordered])]
+        ):
+            ordered -= 1
+        return {
+            "name": name,
+            **({"device": target.name} if target.in_system else {}),
+            "memory_before": base64.b64encode(self.before).decode(),
+            "program": assembly.to_trace(target.isa, self.words[:ordered]),
+            "memory_after": base64.b64encode(self.run.memory).decode(),
+        }
+
+
+class Launch:
+    """Called with the left and right operands, any bias, then the finish's parameters.
+
+    Those parameters are encoded in the stream, which is made again if they change.
+    """
+
+    def __init__(
+        self, target: Accelerator, layer: Layer, tiling: Tiling, shape: tuple[int, ...]
+    ) -> None:
+        self.target, self.layer, self.tiling, self.shape = target, layer, tiling, shape
+        self._made: tuple[list[bytes], Array, Image] | None = None
+
+    def __call__(self, *operands: Array) -> tuple[Array, Recording]:
+        """Takes and gives tensors as they lie in memory, whatever their shapes say."""
+        count = 2 + self.layer.has_bias
+        tensors, parameters = [np.asarray(each) for each in operands[:count]], operands[count:]
+        key, made = [each.tobytes() for each in parameters], self._made
+        if made is None or made[0] != key:
+            made = self._made = (key, *self._make(tensors, parameters))
+        _, words, image = made
+        before = image.filled(tensors).tobytes()
+        run = self.target.simulator.run(words, before)
+        result = np.frombuffer(
+            run.memory, self.layer.dtype.numpy, math.prod(self.shape), image.result
+        )
+        return result.reshape(self.shape).copy(), Recording(words, before, run)
+
+    def saved(self, operands: Sequence[Array], are_weights: Sequence[bool]) -> Simulation:
+        count = 2 + self.layer.has_bias
+        if not all(are_weights[count:]):
+            raise UnsupportedError(
+                f"The commands of {self.layer} depend on the arguments, so they cannot be saved"
+            )
+        blanks = list(map(np.zeros_like, operands[:count]))
+        words, image = self._make(blanks, tuple(operands[count:]))
+        addresses = (*image.operands, *[None] * len(operands[count:]))
+        type = TensorType(self.layer.dtype, self.shape)
+        simulator = self.target.simulator
+        return simulator.saved(words, image.filled(blanks), addresses, image.result, type)
+
+    def _make(self, tensors: list[Array], parameters: tuple[Array, ...]) -> tuple[Array, Image]:
+        layer, operations = self.layer, self.target.operations
+        product = operations.product
+        buffers = product.left.buffer, product.right.buffer, product.result
+        alignment = math.lcm(_LEAST_ALIGNMENT, *(each.memory.row_bytes for each in buffers))
+        sizes = [each.nbytes for each in tensors]
+        image = Image(alignment, sizes, math.prod(self.shape) * layer.dtype.size)
+        named = dict(zip(layer.finish.parameters, parameters, strict=True))
+        steps = Walk(layer, self.tiling, operations, image, named).steps()
+        return stream.build(self.target.isa, operations, steps), image
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Offload(Foreign):
+    """A call that the device makes, where a plain one would be PyTorch's."""
+
+    launch: Launch = field(kw_only=True)
+
+    @staticmethod
+    def of(launch: Launch, orders: tuple[tuple[int, ...], ...]) -> Offload:
+        def meaning(*operands: Array) -> Array:
+            lying = itertools.zip_longest(operands, orders[1:])
+            result, _ = launch(
+                *(np.transpose(each, order) if order else each for each, order in lying)
+            )
+            order = orders[0] or range(result.ndim)
+            return result.reshape([result.shape[axis] for axis in order]).transpose(
+                np.argsort(order)
+            )
+
+        return Offload(launch.target.name, "", meaning, orders=orders, launch=launch)

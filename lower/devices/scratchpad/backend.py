@@ -1,0 +1,173 @@
+"""Prices kernels on a cluster and its host, and links their programs to the simulator.
+
+A kernel that the device can run is the device's. Each launch is a native function that calls the
+simulator, so the Program holds no Python.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from eggfuse.egraph.operators import contractions
+from eggfuse.egraph.term import Term, replace, subterms
+from eggfuse.extract.candidates import LONG_SCORES
+from eggfuse.extract.plan import Kernel, Plan
+from eggfuse.lower.devices.accelerator.activity import Launched, Placed
+from eggfuse.lower.devices.accelerator.host import multiply_adds
+from eggfuse.lower.devices.scratchpad.activity import COUNTERS, ClusterActivity
+from eggfuse.lower.devices.scratchpad.allocation import Crowded
+from eggfuse.lower.devices.scratchpad.cluster import Technique
+from eggfuse.lower.devices.scratchpad.kernel import DeviceKernel, Proposal, compile_kernel, propose
+from eggfuse.lower.devices.scratchpad.simulator import write_launch
+from eggfuse.lower.devices.scratchpad.state import counter_count
+from eggfuse.lower.ir.builder import Builder
+from eggfuse.lower.ir.code import INDEX, MAIN, Function, Type, Value
+from eggfuse.lower.link import linker
+from eggfuse.lower.native import NativeBackend
+from eggfuse.lower.schedule.schedule import Setting
+from eggfuse.lower.schedule.signature import Signature
+from eggfuse.lower.target import Lowered
+from eggfuse.lower.usage import Usage
+from eggfuse.runtime import dims
+from eggfuse.runtime.errors import Error
+from eggfuse.runtime.program import Failure, Launch
+from eggfuse.runtime.types import DType
+
+if TYPE_CHECKING:
+    from eggfuse.lower.devices.scratchpad.target import ClusterTarget
+
+
+class ClusterBackend(NativeBackend):
+    def __init__(self, target: ClusterTarget, setting: Setting) -> None:
+        super().__init__(setting)
+        self._target = target
+        self._proposals: dict[Kernel, Proposal | str] = {}
+        self._kernels: dict[Kernel, DeviceKernel] = {}
+
+    def price(self, kernel: Kernel) -> float:
+        host = self._target.host
+        if kernel.is_control or (0 in kernel.body.shape and not kernel.is_fallback):
+            return 0
+        if _must_be_split(kernel) or kernel.watches:
+            return math.inf
+        if isinstance(proposal := self._proposal(kernel), Proposal):
+            return (host.launch + proposal.cycles) / self._target.hertz
+        return host.price(kernel) if super().price(kernel) < math.inf else math.inf
+
+    def forecast(self, plan: Plan) -> Usage:
+        activity = ClusterActivity(self._target)
+        for step in plan.steps:
+            if 0 not in step.kernel.body.shape:
+                self._enrol(activity, step.kernel, "")
+        return activity.usage(simulated=False)
+
+    def lower(self, plan: Plan) -> Lowered:
+        lowered, activity = super().lower(plan), ClusterActivity(self._target)
+        activity.kernels += self._kernels.values()
+        numbers = {each.name: number for number, each in enumerate(activity.kernels)}
+        steps, hosted = list(lowered.program.steps), set()
+        for place, (step, note) in enumerate(zip(steps, lowered.notes, strict=True)):
+            planned = None if note.planned is None else plan.steps[note.planned]
+            origins = planned.origins if planned else ()
+            module = next((each.module for each in reversed(origins) if each.module), "")
+            if isinstance(step, Launch) and step.function in numbers:
+                activity.launches.append(numbers[step.function])
+                self._enrol(activity, activity.kernels[numbers[step.function]].kernel, module)
+                message = f"The simulator rejected {step.function}, which is a fault in eggfuse"
+                steps[place] = dataclasses.replace(step, failure=Failure(Error, message))
+            elif planned and note.planned not in hosted:  # a branch or a loop has many steps
+                hosted.add(note.planned)
+                self._enrol(activity, planned.kernel, module)
+        scratch = (*lowered.program.scratch_bytes, *map(self._scratch_bytes, activity.kernels))
+        program = dataclasses.replace(
+            lowered.program, steps=tuple(steps), scratch_bytes=tuple(dict.fromkeys(scratch))
+        )
+        return dataclasses.replace(lowered, program=program, device=activity, loaded=activity.watch)
+
+    def functions(self) -> list[Function]:
+        if not self._kernels:
+            return super().functions()
+        b = Builder(COUNTERS)
+        b.effect("return", b.pure("bitcast", INDEX, self._counters(b, 0)))
+        launches = [self._launcher(*each) for each in enumerate(self._kernels.values())]
+        return [*super().functions(), *launches, b.function(), self._target.simulator.function]
+
+    def _proposal(self, kernel: Kernel) -> Proposal | str:
+        if kernel not in self._proposals:
+            target = self._target
+            self._proposals[kernel] = propose(target.cluster, kernel, self._setting, target.without)
+        return self._proposals[kernel]
+
+    def _launch(self, kernel: Kernel, operands: Iterable[Term], apart: bool) -> linker.Call:
+        target, proposal = self._target, self._proposal(kernel)
+        if not isinstance(proposal, Proposal):
+            return super()._launch(kernel, operands, apart)
+        if kernel not in self._kernels:
+            self._kernels[kernel] = self._compile(kernel, proposal)
+        compiled, actual = (
+            self._kernels[kernel],
+            dict(zip(kernel.parameters, operands, strict=True)),
+        )
+        reads = [replace(recipe, actual) for recipe in compiled.reads]
+        return linker.Call(compiled.name, 1, (), reads, f"{target.name}: {compiled.method}")
+
+    def _compile(self, kernel: Kernel, proposal: Proposal) -> DeviceKernel:
+        cluster, without = self._target.cluster, self._target.without
+        name = f"device{len(self._kernels)}"
+        try:
+            return compile_kernel(cluster, name, kernel, proposal, without)
+        except Crowded:  # one vector at a time, a kernel has fewer values than there are slots
+            without |= {Technique.REGISTER_BLOCKING, Technique.UNROLLING}
+        plain = self._proposals[kernel] = propose(cluster, kernel, self._setting, without)
+        assert isinstance(plain, Proposal)
+        return compile_kernel(cluster, name, kernel, plain, without)
+
+    def _enrol(self, activity: ClusterActivity, kernel: Kernel, module: str) -> None:
+        proposal, work = self._proposal(kernel), sum(map(multiply_adds, subterms([kernel.body])))
+        if isinstance(proposal, Proposal):
+            names = " + ".join(dict.fromkeys(kernel.operators)) or "copy"
+            described = module, f"{kernel.body.type} = {names}", proposal.method, work
+            traffic, device = round(proposal.traffic), self._target.name
+            activity.layers.append(
+                Launched(*described, round(proposal.cycles), predicted_bytes=traffic, device=device)
+            )
+        else:
+            cycles = round(self._target.host.cycles(kernel))
+            activity.on_host.append(Placed(module, kernel.operators, proposal, cycles, work))
+
+    def _scratch_bytes(self, compiled: DeviceKernel) -> int:
+        result = dims.example(compiled.kernel.body.type.bytes)
+        return self._target.simulator.scratch_bytes(compiled.footprint[-1], result)
+
+    def _counters(self, b: Builder, number: int) -> Value:
+        row = counter_count(self._target.cluster)
+        zeros = bytes(8 * row * len(self._kernels))
+        table = b.pure("data", Type(DType.int64, 1, MAIN), detail=(f"{COUNTERS}.rows", zeros))
+        return b.offset(table, number * row)
+
+    def _launcher(self, number: int, compiled: DeviceKernel) -> Function:
+        signature = Signature(compiled.name, DType.float32, 1, ())
+        pointers = [signature.result, *map(signature.operand, compiled.reads)]
+        sizes = [dims.example(each.type.bytes) for each in (compiled.kernel.body, *compiled.reads)]
+        write_launch(
+            signature,
+            compiled.words,
+            compiled.footprint,
+            list(zip(pointers, sizes, strict=True)),
+            self._scratch_bytes(compiled),
+            self._counters(signature.builder, number),
+        )
+        return signature.builder.function()
+
+
+def _must_be_split(kernel: Kernel) -> bool:
+    """Extraction stores long scores only if no kernel fuses them, and here storing is best."""
+    for term in subterms([kernel.body]):
+        if term.op is contractions.attention and len(term.operands) <= 4:
+            scores = term.operands[0].shape[-2] * term.operands[1].shape[-2]
+            if term.dtype is DType.float32 and isinstance(scores, int) and scores >= LONG_SCORES:
+                return True
+    return False

@@ -1,0 +1,1 @@
+"""The loop IR, its builder, and its translation to LLVM."""

@@ -1,0 +1,392 @@
+"""Writes loop IR.
+
+Pure instructions are shared and placed in the outermost block where their operands exist. So
+generators can restate an address wherever they need it, and LLVM needs almost no passes.
+"""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from eggfuse.lower.ir.code import (
+    INDEX,
+    MAIN,
+    Branch,
+    Function,
+    Instruction,
+    Loop,
+    Repeat,
+    Statement,
+    Type,
+    Value,
+)
+from eggfuse.runtime import dims
+from eggfuse.runtime.abi import CACHE_LINE
+from eggfuse.runtime.dims import Atom, Compound, Dim, Symbol
+from eggfuse.runtime.types import DType
+
+Operand = Value | int | float
+
+_COMPARISONS = ("eq", "ne", "lt", "le")
+_LANE = "lane"
+
+
+@functools.cache
+def lane(lanes: int) -> Dim:
+    """Counts the lanes of a vector. An index that holds it is a vector of indices."""
+    return dims.symbol(_LANE, 0, lanes - 1) if lanes > 1 else 0
+
+
+def lane_in(*indices: Dim) -> Symbol | None:
+    return next((s for index in indices for s in dims.symbols(index) if s.name == _LANE), None)
+
+
+class Builder:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._parameters: list[Value] = []
+        self._blocks: list[list[Statement]] = [[]]
+        self._numbers = itertools.count()
+        self._shared: dict[object, Value] = {}
+        self._symbols: dict[Symbol, Value] = {}
+        self.peaks: dict[Type, Variable] = {}  # what `watch` has seen of each type
+
+    def function(self) -> Function:
+        return Function(self._name, tuple(self._parameters), self._blocks[0])
+
+    def parameter(self, type: Type) -> Value:
+        self._parameters.append(self._fresh(type, 0))
+        return self._parameters[-1]
+
+    # Values
+
+    def constant(self, literal: Any, dtype: DType, lanes: int = 1) -> Value:
+        key = (repr(literal), dtype, lanes)
+        if key not in self._shared:
+            self._shared[key] = Value(Type(dtype, lanes), literal=literal)
+        return self._shared[key]
+
+    def pure(self, opcode: str, type: Type, *operands: Value, detail: Any = None) -> Value:
+        key = (opcode, type, operands, detail)
+        result = self._shared.get(key)
+        if result is None or not self.sees(result):
+            depth = max([operand.depth for operand in operands], default=0)
+            result = self._shared[key] = self._fresh(type, depth)
+            self._blocks[depth].append(Instruction(opcode, result, operands, detail))
+        return result
+
+    def effect(self, opcode: str, *operands: Value, detail: Any = None) -> None:
+        self._blocks[-1].append(Instruction(opcode, None, operands, detail))
+
+    def ordered(self, opcode: str, type: Type, *operands: Value, detail: Any = None) -> Value:
+        """An instruction that stays where it is written."""
+        result = self._fresh(type, len(self._blocks) - 1)
+        self._blocks[-1].append(Instruction(opcode, result, operands, detail))
+        return result
+
+    def op(self, opcode: str, *operands: Operand) -> Value:
+        """Lane by lane, on one dtype. Numbers and scalars are widened to fit."""
+        values = self._alike(operands)
+        dtype = DType.bool if opcode in _COMPARISONS else values[0].dtype
+        return self.pure(opcode, Type(dtype, values[0].lanes), *values)
+
+    def select(self, condition: Value, chosen: Operand, otherwise: Operand) -> Value:
+        if condition.literal is not None:
+            return self._alike((chosen, otherwise))[not condition.literal]
+        a, b = self._alike((chosen, otherwise), condition.lanes)
+        return self.pure("select", a.type, condition, a, b)
+
+    def convert(self, x: Value, dtype: DType) -> Value:
+        return x if x.dtype is dtype else self.pure("convert", Type(dtype, x.lanes), x)
+
+    def bits(self, x: Value, dtype: DType) -> Value:
+        return self.pure("bitcast", Type(dtype, x.lanes), x)
+
+    def splat(self, x: Value, lanes: int) -> Value:
+        if x.lanes == lanes:
+            return x
+        assert x.lanes == 1
+        if x.literal is not None:
+            return self.constant(x.literal, x.dtype, lanes)
+        return self.pure("splat", Type(x.dtype, lanes), x)
+
+    def shuffle(self, a: Value, b: Value, picks: Sequence[int]) -> Value:
+        """Lanes picked from those of `a` followed by those of `b`."""
+        if a.lanes == 1 and len(picks) == 1:
+            return (a, b)[picks[0]]
+        return self.pure("shuffle", Type(a.dtype, len(picks)), a, b, detail=tuple(picks))
+
+    def pack(self, scalars: Sequence[Value]) -> Value:
+        return self.pure("pack", Type(scalars[0].dtype, len(scalars)), *scalars)
+
+    def unpack(self, x: Value) -> list[Value]:
+        return [x] if x.lanes == 1 else [self.shuffle(x, x, [at]) for at in range(x.lanes)]
+
+    def watch(self, x: Value) -> Value:
+        """Keeps the largest magnitude, as bits: infinity and NaN are then larger than any other."""
+        if x.dtype.is_float:
+            width = 8 * x.dtype.size
+            size = self.op("and", self.bits(x, DType[f"int{width}"]), 2 ** (width - 1) - 1)
+            if x.type not in self.peaks:
+                with self.outside(0):
+                    self.peaks[x.type] = self.variable(self.constant(0, size.dtype, x.lanes))
+            peak = self.peaks[x.type].get()
+            self.peaks[x.type].set(self.select(self.op("lt", peak, size), size, peak))
+        return x
+
+    # Indices
+
+    def name(self, value: Value, low: int, last: Dim | None) -> Dim:
+        """Makes an int64 with known bounds usable in index expressions."""
+        index = dims.symbol(value.name or str(value.literal), low, last)
+        (symbol,) = index.symbols
+        self.bind(symbol, value)
+        return index
+
+    def bind(self, symbol: Symbol, value: Value) -> None:
+        self._symbols[symbol] = value
+
+    def lanes_of(self, *indices: Dim) -> int:
+        values = [self._atom(symbol) for index in indices for symbol in dims.symbols(index)]
+        return max([value.lanes for value in values], default=1)
+
+    def depth_of(self, *indices: Dim) -> int:
+        values = [self._atom(symbol) for index in indices for symbol in dims.symbols(index)]
+        return max([value.depth for value in values], default=0)
+
+    def index(self, index: Dim) -> Value:
+        if isinstance(index, int):
+            return self.constant(index, DType.int64)
+        result = self._shared.get(index)
+        if result is None or not self.sees(result):
+            result = functools.reduce(functools.partial(self.op, "add"), self._summands(index))
+            self._shared[index] = result
+        return result
+
+    def holds(self, guard: Dim) -> Value:
+        """Whether `guard >= 0`."""
+        if dims.at_most(0, guard) or dims.at_most(guard, -1):
+            return self.constant(dims.at_most(0, guard), DType.bool)
+        return self.op("le", 0, self.index(guard))
+
+    # Memory
+
+    def offset(self, pointer: Value, index: Dim) -> Value:
+        for summand in self._summands(index):
+            pointer = self.pure("offset", pointer.type, pointer, summand)
+        return pointer
+
+    def local(self, dtype: DType, count: int = 1, space: str = "stack") -> Value:
+        return self.pure("allocate", Type(dtype, 1, space), detail=(count, next(self._numbers)))
+
+    def zeros(self, dtype: DType, count: int) -> Value:
+        """Read-only zeros, to stand in for padding."""
+        return self.pure("zeros", Type(dtype, 1, MAIN), detail=count)
+
+    def variable(self, initial: Value) -> "Variable":
+        return Variable(self, initial)
+
+    def load(
+        self, pointer: Value, index: Dim = 0, mask: Value | None = None, *, fixed: bool = False
+    ) -> Value:
+        """Masked lanes are not read, and give zero. Loads of `fixed` memory are shared."""
+        key = ("load", pointer, index, mask)
+        result = self._shared.get(key) if fixed else None
+        if result is None or not self.sees(result):
+            result = self._shared[key] = self._load(pointer, index, mask)
+        return result
+
+    def store(self, pointer: Value, index: Dim, value: Value) -> None:
+        lanes = self.lanes_of(index)
+        start, stride = self._progression(index)
+        value = self.splat(value, lanes)
+        if lanes == 1 or stride == 1:
+            self.effect("store", self.offset(pointer, start), value)
+        elif stride is not None:
+            for at, scalar in enumerate(self.unpack(value)):
+                self.effect("store", self.offset(pointer, start + at * stride), scalar)
+        else:
+            self.effect("scatter", pointer, self.index(index), value)
+
+    def prefetch(self, pointer: Value, level: int = 1, to_write: bool = False) -> None:
+        """Into the cache of that level. Any address will do."""
+        self.effect("prefetch", pointer, detail=(to_write, 4 - level))
+
+    def stream(self, pointer: Value, index: Dim, value: Value) -> None:
+        """A store that bypasses the caches if it fills whole lines. A fence must follow."""
+        start, stride = self._progression(index)
+        line = CACHE_LINE // pointer.dtype.size
+        if (
+            stride != 1
+            or self.lanes_of(index) % line
+            or start % line != 0
+            or pointer.dtype is DType.bool
+        ):
+            self.store(pointer, index, value)
+            return
+        # Only the caller knows whether its memory is aligned.
+        target, value = self.offset(pointer, start), self.splat(value, self.lanes_of(index))
+        skew = self.op("and", self.pure("bitcast", INDEX, pointer), CACHE_LINE - 1)
+        for _ in self.only_if(self.op("eq", skew, 0)):
+            self.effect("stream", target, value)
+        for _ in self.only_if(self.op("ne", skew, 0)):
+            self.effect("store", target, value)
+
+    # Control flow
+
+    @contextlib.contextmanager
+    def loop(self, start: Dim, stop: Dim, last: Dim | None = None) -> Iterator[Dim]:
+        """Yields the counter, which is taken to lie in `0..last`."""
+        if stop - start == 1:
+            yield start
+            return
+        bounds = self.index(start), self.index(stop)
+        with self._block() as body:
+            counter = self._fresh(INDEX, len(self._blocks) - 1)
+            yield self.name(counter, 0, stop - 1 if last is None else last)
+        self._blocks[-1].append(Loop(counter, *bounds, body))
+
+    def range(self, count: Dim, unrolled: bool = False) -> Iterator[Dim]:
+        """A loop as a Python `for`, whose body is written once, or `count` times if unrolled."""
+        if isinstance(count, int) and (unrolled or count <= 1):
+            yield from range(count)
+        else:
+            with self.loop(0, count) as counter:
+                yield counter
+
+    def only_if(self, condition: Value) -> Iterator[None]:
+        """A branch as a Python `for`, whose body is not written at all if it could never run."""
+        if condition.literal is None:
+            with self._block() as body:
+                yield
+            self._blocks[-1].append(Branch(condition, body))
+        elif condition.literal:
+            yield
+
+    @contextlib.contextmanager
+    def repeat(self) -> Iterator[None]:
+        with self._block() as body:
+            yield
+        self._blocks[-1].append(Repeat(body))
+
+    def break_if(self, condition: Value) -> None:
+        for _ in self.only_if(condition):
+            self.effect("break")
+
+    @contextlib.contextmanager
+    def outside(self, depth: int) -> Iterator[None]:
+        """Writes at an outer depth, ahead of the loops that are still open."""
+        blocks, self._blocks = self._blocks, self._blocks[: depth + 1]
+        yield
+        self._blocks = blocks
+
+    def sees(self, value: Value) -> bool:
+        """Whether `value` can be used here."""
+        blocks = self._blocks
+        return value.block is None or (
+            value.depth < len(blocks) and blocks[value.depth] is value.block
+        )
+
+    @contextlib.contextmanager
+    def _block(self) -> Iterator[list[Statement]]:
+        self._blocks.append([])
+        yield self._blocks[-1]
+        self._blocks.pop()
+
+    def _fresh(self, type: Type, depth: int) -> Value:
+        return Value(type, f"v{next(self._numbers)}", None, depth, self._blocks[depth])
+
+    def _alike(self, operands: Sequence[Operand], lanes: int = 1) -> list[Value]:
+        values = [operand for operand in operands if isinstance(operand, Value)]
+        dtype, lanes = values[0].dtype, max(lanes, *[value.lanes for value in values])
+        return [
+            self.splat(x, lanes) if isinstance(x, Value) else self.constant(x, dtype, lanes)
+            for x in operands
+        ]
+
+    def _summands(self, index: Dim) -> list[Value]:
+        """Outermost first, so that partial sums leave inner loops; the constant goes last."""
+        summands: list[Value] = []
+        for monomial, factor in dims.terms(index):
+            factors = sorted(map(self._atom, monomial), key=lambda value: value.depth)
+            if factor != 1 or not factors:
+                factors.insert(0, self.constant(factor, DType.int64))
+            summands.append(functools.reduce(functools.partial(self.op, "mul"), factors))
+        return sorted(summands, key=lambda x: (x.lanes, x.literal is not None, x.depth))
+
+    def _atom(self, atom: Atom) -> Value:
+        if isinstance(atom, Symbol):
+            if atom.name == _LANE:
+                lanes = int(atom.high) + 1
+                return self.constant(tuple(range(lanes)), DType.int64, lanes)
+            return self._symbols[atom]
+        assert isinstance(atom, Compound)
+        left, right = self.index(atom.left), self.index(atom.right)
+        if atom.combine is dims.minimum:
+            return self.select(self.op("lt", left, right), left, right)
+        low, high = dims.interval(atom.left)
+        if low < 0:
+            towards_zero = self.op("quotient", left, right)
+            rounded_up = self.op("lt", left, self.op("mul", towards_zero, right))
+            quotient = self.select(rounded_up, self.op("sub", towards_zero, 1), towards_zero)
+        else:
+            # Narrow division is much the cheaper, above all in vectors.
+            narrow = DType.int32 if max(high, dims.interval(atom.right)[1]) < 2**31 else DType.int64
+            quotient = self.op("udiv", self.convert(left, narrow), self.convert(right, narrow))
+            quotient = self.convert(quotient, DType.int64)
+        if atom.combine is dims.floordiv:
+            return quotient
+        return self.op("sub", left, self.op("mul", quotient, right))
+
+    def _progression(self, index: Dim) -> tuple[Dim, Dim | None]:
+        """The first lane's index and the step to the next, if the lanes are evenly spaced."""
+        counting = lane_in(index)
+        stride = dims.coefficient(index, counting) if counting else 0
+        if stride is None:
+            return index, None
+        start = index - stride * dims.of(counting) if counting else index
+        return (start, stride) if self.lanes_of(start, stride) == 1 else (index, None)
+
+    def _load(self, pointer: Value, index: Dim, mask: Value | None) -> Value:
+        lanes = self.lanes_of(index)
+        type = Type(pointer.dtype, lanes)
+        start, stride = self._progression(index)
+        if mask is not None and mask.lanes == 1 and (lanes == 1 or stride == 1):
+            source = self.offset(pointer, start)
+            chosen = self.pure(
+                "select", source.type, mask, source, self.zeros(pointer.dtype, lanes)
+            )
+            return self.ordered("load", type, chosen)
+        masks = [] if mask is None else [self.splat(mask, max(lanes, mask.lanes))]
+        if stride == 1 or (lanes == 1 and not masks):
+            return self.ordered("load", type, self.offset(pointer, start), *masks)
+        if stride is not None and not masks:
+            if stride == -1:
+                forwards = self.ordered("load", type, self.offset(pointer, start - lanes + 1))
+                return self.shuffle(forwards, forwards, range(lanes)[::-1])
+            return self.pack(
+                [self._load(pointer, start + at * stride, None) for at in range(lanes)]
+            )
+        indices = self.splat(self.index(index), masks[0].lanes if masks else lanes)
+        return self.ordered("gather", Type(pointer.dtype, indices.lanes), pointer, indices, *masks)
+
+
+class Variable:
+    """A value that changes. It lives in a register."""
+
+    def __init__(self, builder: Builder, initial: Value) -> None:
+        self._builder, self._type = builder, initial.type
+        self._home = builder.pure(
+            "variable",
+            initial.type._replace(space="register"),
+            detail=(initial.type, next(builder._numbers)),
+        )
+        self.set(initial)
+
+    def get(self) -> Value:
+        return self._builder.ordered("get", self._type, self._home)
+
+    def set(self, value: Value) -> None:
+        self._builder.effect("set", self._home, self._builder.splat(value, self._type.lanes))

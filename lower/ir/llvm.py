@@ -1,0 +1,53 @@
+"""Compiles loop IR to an object file or to assembly, with llvmlite."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from eggfuse.lower.ir.code import Function
+from eggfuse.lower.ir.llvm_text import module_text
+from eggfuse.lower.machine import Machine
+
+# By architecture: the plainest CPU, the features that Linux takes for granted, and the ABI.
+_BASELINES = {
+    "x86_64": ("x86-64", "", ""),
+    "aarch64": ("generic", "+neon", ""),
+    "riscv64": ("generic-rv64", "+m,+a,+f,+d,+c", "lp64d"),
+}
+
+
+def baseline(architecture: str) -> Machine:
+    """For scalar code that every CPU of the architecture can run."""
+    triple, features = f"{architecture}-unknown-linux-gnu", _BASELINES[architecture][1]
+    return Machine(triple, "generic", features, 16, 16, 0, 0, 0)
+
+
+def object_code(functions: Iterable[Function], machine: Machine) -> bytes:
+    module, emitter = _optimised(functions, machine)
+    return bytes(emitter.emit_object(module))
+
+
+def assembly(functions: Iterable[Function], machine: Machine) -> str:
+    module, emitter = _optimised(functions, machine)
+    return str(emitter.emit_assembly(module))
+
+
+def _optimised(functions: Iterable[Function], machine: Machine) -> tuple[Any, Any]:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    # The name of a real CPU would bring features that the machine does not list.
+    cpu, _, abi = _BASELINES[machine.needs.architecture]
+    emitter = llvm.Target.from_triple(machine.triple).create_target_machine(
+        cpu=cpu, features=machine.features, abiname=abi, opt=2, reloc="pic", codemodel="small"
+    )
+    module = llvm.parse_assembly(module_text(functions, machine))
+    module.data_layout = str(emitter.target_data)
+    module.verify()
+    # The builder has already shared, hoisted, unrolled and vectorised.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_aggressive_dce_pass()
+    passes.run(module, llvm.create_pass_builder(emitter, llvm.create_pipeline_tuning_options()))
+    return module, emitter

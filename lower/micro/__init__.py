@@ -1,0 +1,1 @@
+"""The innermost loops, which are written by hand: register tiles, vectors and sums."""

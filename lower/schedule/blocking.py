@@ -1,0 +1,272 @@
+"""Chooses a product's register tile, cache blocks and packing, by their predicted cost."""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+from eggfuse.egraph.formula import Read
+from eggfuse.lower.machine import PAGE_BYTES
+from eggfuse.lower.micro import tiles
+from eggfuse.lower.micro.tiles import Tile
+from eggfuse.lower.schedule.addresses import Access, Nest
+from eggfuse.lower.schedule.products import Packing, Product
+from eggfuse.lower.schedule.schedule import Setting, overlapped
+from eggfuse.runtime import dims
+
+_TILES_TRIED = 2
+_BLOCKED = 2  # how many of the tiles and packings go on to the search for blocks
+_MOST_ROW_POINTERS = 8
+_TRANSPOSED_LANES = 6  # about the height of a tile
+_TILE_CYCLES = 20  # to start a tile, and to leave its loop
+_TASKS_A_THREAD = (1, 4, 16)
+
+
+@dataclass(frozen=True)
+class Blocking:
+    cycles: float
+    tile: Tile
+    left: Packing
+    right: Packing
+    tiles_down: int  # a task's block, in tiles
+    tiles_across: int
+    passes: int  # the outermost steps are cut into this many equal parts
+
+
+def best(product: Product, setting: Setting) -> Blocking:
+    model = _Model(product, setting)
+    pointers = isinstance(product.left, Read) and (product.left.guards or not model.rows_are_even)
+    most_rows = _MOST_ROW_POINTERS if pointers else tiles.MOST_ROWS
+    if _rows_share_cache_sets(product):
+        most_rows = min(most_rows, max(setting.machine.l1_bytes // PAGE_BYTES - 2, 4))
+    vectors, steps = math.ceil(model.n / product.lanes), model.k // product.group
+    options = tiles.tiles_for(setting.machine, model.m, vectors, most_rows, steps, product.step)
+    packings = list(itertools.product(product.left_packings(), product.right_packings()))
+    rough = [
+        (model.arithmetic(step_cycles, tile, left, right), tile, left, right)
+        for step_cycles, tile in options[:_TILES_TRIED]
+        for left, right in packings
+    ]
+    rough.sort(key=lambda each: each[0] + model.packing(*each[2:]))
+    return min((model.blocking(*each) for each in rough[:_BLOCKED]), key=lambda each: each.cycles)
+
+
+def _rows_share_cache_sets(product: Product) -> bool:
+    """Then a tile must have fewer rows than L1 has ways, which are a page each."""
+    if not isinstance(product.left, Read) or not product.rows:
+        return False
+    stride = dims.coefficient(product.addresses.of(product.left).address, product.rows[-1])
+    return isinstance(stride, int) and stride * product.left.dtype.size % PAGE_BYTES == 0
+
+
+class _Model:
+    def __init__(self, product: Product, setting: Setting) -> None:
+        self.product, self.setting = product, setting
+        estimator, lanes, formula = product.estimator, product.lanes, product.addresses.formula
+        batch, rows, columns, steps = product.batch, product.rows, product.columns, product.steps
+        self.batches, self.m, self.n, self.k = (
+            batch.size,
+            rows.size,
+            columns.size,
+            product.depth.size,
+        )
+        self.left_size, self.right_size = product.left_dtype.size, product.right_dtype.size
+        self.result_size = formula.root.dtype.size
+        self.rows_are_even = (
+            not isinstance(product.left, Read)
+            or not rows
+            or (
+                product.addresses.access(
+                    product.addresses.of(product.left).address, rows, rows.size
+                )
+                is not Access.SCATTERED
+            )
+        )
+
+        def vectors(nest: Nest) -> float:
+            return math.ceil(nest.size / lanes) / nest.size
+
+        self.epilogue = estimator.cycles(
+            formula.root, (batch, rows, columns), columns, lanes, [product.sum]
+        )
+        storing = estimator.moving(product.addresses.result, columns, lanes) + 0.5
+        self.epilogue += self.batches * self.m * self.n * vectors(columns) * storing
+        if product.transposed:
+            short = min(lanes, _TRANSPOSED_LANES)
+            self.epilogue = estimator.cycles(
+                formula.root, (batch, columns, rows), rows, short, [product.sum]
+            )
+            storing = estimator.moving(product.addresses.result, rows, short) + 4
+            self.epilogue += self.batches * self.m * self.n * (1.25 + storing / short)
+        self.left_packing = estimator.cycles(
+            product.left, (batch, rows, *steps), steps[-1] or None, lanes
+        )
+        self.left_packing += (
+            self.batches * self.m * self.k * (vectors(steps[-1]) + 4 / steps[-1].size)
+        )
+        elements = self.batches * self.k * self.n
+        self.right_reading = estimator.cycles(
+            product.right, (batch, columns, *steps), columns, lanes
+        )
+        self.right_packing = self.right_reading + elements * vectors(columns)
+        if product.right_transposes():
+            self.right_packing = estimator.cycles(
+                product.right, (batch, columns, *steps), steps[-1], lanes
+            )
+            self.right_packing += tiles.transposing_cycles(elements, lanes)
+        self.left_bytes = estimator.bytes_read(formula.below(product.left))
+        self.right_bytes = estimator.bytes_read(
+            formula.below(product.right, *filter(None, [product.scale]))
+        )
+        inside = set(formula.below(product.sum))
+        others = estimator.bytes_read([node for node in formula.nodes if node not in inside])
+        self.hops = product.rows_lead and bool(batch)  # the batches lie between the rows
+        self.other_traffic = setting.traffic(
+            *others, self.batches * self.m * self.n * self.result_size, hops=self.hops
+        )
+
+    def packing(self, left: Packing, right: Packing) -> float:
+        return self.left_packing * (left is Packing.SCRATCH) + self.right_packing * (
+            right is Packing.SCRATCH
+        )
+
+    def arithmetic(self, step_cycles: float, tile: Tile, left: Packing, right: Packing) -> float:
+        product, machine = self.product, self.setting.machine
+        (down, across), passes = self._tiles(tile), self._passes(tile)
+        guarded = (
+            left is Packing.DIRECT and isinstance(product.left, Read) and bool(product.left.guards)
+        )
+        entries = self.k / product.steps[-1].size
+        each = (
+            _TILE_CYCLES * passes
+            + entries * (3 + 2 * tile.rows * guarded)
+            + 2 * tile.rows * (not self.rows_are_even)
+        )
+        each += 2 * tile.rows * tile.vectors * (passes - 1)
+        if product.scale:
+            each += entries * tile.vectors * (tile.rows + 1)
+        summing = step_cycles * self.k / product.group
+        arithmetic = self.batches * (summing + down * across * each) + self.epilogue
+        stride = product.left_stride() if left is Packing.DIRECT else None
+        if stride is not None and dims.example(stride) * self.left_size >= 64:
+            arithmetic += self.batches * down * across * self.k  # a new cache line at every step
+        if right is Packing.DIRECT:
+            plain = self.batches * self.k * math.ceil(self.n / product.lanes) / machine.rates.loads
+            arithmetic += down * (max(self.right_reading - plain, 0) + plain / 4 * (across > 1))
+        return arithmetic
+
+    def blocking(self, arithmetic: float, tile: Tile, left: Packing, right: Packing) -> Blocking:
+        (down, across), passes = self._tiles(tile), self._passes(tile)
+        options = [
+            (
+                self._cycles(arithmetic, tile, left, right, down, across, tall, wide, passes),
+                tall,
+                wide,
+            )
+            for tall, wide in self._blocks(tile, down, across)
+        ]
+        cycles, tall, wide = min(options)
+        return Blocking(cycles, tile, left, right, tall, wide, passes)
+
+    def _tiles(self, tile: Tile) -> tuple[int, int]:
+        return math.ceil(self.m / tile.rows), math.ceil(
+            self.n / (tile.vectors * self.product.lanes)
+        )
+
+    def _passes(self, tile: Tile) -> int:
+        """A panel of the right factor must stay in L2 while the rows stream past it."""
+        outermost = self.product.steps[0].extent
+        if len(self.product.steps) == 1:
+            outermost //= self.product.group * self.product.step.words
+        panel = self.k * tile.vectors * self.product.lanes * self.right_size
+        wanted = math.ceil(panel / (self.setting.machine.l2_bytes / 4))
+        if wanted == 1 or not isinstance(outermost, int):
+            return 1
+        return next(
+            (n for n in range(wanted, min(4 * wanted, outermost) + 1) if outermost % n == 0), 1
+        )
+
+    def _blocks(self, tile: Tile, down: int, across: int) -> set[tuple[int, int]]:
+        threads = self.setting.threads
+        row_bytes = max(sum(self.left_bytes) / self.batches / self.m, 1)
+        cached = max(int(self.setting.machine.l2_bytes / 2 / row_bytes / tile.rows), 1)
+        counts = [1, *(threads * each for each in _TASKS_A_THREAD)]
+        heights = {math.ceil(down / count) for count in counts}
+        heights.add(math.ceil(down / math.ceil(down / cached)))
+        heights.add(math.ceil(down / (math.ceil(down / cached / threads) * threads)))
+        return {(tall, math.ceil(across / count)) for tall in heights for count in counts}
+
+    def _cycles(
+        self,
+        arithmetic: float,
+        tile: Tile,
+        left: Packing,
+        right: Packing,
+        down: int,
+        across: int,
+        tall: int,
+        wide: int,
+        passes: int,
+    ) -> float:
+        setting, machine = self.setting, self.setting.machine
+        row_blocks, column_blocks = math.ceil(down / tall), math.ceil(across / wide)
+        tasks = self.batches * row_blocks * column_blocks
+        # Threads take consecutive tasks, so they part at the outermost cut that there is.
+        threads = setting.threads
+        sharing_rows = min(math.ceil(threads / (self.batches * row_blocks)), column_blocks)
+        ahead = 1 if self.product.rows_lead else self.batches
+        sharing_columns = min(math.ceil(threads / ahead), row_blocks)
+        block = sum(self.left_bytes) / self.batches * tall / down
+        if left is Packing.SCRATCH:
+            arithmetic += self.left_packing * column_blocks
+            block = tall * tile.rows * self.k * self.left_size
+        if right is Packing.SCRATCH:
+            arithmetic += self.right_packing * row_blocks
+        left_reads = sharing_rows if block <= machine.l2_bytes * 0.6 else across
+        if left_reads == across and block / passes <= machine.l2_bytes * 0.6:
+            left_reads = column_blocks
+        right_fits = sum(self.right_bytes) / self.batches <= machine.l2_bytes / 2
+        right_reads = sharing_columns if right_fits else row_blocks
+        traffic = self.other_traffic
+        for (activations, weights), reads in (
+            (self.left_bytes, left_reads),
+            (self.right_bytes, right_reads),
+        ):
+            traffic += setting.traffic(activations, weights, hops=self.hops)
+            traffic += (
+                (reads - 1)
+                * (activations + weights)
+                / min(setting.bandwidth(activations + weights), machine.rates.l3)
+            )
+        # Each block starts on a panel that is not yet in L1.
+        arithmetic += row_blocks * sum(self.right_bytes) / machine.rates.l2 / 8
+        if tall * tile.rows * self.n * self.result_size > machine.l2_bytes / 2:
+            traffic += self.other_traffic / 2  # the result is written a few columns at a time
+        work = overlapped(arithmetic, traffic)
+        if tasks == 1:
+            return setting.elapsed(work, 1)
+        outermost = self.product.outermost
+        parts = (
+            row_blocks
+            if self.product.rows_lead
+            else self.batches
+            if outermost in self.product.batch
+            else column_blocks
+        )
+        if parts < threads:  # unlike its neighbours, which cut the outermost axis
+            handed = self.left_bytes[0] + self.batches * self.m * self.n * self.result_size
+            work += (
+                min(handed, threads * machine.l2_bytes * 4)
+                * (1 - parts / threads)
+                / machine.rates.handover
+            )
+        shares = self._largest_share(down, across, tall, wide, tasks)
+        # Small tasks let a thread that falls behind be helped.
+        return setting.elapsed(0, tasks) + work * (shares + 0.1 / tasks * (setting.threads > 1))
+
+    def _largest_share(self, down: int, across: int, tall: int, wide: int, tasks: int) -> float:
+        largest_task = tall * wide / (down * across * self.batches)
+        threads = self.setting.threads
+        return min(
+            math.ceil(tasks / threads) * largest_task,
+            1 / threads + largest_task * (1 - 1 / threads),
+        )

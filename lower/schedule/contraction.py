@@ -1,0 +1,425 @@
+"""The contraction kernel: register tiles over cache blocks, with any prologue and epilogue.
+
+A task is a block of tiles. It takes one panel of columns at a time, and runs down the rows.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from eggfuse.egraph.formula import Apply, Node, Read, Reduce
+from eggfuse.egraph.operators import indexing
+from eggfuse.egraph.term import Term
+from eggfuse.extract.plan import Kernel
+from eggfuse.lower.ir import primitives
+from eggfuse.lower.ir.builder import lane
+from eggfuse.lower.ir.code import MAIN, Type, Value
+from eggfuse.lower.machine import Technique
+from eggfuse.lower.micro import dots, microkernel, tiles, vectors
+from eggfuse.lower.micro.summation import REDUCTION_BLOCK, Summation, compensated_add, is_long
+from eggfuse.lower.schedule import blocking, products
+from eggfuse.lower.schedule.addresses import place
+from eggfuse.lower.schedule.blocking import Blocking
+from eggfuse.lower.schedule.evaluator import Evaluator, Point
+from eggfuse.lower.schedule.products import Packing, Product
+from eggfuse.lower.schedule.schedule import Schedule, Setting
+from eggfuse.lower.schedule.signature import Signature
+from eggfuse.runtime import dims
+from eggfuse.runtime.abi import CACHE_LINE
+from eggfuse.runtime.dims import Dim
+
+_UNROLLED_EPILOGUE_CYCLES = 6
+_STREAMS = 4
+
+
+def propose(kernel: Kernel, setting: Setting) -> Schedule | None:
+    if not setting.machine.uses(Technique.TILING):
+        return None
+    found = [
+        each for transposed in (False, True) if (each := products.find(kernel, setting, transposed))
+    ]
+    if not found:
+        return None
+    options = [(product, blocking.best(product, setting)) for product in found]
+    product, blocks = min(options, key=lambda option: option[1].cycles)
+    height, width = blocks.tile.rows, blocks.tile.vectors * product.lanes
+    grid = (
+        product.batch.extent,
+        dims.ceildiv(product.rows.extent, height * blocks.tiles_down),
+        dims.ceildiv(product.columns.extent, width * blocks.tiles_across),
+    )
+    method = (
+        f"{height}x{width} tiles in {height * blocks.tiles_down}x{width * blocks.tiles_across}"
+        f"x{product.depth.size // blocks.passes} blocks,"
+        f" rows {blocks.left.value}, columns {blocks.right.value}"
+    ) + ", stored transposed" * product.transposed
+    if product.dot:
+        method += f", by {product.dot.name}"
+    elif product.right_dtype is not product.sum.dtype:
+        method += f", {product.right_dtype} widened in registers"
+
+    def emit(signature: Signature) -> None:
+        if product.rows_lead:
+            rows, batch, columns = dims.unflatten(signature.task, (grid[1], grid[0], grid[2]))
+        elif blocks.right is Packing.AHEAD and dims.example(grid[1]) == 1:
+            # More rows than the example's then meet each block of weights while it is in cache.
+            batch, columns, rows = dims.unflatten(signature.task, (grid[0], grid[2], grid[1]))
+        else:
+            batch, rows, columns = dims.unflatten(signature.task, grid)
+        _Writer(signature, product, blocks, batch, rows, columns).task()
+
+    fills_tiles = min(product.rows.size, product.columns.size, product.depth.size) >= 16
+    return Schedule(blocks.cycles, method, dims.product(grid), emit, decisive=fills_tiles)
+
+
+class _Writer:
+    def __init__(
+        self,
+        signature: Signature,
+        product: Product,
+        blocks: Blocking,
+        batch: Dim,
+        row_block: Dim,
+        column_block: Dim,
+    ) -> None:
+        signature.streams = False  # tiles leave lines half written
+        self.b, self.evaluator = signature.builder, Evaluator(signature, product.estimator)
+        self.product, self.blocks, self.dtype = product, blocks, product.sum.dtype
+        self.height, self.width = blocks.tile.rows, blocks.tile.vectors * product.lanes
+        self.batch, self.point = batch, product.batch.at(batch)
+        self.first_tile, self.first_panel = (
+            row_block * blocks.tiles_down,
+            column_block * blocks.tiles_across,
+        )
+        self.panels = dims.ceildiv(product.columns.extent, self.width)
+        self.depth = product.depth.extent // blocks.passes
+        self.counts = [nest.extent for nest in product.steps]
+        self.counts[0] //= blocks.passes
+        # Rows of a power of two would share cache sets.
+        self.pitch = self.depth + CACHE_LINE // product.left_dtype.size
+        block_rows = self.height * blocks.tiles_down
+        # A lone tile waits on memory, which serves a few long streams faster than one.
+        self.strip = self.width
+        if product.rows.size <= self.height:
+            across = blocks.tile.vectors
+            counts = [count for count in range(1, across + 1) if across % count == 0]
+            self.strip //= min(counts, key=lambda count: abs(math.log(count / _STREAMS)))
+        if blocks.left is Packing.SCRATCH:
+            self.lefts = signature.scratch(product.left_dtype, block_rows * self.pitch)
+        if blocks.left is Packing.AHEAD:
+            self.lefts = signature.operand(product.weight_matrix(product.left, product.rows).mT)
+        if blocks.right is Packing.SCRATCH:
+            self.rights = signature.scratch(self.dtype, self.depth * self.width)
+        if blocks.right is Packing.AHEAD:
+            self.rights = signature.operand(self._packed(product.right, self.strip))
+        if product.scale:
+            self.scales = signature.operand(self._packed(product.scale, self.width))
+        block_size = block_rows * self.width * blocks.tiles_across
+        if blocks.passes > 1:
+            self.partial = signature.scratch(self.dtype, block_size)
+        compensates = is_long(self.dtype, blocks.passes, REDUCTION_BLOCK)
+        self.lost = signature.scratch(self.dtype, block_size) if compensates else None
+
+    def _packed(self, weight: Node, strip: int) -> Term:
+        """As `[stream, batch, panel, word, column, step in the word]`."""
+        matrix = self.product.weight_matrix(weight, self.product.columns)
+        if spare := dims.example(-self.product.columns.extent % self.width):
+            matrix = indexing.pad(matrix, padding=((0, spare),))
+        (batches, depth, columns), group = matrix.shape, self.product.group
+        across = columns // self.width, self.width // strip, strip
+        return matrix.reshape((batches, depth // group, group, *across)).permute((4, 0, 3, 1, 5, 2))
+
+    def task(self) -> None:
+        b, product, blocks = self.b, self.product, self.blocks
+        for part in b.range(blocks.passes):
+            if blocks.left is Packing.SCRATCH:
+                self._pack_left(part)
+            for panel, columns in tiles.cut(
+                b, product.columns.extent, self.width, self.first_panel, blocks.tiles_across
+            ):
+                if blocks.right is Packing.SCRATCH:
+                    self._pack_right(part, panel, columns)
+                for tile, rows in tiles.cut(
+                    b, product.rows.extent, self.height, self.first_tile, blocks.tiles_down
+                ):
+                    self._tile(part, tile, rows, panel, columns)
+
+    def _outer_steps(self, part: Dim) -> Iterator[tuple[Dim, Callable[[Dim], Point]]]:
+        """Opens all loops of a pass but the innermost. Yields the step reached, and its points."""
+        nests, counts = self.product.steps, self.counts
+
+        def opened(counters: tuple[Dim, ...]) -> Iterator[tuple[Dim, ...]]:
+            if len(counters) == len(nests) - 1:
+                yield counters
+                return
+            for counter in self.b.range(counts[len(counters)]):
+                yield from opened((*counters, counter))
+
+        for outer in opened(()):
+
+            def point(inner: Dim, outer: tuple[Dim, ...] = outer) -> Point:
+                first, *rest = (*outer, inner)
+                pairs = zip(nests, (first + part * counts[0], *rest), strict=True)
+                return {
+                    **self.point,
+                    **{v: at for nest, flat in pairs for v, at in nest.at(flat).items()},
+                }
+
+            yield dims.flatten((*outer, 0), counts), point
+
+    def _pack_left(self, part: Dim) -> None:
+        b, product = self.b, self.product
+        first, extent = self.first_tile * self.height, product.rows.extent
+        with b.loop(
+            first, dims.minimum(first + self.height * self.blocks.tiles_down, extent), extent - 1
+        ) as row:
+            for done, point in self._outer_steps(part):
+                for step in vectors.sweep(b, self.counts[-1], [product.lanes]):
+                    value = self.evaluator.value(
+                        product.left, {**point(step), **product.rows.at(row)}
+                    )
+                    at = (row - first) * self.pitch + done + step
+                    b.store(self.lefts, at, b.convert(value, product.left_dtype))
+
+    def _pack_right(self, part: Dim, panel: Dim, columns: Dim) -> None:
+        b, product = self.b, self.product
+        for done, point in self._outer_steps(part):
+
+            def element(step: Dim, column: Dim, point: Callable[[Dim], Point] = point) -> Value:
+                at = product.columns.at(panel * self.width + column)
+                return self.evaluator.value(product.right, {**point(step), **at})
+
+            start = b.offset(self.rights, done * self.width)
+            if columns != self.width:  # stale lanes could be subnormal, and so slow
+                for at in vectors.sweep(b, self.counts[-1] * self.width, [product.lanes]):
+                    b.store(start, at, b.constant(0, self.dtype))
+            tiles.pack_panel(
+                b,
+                start,
+                self.width,
+                self.counts[-1],
+                columns,
+                element,
+                product.lanes,
+                product.right_transposes(),
+            )
+
+    def _tile(self, part: Dim, tile: Dim, rows: Dim, panel: Dim, columns: Dim) -> None:
+        b, product, blocks = self.b, self.product, self.blocks
+        # When the count of rows is not known, the last one is computed again in the spare places.
+        height = rows if isinstance(rows, int) else self.height
+        places = [tile * self.height + dims.minimum(row, rows - 1) for row in range(height)]
+        lanes = tiles.widths(columns if isinstance(columns, int) else self.width, product.lanes)
+        if blocks.right is not Packing.DIRECT:
+            lanes = [product.lanes] * len(lanes)
+        for _ in () if product.transposed else b.only_if(b.holds(part + 1 - blocks.passes)):
+            self._prefetch_epilogue(places, panel, columns)
+        sums = self._sums(part, tile, places, panel, lanes)
+        if blocks.passes == 1:
+            self._finish(sums, tile, rows, panel, columns)
+            return
+        slot = (panel - self.first_panel) * blocks.tiles_down + tile - self.first_tile
+        kept = b.offset(self.partial, slot * self.height * self.width)
+        lost = self.lost and b.offset(self.lost, slot * self.height * self.width)
+
+        def added(value: Value, at: Dim) -> Value:
+            if not lost:
+                return b.op("add", value, b.load(kept, at))
+            total, rest = compensated_add(b, b.load(kept, at), b.load(lost, at), value)
+            b.store(lost, at, rest)
+            return total
+
+        for _ in b.only_if(b.holds(-part)):
+            self._spill(kept, sums)
+            if lost:
+                self._spill(lost, [[b.constant(0, self.dtype, n) for n in lanes]] * len(sums))
+        for _ in b.only_if(b.holds(part - 1)):
+            sums = [
+                [added(each, self._in_tile(row, at, each)) for at, each in enumerate(line)]
+                for row, line in enumerate(sums)
+            ]
+            for _ in b.only_if(b.holds(blocks.passes - 2 - part)):
+                self._spill(kept, sums)
+            for _ in b.only_if(b.holds(part + 1 - blocks.passes)):
+                self._finish(sums, tile, rows, panel, columns)
+
+    def _in_tile(self, row: int, vector: int, value: Value) -> Dim:
+        return row * self.width + vector * self.product.lanes + lane(value.lanes)
+
+    def _spill(self, memory: Value, sums: Sequence[Sequence[Value]]) -> None:
+        for row, line in enumerate(sums):
+            for vector, value in enumerate(line):
+                self.b.store(memory, self._in_tile(row, vector, value), value)
+
+    def _sums(
+        self, part: Dim, tile: Dim, rows: Sequence[Dim], panel: Dim, lanes: Sequence[int]
+    ) -> list[list[Value]]:
+        b, product = self.b, self.product
+
+        def summed(outer: Iterable[tuple[Dim, Callable[[Dim], Point]]]) -> list[list[Value]]:
+            depth = self.counts[-1] if product.scale else self.depth
+            summation = Summation(b, self.dtype, depth // product.group)
+            steps = self._factors(summation, outer, part, tile, rows, panel, lanes)
+            return microkernel.multiply(summation, len(rows), lanes, steps, product.dot)
+
+        if not product.scale:
+            return summed(self._outer_steps(part))
+        # The registers are taken by the sums of one group of steps.
+        totals = b.local(self.dtype, self.height * self.width)
+        zeros = [[b.constant(0, self.dtype, width) for width in lanes]] * len(rows)
+        self._spill(totals, zeros)
+        for done, point in self._outer_steps(part):
+            group = self._panel(panel) * product.depth.extent + part * self.depth + done
+            start = group // self.counts[-1] * self.width
+            for row, line in enumerate(summed([(done, point)])):
+                for vector, value in enumerate(line):
+                    scale = self._weights(self.scales, start + vector * product.lanes)
+                    at = self._in_tile(row, vector, value)
+                    b.store(totals, at, b.op("fmuladd", value, scale, b.load(totals, at)))
+        return [
+            [b.load(totals, self._in_tile(row, vector, value)) for vector, value in enumerate(line)]
+            for row, line in enumerate(zeros)
+        ]
+
+    def _panel(self, panel: Dim) -> Dim:
+        """Its place among all the batches' panels."""
+        return self.batch * self.panels + panel
+
+    def _weights(self, packed: Value, start: Dim) -> Value:
+        """One vector of them, as the multiplying instruction takes it."""
+        b, product, dot = self.b, self.product, self.product.dot
+        stored = b.load(packed, start + lane(product.lanes * product.group))
+        wide = primitives.cast(
+            b, stored, dot.right if dot else self.dtype, product.estimator.machine
+        )
+        return dots.reinterpret(b, wide, dots.WORD) if dot else wide
+
+    def _factors(
+        self,
+        summation: Summation,
+        outer: Iterable[tuple[Dim, Callable[[Dim], Point]]],
+        part: Dim,
+        tile: Dim,
+        rows: Sequence[Dim],
+        panel: Dim,
+        lanes: Sequence[int],
+    ) -> Iterator[microkernel.Factors]:
+        b, product, packing, group = self.b, self.product, self.blocks.right, self.product.group
+        starts = range(0, len(lanes) * product.lanes, product.lanes)
+        offsets = [start + lane(width) for start, width in zip(starts, lanes, strict=True)]
+        stride = product.left_stride() if self.blocks.left is Packing.DIRECT else 1
+        assert stride is not None
+        depth, strip = product.depth.extent, self.strip
+        if packing is Packing.AHEAD:
+            weights = b.offset(
+                self.rights, (self._panel(panel) * depth + part * self.depth) * strip
+            )
+            stream = product.batch.extent * self.panels * depth * strip
+        for done, point in outer:
+            pointers = [self._row_pointer(row, part, done, point(0)) for row in rows]
+            if product.dot:
+                pointers = [b.pure("bitcast", Type(dots.WORD, 1, MAIN), each) for each in pointers]
+            words = self.counts[-1] // group
+            machine = product.estimator.machine
+            for word, leads in microkernel.unrolled(summation, words, machine, product.step):
+                step = done + word * group
+                if packing is Packing.DIRECT:
+                    places = [product.columns.at(panel * self.width + at) for at in offsets]
+                    columns = [
+                        self.evaluator.value(product.right, {**point(word), **at}) for at in places
+                    ]
+                elif packing is Packing.SCRATCH:
+                    columns = [b.load(self.rights, step * self.width + at) for at in offsets]
+                else:
+                    columns = [
+                        self._weights(weights, number * stream + step * strip + at * group)
+                        for number, at in (divmod(start, strip) for start in starts)
+                    ]
+                    if leads and strip == self.width:
+                        self._prefetch(weights, tile - self.first_tile, step, leads * group)
+                yield map(b.load, pointers, itertools.repeat(word * stride)), columns
+
+    def _prefetch(self, panel: Value, tile: Dim, step: Dim, steps: int) -> None:
+        """The block's tiles share out fetching the next panel, so memory works while they do."""
+        share = math.ceil(self.width / self.blocks.tiles_down)
+        ahead = self.product.depth.extent * self.width + (tile * self.depth + step) * share
+        for line in range(0, steps * share, CACHE_LINE // panel.dtype.size):
+            self.b.prefetch(self.b.offset(panel, ahead + line), level=2)
+
+    def _prefetch_epilogue(self, rows: Sequence[Dim], panel: Dim, columns: Dim) -> None:
+        """The tile's places in the result, and in a residual, arrive while it is being summed."""
+        b, product, addresses = self.b, self.product, self.product.addresses
+        signature = self.evaluator.signature
+        targets = [(signature.result, addresses.result)]
+        for node in addresses.formula.nodes:
+            if isinstance(node, Read) and set(node.free) == set(product.sum.free):
+                recipe, address = addresses.of(node)
+                if dims.symbols(address).isdisjoint(addresses.formula.lookups):
+                    targets.append((signature.operand(recipe), address))
+        for buffer, address in targets:
+            width = columns if isinstance(columns, int) else 1
+            line = CACHE_LINE // buffer.dtype.size
+            for row, column in itertools.product(rows, range(0, width, line)):
+                point = {
+                    **self.point,
+                    **product.rows.at(row),
+                    **product.columns.at(panel * self.width + column),
+                }
+                pointer = b.offset(buffer, place(address, point))
+                b.prefetch(pointer, to_write=buffer is signature.result)
+
+    def _row_pointer(self, row: Dim, part: Dim, done: Dim, point: Point) -> Value:
+        b, product, evaluator = self.b, self.product, self.evaluator
+        if self.blocks.left is Packing.SCRATCH:
+            return b.offset(self.lefts, (row - self.first_tile * self.height) * self.pitch + done)
+        if self.blocks.left is Packing.AHEAD:
+            start = (self.batch * product.rows.extent + row) * product.depth.extent
+            return b.offset(self.lefts, start + part * self.depth + done)
+        assert isinstance(product.left, Read)
+        point = {**point, **product.rows.at(row)}
+        recipe, address = product.addresses.of(product.left)
+        pointer = b.offset(evaluator.signature.operand(recipe), evaluator.index(address, point))
+        inside = evaluator.condition(product.left.guards, point)
+        if inside.literal:
+            return pointer
+        padding = b.zeros(
+            pointer.dtype, dims.example((product.left_stride() or 0) * self.counts[-1]) + 1
+        )
+        return b.pure("select", pointer.type, inside, pointer, padding)
+
+    def _finish(
+        self, sums: Sequence[Sequence[Value]], tile: Dim, rows: Dim, panel: Dim, columns: Dim
+    ) -> None:
+        """The epilogue. A long one loops over the rows, to keep the code small."""
+        b, product, evaluator = self.b, self.product, self.evaluator
+        formula = product.addresses.formula
+        inside = set(formula.below(product.sum))
+        cycles = sum(
+            math.inf
+            if isinstance(node, Reduce)
+            else primitives.cycles(node.op, node.operands[-1].dtype)
+            for node in formula.nodes
+            if node not in inside and isinstance(node, Apply | Reduce)
+        )
+        spilled = b.local(self.dtype, self.height * self.width)
+        self._spill(spilled, sums)
+
+        def finish(row: Dim, column: Dim) -> None:
+            point = {
+                **self.point,
+                **product.rows.at(tile * self.height + row),
+                **product.columns.at(panel * self.width + column),
+            }
+            evaluator.assume(product.sum, point, b.load(spilled, row * self.width + column))
+            evaluator.store(evaluator.value(formula.root, point), point)
+
+        if product.transposed:
+            for column in b.range(columns):
+                finish(lane(dims.example(rows)), column)
+            return
+        # Narrow results are cheaper to pack two vectors at a time.
+        is_narrow = formula.root.dtype.size < self.dtype.size and len(product.columns) == 1
+        widths = [2 * product.lanes] * is_narrow + [product.lanes]
+        for row in b.range(rows, unrolled=cycles <= _UNROLLED_EPILOGUE_CYCLES):
+            for column in vectors.sweep(b, columns, widths, unrolled=True):
+                finish(row, column)

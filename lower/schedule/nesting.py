@@ -1,0 +1,176 @@
+"""Chooses the general kernel's loop order, vector loop, bundles and tasks, by predicted cost."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from eggfuse.egraph.formula import Mix, Read, Recomputed, Reduce, extent
+from eggfuse.extract.plan import Kernel
+from eggfuse.lower.machine import Technique
+from eggfuse.lower.micro import tiles
+from eggfuse.lower.schedule.addresses import Access, Addresses, Nest, in_result_order
+from eggfuse.lower.schedule.cost import Estimator, Loops
+from eggfuse.lower.schedule.evaluator import ACCUMULATORS
+from eggfuse.lower.schedule.schedule import Setting, overlapped
+from eggfuse.runtime import dims
+from eggfuse.runtime.dims import Dim, Symbol
+
+_TASKS_A_THREAD = 8
+_LEAST_TASK_CYCLES = 6000
+_NEIGHBOURS = (4, 7)  # points that share a reduction's loads: few leave a remainder by both
+
+
+@dataclass(frozen=True)
+class Nesting:
+    estimator: Estimator
+    loops: Loops
+    transposed: tuple[Read, ...]  # read in vectors along the bundle, and transposed in registers
+    cycles: float
+    kept: Recomputed | None = None  # stored in scratch by its reduction, rather than computed again
+    # Tasks are the points of the loops outside `level`, times `chunks` of the loop at it.
+    level: int = 0
+    chunks: int = 1
+    prefetches: bool = False  # the next row, as only the first pass over a row touches memory
+
+    @property
+    def grid(self) -> tuple[Dim, ...]:
+        outer = self.loops.nests[: self.level]
+        return (*(nest.extent for nest in outer if not self.is_unrolled(nest)), self.chunks)
+
+    def is_unrolled(self, nest: Nest) -> bool:
+        return nest != self.loops.vector and nest.extent == self.loops.step(nest)
+
+
+def best(kernel: Kernel, setting: Setting) -> Nesting:
+    formula = setting.formula(kernel)
+    stored = in_result_order(formula, kernel)
+    reductions = [node for node in formula.nodes if isinstance(node, Reduce)]
+    # A reduction runs once for each point of the loops around it, so its own variables go outside.
+    by_reuse = sorted(stored, key=lambda v: -sum(v in each.free for each in reductions))
+    estimator = Estimator(Addresses(formula, kernel, stored), setting.machine)
+    orders = dict.fromkeys([tuple(stored), tuple(by_reuse)])
+    found = [each for order in orders for each in _nestings(estimator, order, reductions)]
+    chosen = min(found, key=lambda each: each.cycles)
+
+    activations, weights = estimator.bytes_read(formula.nodes)
+    traffic = setting.traffic(
+        activations,
+        weights,
+        dims.example(kernel.body.type.bytes),
+        hops=len(chosen.loops.bundles) > 1 or bool(chosen.transposed),
+    )
+    work = overlapped(chosen.cycles, traffic)
+    level, chunks = _cut(chosen, reductions, work, setting.threads)
+    cut = dataclasses.replace(chosen, level=level, chunks=chunks)
+    elapsed = setting.elapsed(work, dims.example(dims.product(cut.grid)))
+    from_memory = activations > setting.machine.l3_bytes / 2
+    return dataclasses.replace(cut, cycles=elapsed, prefetches=from_memory and bool(reductions))
+
+
+def _nestings(
+    estimator: Estimator, order: Sequence[Symbol], reductions: Sequence[Reduce]
+) -> Iterator[Nesting]:
+    addresses, formula = estimator.addresses, estimator.formula
+    nests = tuple(addresses.merged(order, formula.nodes, addresses.result))
+    lanes = estimator.machine.lanes(formula.root.dtype)
+    reads = [node for node in formula.nodes if isinstance(node, Read)]
+    # Reads of one buffer mostly differ by a constant, so one of each speaks for the others.
+    indices = [
+        addresses.result,
+        *{read.parameter: addresses.of(read).address for read in reads}.values(),
+    ]
+    periods = _periods(estimator, nests)
+    for vector in (*reversed(nests), None):
+        if vector and all(
+            addresses.access(at, vector, lanes) is not Access.CONTIGUOUS for at in indices
+        ):
+            continue
+        loops = Loops(nests, vector, lanes, tuple(each for each in periods if each[0] != vector))
+        yield Nesting(estimator, loops, (), estimator.total(loops))
+        for recomputed in (
+            formula.recomputed if not periods and nests and vector == nests[-1] else ()
+        ):
+            if vector == Nest((recomputed.variable,)):
+                keeping = 3 * Nest(recomputed.outer.free).size / lanes
+                yield Nesting(
+                    estimator,
+                    loops,
+                    (),
+                    estimator.total(loops, [recomputed.outer]) + keeping,
+                    recomputed,
+                )
+        others = [nest for nest in nests if nest != vector]
+        if (
+            vector is None
+            or periods
+            or not others
+            or not estimator.machine.uses(Technique.REGISTER_BLOCKING)
+        ):
+            continue
+        if len(reductions) == 1 and {*others[-1], *vector} <= set(reductions[0].free):
+            count = min(_NEIGHBOURS, key=lambda n: -others[-1].size % n)
+            bundled = loops._replace(bundles=((others[-1], min(count, others[-1].size)),))
+            yield Nesting(estimator, bundled, (), estimator.total(bundled) * 0.99)
+        elif not reductions and vector.size >= lanes:
+            yield from _transposing(estimator, loops, reads)
+
+
+def _periods(estimator: Estimator, nests: Sequence[Nest]) -> tuple[tuple[Nest, int], ...]:
+    """A Mix is cheap only where its row is a constant, so all its rows are computed together."""
+    periods: dict[Nest, int] = {}
+    for row in dict.fromkeys(node.row for node in estimator.formula.nodes if isinstance(node, Mix)):
+        remainder = next(dims.compounds(row), None)
+        for variable in dims.symbols(row):
+            period = remainder.right if remainder else extent(variable)
+            if Nest((variable,)) in nests and isinstance(period, int) and period <= 8:
+                periods[Nest((variable,))] = period
+    return tuple(periods.items())
+
+
+def _transposing(estimator: Estimator, loops: Loops, reads: Sequence[Read]) -> Iterator[Nesting]:
+    addresses, (nests, vector, lanes, _) = estimator.addresses, loops
+    assert vector
+
+    def lies_along(read: Read, nest: Nest) -> bool:
+        return addresses.access(addresses.of(read).address, nest, lanes) is Access.CONTIGUOUS
+
+    strided = [
+        read
+        for read in reads
+        if not read.guards
+        and addresses.access(addresses.of(read).address, vector, lanes) is Access.STRIDED
+    ]
+    for nest in nests if strided else ():
+        if nest.size >= lanes and (
+            transposed := tuple(read for read in strided if lies_along(read, nest))
+        ):
+            bundled = loops._replace(bundles=((nest, lanes),))
+            turning = sum(
+                tiles.transposing_cycles(Nest(read.free).size, lanes) for read in transposed
+            )
+            yield Nesting(
+                estimator, bundled, transposed, estimator.total(bundled, transposed) + turning
+            )
+
+
+def _cut(
+    nesting: Nesting, reductions: Sequence[Reduce], work: float, threads: int
+) -> tuple[int, int]:
+    wanted = min(work / _LEAST_TASK_CYCLES, _TASKS_A_THREAD * threads)
+    if threads == 1 or wanted < 2:
+        return 0, 1
+    loops, found, outer = nesting.loops, (0, 1), 1
+    long = [each for each in reductions if Nest(each.variables).size > _LEAST_TASK_CYCLES / 64]
+    for level, nest in enumerate(loops.nests):
+        if nesting.is_unrolled(nest):
+            continue
+        if any(set(nest).isdisjoint(each.free) for each in long):
+            break  # every task would repeat that reduction
+        step = loops.step(nest) * (ACCUMULATORS if nest == loops.vector else 1)
+        steps, chunks = math.ceil(nest.size / step), math.ceil(wanted / outer / threads) * threads
+        found = level, min(chunks, steps)
+        outer *= nest.size
+        if steps >= chunks or outer >= wanted / 2 or step > 1:
+            break
+    return found

@@ -1,0 +1,276 @@
+"""Finds the matrix product in a formula, and the ways in which its operands can be fed to a tile.
+
+Nothing here knows matmul or convolution. A product is a sum of one factor that varies along the
+result's innermost axis (the columns) times one that does not (the rows).
+
+A weight of a narrow type is packed as it is, and widened in registers. Where both factors are
+narrow, a dot-product instruction takes several steps at once.
+"""
+
+import enum
+from dataclasses import dataclass
+
+from eggfuse.egraph.formula import Apply, Node, Read, Reduce, extent
+from eggfuse.egraph.operators import elementwise, indexing, narrow
+from eggfuse.egraph.term import Term, subterms
+from eggfuse.extract.plan import Kernel
+from eggfuse.lower.micro import dots, tiles
+from eggfuse.lower.micro.dots import Dot
+from eggfuse.lower.schedule.addresses import Access, Addresses, Nest, in_result_order
+from eggfuse.lower.schedule.cost import Estimator
+from eggfuse.lower.schedule.schedule import Setting
+from eggfuse.runtime import dims
+from eggfuse.runtime.dims import Dim, Symbol
+from eggfuse.runtime.types import DType
+
+_MOST_PADDING_BYTES = 1 << 16
+_LONG_LOOP = 4
+_INTEGER_SLOTS = 3  # a multiplication and an addition, in 32 bits
+# What widening one vector takes from the multiply-adds.
+_WIDENING_SLOTS = {DType.float16: 0.25, DType.bfloat16: 0.75}
+_INTEGER_WIDENING_SLOTS = 0.75
+
+
+class Packing(enum.Enum):
+    AHEAD = "packed ahead"
+    DIRECT = "read in place"
+    SCRATCH = "packed by the task"
+
+
+@dataclass(frozen=True)
+class Product:
+    """`sum[batch, row, column]` adds `left[batch, row, step] * right[batch, step, column]`."""
+
+    estimator: Estimator
+    sum: Reduce
+    left: Node
+    right: Node
+    batch: Nest
+    rows: Nest
+    columns: Nest
+    steps: tuple[Nest, ...]  # outermost first
+    lanes: int
+    outermost: Symbol  # in the result
+    transposed: bool  # whether the epilogue's vectors run down the rows
+    dot: Dot | None  # if there is one, the factors are the narrow values under their casts
+    scale: Node | None  # a weight that multiplies each sum over the innermost steps
+
+    @property
+    def group(self) -> int:
+        """How many steps one instruction takes."""
+        return self.dot.group if self.dot else 1
+
+    @property
+    def left_dtype(self) -> DType:
+        """As the tile reads it."""
+        return self.dot.left if self.dot else self.sum.dtype
+
+    @property
+    def right_dtype(self) -> DType:
+        """As the tile reads it."""
+        weight = _plain_weight(self.addresses, self.right)
+        return weight.dtype if weight else self.sum.dtype
+
+    @property
+    def step(self) -> tiles.Step:
+        dot, stored, total = self.dot, self.right_dtype, self.sum.dtype
+        widening = _WIDENING_SLOTS.get(stored, _INTEGER_WIDENING_SLOTS)
+        return tiles.Step(
+            dot.slots if dot else 1 if total.is_float else _INTEGER_SLOTS,
+            widening * (stored is not (dot.right if dot else total)),
+            dot.registers if dot else 0,
+            stored.size * self.group / total.size,
+            dot.words if dot else 1,
+        )
+
+    @property
+    def addresses(self) -> Addresses:
+        return self.estimator.addresses
+
+    @property
+    def rows_lead(self) -> bool:
+        """Tasks follow the result's memory, so a thread keeps its part from kernel to kernel."""
+        return self.outermost in self.rows
+
+    @property
+    def depth(self) -> Nest:
+        return Nest(variable for nest in self.steps for variable in nest)
+
+    def left_packings(self) -> list[Packing]:
+        if not self.dot and _plain_weight(self.addresses, self.left) is self.left:
+            return [Packing.AHEAD]
+        return (
+            [Packing.DIRECT, Packing.SCRATCH]
+            if self.left_stride() is not None
+            else [Packing.SCRATCH]
+        )
+
+    def right_packings(self) -> list[Packing]:
+        if _plain_weight(self.addresses, self.right):
+            return [Packing.AHEAD]
+        return (
+            [Packing.DIRECT, Packing.SCRATCH]
+            if isinstance(self.columns.extent, int)
+            else [Packing.SCRATCH]
+        )
+
+    def left_stride(self) -> Dim | None:
+        """The left factor's stride in the innermost steps, if a pointer a row can walk them."""
+        inner, lookups = self.steps[-1], self.addresses.formula.lookups
+        if not isinstance(self.left, Read) or self.left.dtype is not self.left_dtype:
+            return None
+        address = self.addresses.of(self.left).address
+        varying = {*(s for guard in self.left.guards for s in dims.symbols(guard))}
+        varying.update(
+            v
+            for at in self.left.indices
+            for s in dims.symbols(at)
+            if s in lookups
+            for v in lookups[s].free
+        )
+        if varying.intersection(inner) or any(dims.coefficient(address, v) is None for v in inner):
+            return None
+        stride = dims.coefficient(address, inner[-1]) if inner else 0
+        if stride is None or dims.symbols(stride) & {*self.left.free, *lookups}:
+            return None
+        if self.dot and stride != 1:
+            return None
+        span = stride * inner.extent * self.left.dtype.size
+        fits = isinstance(span, int) and 0 <= span <= _MOST_PADDING_BYTES
+        return stride if fits or not self.left.guards else None
+
+    def right_transposes(self) -> bool:
+        """Whether the right factor lies along the steps rather than along the columns."""
+
+        def awkward(nest: Nest) -> int:
+            reads = [
+                node for node in self.addresses.formula.below(self.right) if isinstance(node, Read)
+            ]
+            kinds = [
+                self.addresses.access(self.addresses.of(read).address, nest, self.lanes)
+                for read in reads
+            ]
+            return sum(kind in (Access.STRIDED, Access.SCATTERED) for kind in kinds)
+
+        return self.steps[-1].size >= self.lanes > 1 and awkward(self.steps[-1]) < awkward(
+            self.columns
+        )
+
+    def weight_matrix(self, factor: Node, across: Nest) -> Term:
+        """A weight as `[batch, step, across]`. A scale has one step for each inner loop."""
+        read = _plain_weight(self.addresses, factor)
+        assert read
+        skipped = self.steps[-1] if factor is self.scale else ()
+        depth = Nest(variable for variable in self.depth if variable not in skipped)
+        every = Nest((*self.batch, *depth, *across))
+        start = [dims.substitute(at, dict.fromkeys(every, 0)) for at in read.index]
+        steps = [[dims.coefficient(at, variable) for at in read.index] for variable in every]
+        picked = indexing.affine(read.parameter, shape=every.shape, start=start, steps=steps)
+        return picked.reshape((self.batch.extent, depth.extent, across.extent))
+
+
+def find(kernel: Kernel, setting: Setting, transposed: bool = False) -> Product | None:
+    """If `transposed`, the rows hold the result's innermost axis, and the columns are a weight."""
+    formula = setting.formula(kernel)
+    order = in_result_order(formula, kernel)
+    sums = [node for node in formula.nodes if isinstance(node, Reduce) and _is_product(node, order)]
+    if not sums or not order:
+        return None
+    total = max(sums, key=lambda node: Nest(node.variables).size)
+    left, right = total.operands[0].operands
+    if (order[-1] in left.free) != transposed:
+        left, right = right, left
+    if order[-1] in left.free and order[-1] in right.free:
+        return None
+    estimator = Estimator(Addresses(formula, kernel, order), setting.machine)
+    rows, columns = (Nest(v for v in order if v not in other.free) for other in (right, left))
+    right, scale = _without_scale(estimator.addresses, right)
+    weight = _plain_weight(estimator.addresses, right)
+    if transposed and not (columns and isinstance(rows.extent, int) and weight):
+        return None
+    steps, dot = _steps(estimator.addresses, total, left, right, scale), None
+    if scale and not set(scale.free).isdisjoint(steps[-1]):
+        return None
+    if weight and steps[-1] and not scale:
+        short = _short_sums(kernel, weight, steps[-1][-1])
+        dot = dots.find(setting.machine, total.dtype, _narrow(left).dtype, weight.dtype, short)
+        dot = dot if dot and steps[-1].extent % dot.group == 0 else None
+    return Product(
+        estimator,
+        total,
+        _narrow(left) if dot else left,
+        right,
+        batch=Nest(v for v in order if v in left.free and v in right.free),
+        rows=rows,
+        columns=columns,
+        steps=steps,
+        lanes=setting.machine.lanes(total.dtype),
+        outermost=order[0],
+        transposed=transposed,
+        dot=dot,
+        scale=scale,
+    )
+
+
+def _is_product(node: Reduce, order: list[Symbol]) -> bool:
+    body = node.operands[0]
+    multiplies = isinstance(body, Apply) and body.op is elementwise.mul
+    return node.kind == "sum" and multiplies and set(node.free) == set(order)
+
+
+def _steps(
+    addresses: Addresses, total: Reduce, left: Node, right: Node, scale: Node | None
+) -> tuple[Nest, ...]:
+    """In the order in which the operands that cannot be packed ahead lie in memory."""
+    loose = [side for side in (left, right) if not _plain_weight(addresses, side)]
+    nodes = addresses.formula.below(*loose[:1])
+    order = addresses.innermost_first(total.variables, nodes)[::-1]
+    # Guards are then tested outside the innermost loop, which is worth it if that stays long.
+    guarded = {s for n in nodes if isinstance(n, Read) for g in n.guards for s in dims.symbols(g)}
+    read = _narrow(left)
+    if (isinstance(read, Read) and read.guards) or Nest(set(order) - guarded).size >= _LONG_LOOP:
+        order.sort(key=lambda variable: variable not in guarded)
+    if scale:
+        order.sort(key=lambda variable: variable not in scale.free)
+        nodes = [*nodes, *addresses.formula.below(scale)]
+    return tuple(addresses.merged(order, nodes)) or (Nest(),)
+
+
+def _narrow(node: Node) -> Node:
+    """What a widening cast reads, or else the node itself."""
+    is_cast = isinstance(node, Apply) and node.op is elementwise.cast
+    is_wide = is_cast and node.operands[0].dtype.size < 4 <= node.dtype.size
+    return node.operands[0] if is_wide and node.operands[0].dtype is not DType.bool else node
+
+
+def _without_scale(addresses: Addresses, right: Node) -> tuple[Node, Node | None]:
+    """Parts a weight from another that multiplies it, and is the same over runs of steps."""
+    if isinstance(right, Apply) and right.op is elementwise.mul:
+        weight, scale = right.operands
+        are_weights = all(_plain_weight(addresses, each) for each in right.operands)
+        if are_weights and right.dtype.is_float and set(scale.free) < set(weight.free):
+            return weight, scale
+    return right, None
+
+
+def _short_sums(kernel: Kernel, weight: Read, innermost: Symbol) -> int:
+    """What was promised of the weight, if neighbouring steps meet the sets that it names."""
+    for term in subterms([kernel.body]):
+        if (short := term.attrs.get("short")) and term.operands[1] is weight.parameter:
+            rest = weight.index[narrow.depth_axis(term)] - dims.of(innermost)
+            is_aligned = rest % (2 * short) == 0 and extent(innermost) % (2 * short) == 0
+            return short if is_aligned and innermost not in dims.symbols(rest) else 0
+    return 0
+
+
+def _plain_weight(addresses: Addresses, factor: Node) -> Read | None:
+    """The weight that a factor is, or that it widens, if that can be packed ahead."""
+    node = _narrow(factor)
+    if not isinstance(node, Read) or not addresses.is_packable(node) or node.guards:
+        return None
+    linear = all(
+        symbol in node.free and isinstance(dims.coefficient(at, symbol), int)
+        for at in node.index
+        for symbol in dims.symbols(at)
+    )
+    return node if linear and isinstance(Nest(node.free).extent, int) else None

@@ -1,0 +1,89 @@
+"""What a kernel generator is given, and what it returns."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from eggfuse.egraph import elements
+from eggfuse.egraph.formula import Formula
+from eggfuse.egraph.term import Term
+from eggfuse.extract.plan import Kernel
+from eggfuse.lower.machine import Machine
+from eggfuse.lower.schedule.signature import Signature
+from eggfuse.runtime.dims import Dim
+
+_HOPPING = 2.5
+
+
+@dataclass(frozen=True)
+class Setting:
+    """The machine, and how the whole program loads it."""
+
+    machine: Machine
+    threads: int
+    weight_bytes: int
+    in_cache: bool = False  # whether activations are known to be in L2, whatever their size
+    _formulas: dict[Term, Formula] = field(default_factory=dict)
+
+    def formula(self, kernel: Kernel) -> Formula:
+        if kernel.body not in self._formulas:
+            self._formulas[kernel.body] = elements.formula(kernel.body)
+        return self._formulas[kernel.body]
+
+    def bandwidth(self, resident: float) -> float:
+        """Bytes a cycle to one core, when `resident` bytes are in use between two reads."""
+        machine = self.machine
+        if resident <= machine.l2_bytes / 2:
+            return machine.rates.l2
+        return machine.rates.l3 if resident <= machine.l3_bytes / 3 else machine.rates.memory
+
+    def traffic(self, read: float, weights: float, written: float = 0, hops: bool = False) -> float:
+        """Cycles for one core to move these bytes. A weight was last read a whole call ago.
+
+        If it `hops` about in short runs, the prefetchers cannot hide the wait for the outer caches.
+        """
+        machine, moved = self.machine, read + written
+        rate = machine.rates.l2
+        if moved > machine.l2_bytes / 2 * self.threads and not self.in_cache:
+            # A line is fetched before it is written, and written back later.
+            rate, moved = min(self.bandwidth(moved), machine.rates.l3), moved + written
+            rate = min(rate, machine.rates.l3 / _HOPPING) if hops else rate
+        return moved / rate + weights / self.bandwidth(self.weight_bytes)
+
+    def elapsed(self, cycles: float, tasks: int) -> float:
+        """The cycles from start to finish, when work of `cycles` is cut into equal tasks."""
+        rates = self.machine.rates
+        if tasks <= 1:
+            return rates.launch + cycles
+        return rates.barrier + math.ceil(tasks / self.threads) * (cycles / tasks + rates.task)
+
+
+def overlapped(arithmetic: float, traffic: float) -> float:
+    """A roofline, but the lesser of the two never hides completely."""
+    return max(arithmetic, traffic) + min(arithmetic, traffic) / 4
+
+
+class Schedule(NamedTuple):
+    cycles: float
+    method: str
+    tasks: Dim
+    emit: Callable[[Signature], None]  # writes the body of one task
+    decisive: bool = False  # no later generator could do better, so none need be asked
+
+
+Generator = Callable[[Kernel, Setting], Schedule | None]
+
+
+def best_of(generators: Iterable[Generator], kernel: Kernel, setting: Setting) -> Schedule | None:
+    best = None
+    for propose in generators:
+        try:
+            schedule = propose(kernel, setting)
+        except NotImplementedError:  # an operator in it has no formula
+            continue
+        if schedule and schedule.cycles < (best.cycles if best else math.inf):
+            best = schedule
+        if schedule and schedule.decisive:
+            break
+    return best

@@ -1,0 +1,71 @@
+"""How a kernel's function finds its buffers, its sizes, its task and its scratch memory."""
+
+import functools
+from collections.abc import Iterable
+
+import numpy as np
+
+from eggfuse.egraph.term import Term
+from eggfuse.extract.plan import PASSED
+from eggfuse.lower.ir.builder import Builder
+from eggfuse.lower.ir.code import INDEX, MAIN, Type, Value
+from eggfuse.lower.link.thread_pool import BYTES, WORDS
+from eggfuse.lower.micro import vectors
+from eggfuse.runtime import dims
+from eggfuse.runtime.abi import CACHE_LINE
+from eggfuse.runtime.dims import Dim, Symbol
+from eggfuse.runtime.types import DType
+
+
+class Signature:
+    """The arguments are the sizes, then the result, then the operands as they are asked for."""
+
+    def __init__(self, name: str, dtype: DType, tasks: Dim, sizes: Iterable[Symbol]) -> None:
+        self.builder = b = Builder(name)
+        self._slots, self._arguments = b.parameter(WORDS), b.parameter(WORDS)
+        task = b.parameter(INDEX)
+        self._scratch = b.parameter(BYTES)
+        self.sizes = tuple(sizes)
+        for place, size in enumerate(self.sizes):
+            b.bind(size, self._argument(place))
+        self.task: Dim = 0 if tasks == 1 else b.name(task, 0, tasks - 1)
+        self.result = b.pure("bitcast", Type(dtype, 1, MAIN), self._argument(len(self.sizes)))
+        self.operands: dict[Term, Value] = {}
+        self.internal: dict[Term, Value] = {}  # operands that an earlier part of the task made
+        self.scratch_bytes: Dim = 0
+        self.streams = False  # whether whole lines of the result may bypass the caches
+
+    def finish(self) -> None:
+        b = self.builder
+        for type, peak in b.peaks.items():
+            infinity = int(np.array(np.inf, type.dtype.numpy).view(f"i{type.dtype.size}"))
+            is_wild = vectors.fold(
+                b, b.op("le", infinity, peak.get()), functools.partial(b.op, "or")
+            )
+            passed = self.operand(PASSED)
+            for _ in b.only_if(is_wild):
+                b.store(passed, 0, b.constant(False, DType.bool))
+        if self.streams:
+            self.builder.effect("fence")
+
+    def operand(self, recipe: Term) -> Value:
+        """`recipe` is a parameter, or how to make the wanted buffer from one that is a weight."""
+        if recipe in self.internal:
+            return self.internal[recipe]
+        if recipe not in self.operands:
+            address = self._argument(len(self.sizes) + 1 + len(self.operands))
+            self.operands[recipe] = self.builder.pure(
+                "bitcast", Type(recipe.dtype, 1, MAIN), address
+            )
+        return self.operands[recipe]
+
+    def scratch(self, dtype: DType, count: Dim) -> Value:
+        """Memory that is this thread's own until the task ends."""
+        start = self.builder.offset(self._scratch, self.scratch_bytes)
+        self.scratch_bytes += dims.ceildiv(count * dtype.size, CACHE_LINE) * CACHE_LINE
+        return self.builder.pure("bitcast", Type(dtype, 1, MAIN), start)
+
+    def _argument(self, place: int) -> Value:
+        b = self.builder
+        with b.outside(0):
+            return b.load(self._slots, b.name(b.load(self._arguments, place), 0, None))

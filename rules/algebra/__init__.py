@@ -1,0 +1,1 @@
+"""Equations among tensors that hold on any machine."""
