@@ -29,6 +29,7 @@ class _Compiled(NamedTuple):
     recipes: tuple[Term, ...]
     sizes: tuple[Symbol, ...]
     scratch_bytes: Dim
+    nest: tuple[str, ...]
 
 
 class NativeBackend:
@@ -90,11 +91,12 @@ class NativeBackend:
                 tuple(signature.operands),
                 signature.sizes,
                 signature.scratch_bytes,
+                tuple(schedule.outline()),
             )
-        function, schedule, recipes, sizes, _ = self._compiled[key]
+        function, schedule, recipes, sizes, _, nest = self._compiled[key]
         actual = dict(zip(kernel.parameters, operands, strict=True))
         buffers = [replace(recipe, actual) for recipe in recipes]
-        return linker.Call(function.name, schedule.tasks, sizes, buffers, schedule.method)
+        return linker.Call(function.name, schedule.tasks, sizes, buffers, schedule.method, nest)
 
 
 def setting_for(graph: Graph, machine: Machine, threads: int) -> Setting:

@@ -30,6 +30,7 @@ class StepNote(NamedTuple):
     planned: int | None  # its place in the Plan; None for a check or a final copy
     method: str
     guards: bool = False  # it is part of that step's check, or of the plain form behind the check
+    nest: tuple[str, ...] = ()  # its loops, as indented lines
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from eggfuse.egraph.alternatives import Alternatives, ENode
 from eggfuse.egraph.graph import Graph, Origin
@@ -45,8 +46,9 @@ def kernel_entries(
     describer = _Describer(alternatives, plan)
     entries: list[KernelEntry] = []
     makers: dict[Stored, int] = {}
-    for launch, (planned, method, guards) in zip(lowered.program.steps, lowered.notes, strict=True):
-        if not isinstance(launch, Launch) or launch.failure or guards:
+    for launch, note in zip(lowered.program.steps, lowered.notes, strict=True):
+        planned, method = note.planned, note.method
+        if not isinstance(launch, Launch) or launch.failure or note.guards:
             continue
         if planned is None:
             result, plain = str(lowered.program.buffers[launch.buffers[0]].type), "row-major"
@@ -56,7 +58,7 @@ def kernel_entries(
         else:
             entry = describer.entry(plan.steps[planned], launch.function, method, makers)
             makers[plan.steps[planned].result] = len(entries)
-        entries.append(entry)
+        entries.append(replace(entry, nest=note.nest))
     return tuple(entries)
 
 

@@ -30,6 +30,7 @@ class Call(NamedTuple):
     sizes: tuple[Symbol, ...]
     reads: Sequence[Term]
     method: str
+    nest: tuple[str, ...] = ()
 
 
 # Takes a kernel, its operands, and whether its result goes to memory that it does not read.
@@ -344,7 +345,7 @@ class Linked:
             for each in call.reads
         ]
         self._steps.append(Launch(call.function, call.tasks, (result, *reads), call.sizes))
-        self._notes.append(StepNote(number, call.method))
+        self._notes.append(StepNote(number, call.method, nest=call.nest))
 
     def _update(self) -> None:
         writes = []

@@ -15,13 +15,13 @@ from eggfuse.lower.ir.code import Value
 from eggfuse.lower.ir.primitives import cast, primitive
 from eggfuse.lower.micro import microkernel, tiles, vectors
 from eggfuse.lower.micro.summation import REDUCTION_BLOCK, Summation
-from eggfuse.lower.schedule import attention_tiling
+from eggfuse.lower.schedule import attention_tiling, outline
 from eggfuse.lower.schedule.attention_tiling import Parts, Tiling
 from eggfuse.lower.schedule.evaluator import Evaluator, Point
 from eggfuse.lower.schedule.schedule import Schedule, Setting
 from eggfuse.lower.schedule.signature import Signature
 from eggfuse.runtime import dims
-from eggfuse.runtime.dims import Dim
+from eggfuse.runtime.dims import Dim, Symbol
 from eggfuse.runtime.types import DType
 
 
@@ -43,13 +43,41 @@ def propose(kernel: Kernel, setting: Setting) -> Schedule | None:
         batch, share = dims.unflatten(signature.task, grid)
         _Writer(signature, parts, tiling, batch).task(share)
 
+    def nest() -> list[str]:
+        batch, queries, channels = result_variables(kernel, setting)
+        lanes, share = setting.machine.lanes(parts.term.dtype), tiling.queries * tiling.blocks
+        keys = f"key < {parts.keys.extent}" + ", up to the diagonal," * parts.term.attrs["causal"]
+        width = tiling.mixing.vectors * lanes
+        return outline.lines(
+            outline.parallel(dims.product(grid), outline.span(batch), outline.span(queries, share)),
+            "pack the keys and values into scratch" * tiling.staged,
+            outline.inner(queries, tiling.queries, "blocks"),
+            f"pack the queries into scratch, along vectors of {lanes}",
+            [
+                f"for {keys} in tiles of {tiling.scoring.rows}:",
+                f"for feature < {parts.features.extent}:",
+                f"sum {tiling.scoring.rows}x{tiling.queries} scores, which go to scratch",
+            ],
+            [f"for {keys.rstrip(',')}:", "softmax, in scratch"],
+            outline.loop(channels, width, "panels"),
+            outline.inner(queries, tiling.mixing.rows, "tiles"),
+            f"for {keys.rstrip(',')}:",
+            f"accumulate {tiling.mixing.rows}x{width} weighted values in registers",
+        )
+
     method = (
         f"attention, {tiling.queries} queries at a time"
         + ", keys and values staged" * tiling.staged
     )
     return Schedule(
-        tiling.cycles, method, dims.product(grid), emit, decisive=parts.queries.size >= 8
+        tiling.cycles, method, dims.product(grid), emit, nest, decisive=parts.queries.size >= 8
     )
+
+
+def result_variables(kernel: Kernel, setting: Setting) -> tuple[Sequence[Symbol], ...]:
+    """The formula's variables for the batch, the queries and the channels."""
+    *batch, queries, channels = setting.formula(kernel).variables
+    return [variable for axis in batch for variable in axis], queries, channels
 
 
 def _within(extent: Dim, first: Dim, count: int) -> Callable[[Dim], Dim]:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from eggfuse.egraph.operators import winograd
 from eggfuse.extract.plan import Kernel
 from eggfuse.lower.machine import Technique
-from eggfuse.lower.schedule import contraction, loops, stages
+from eggfuse.lower.schedule import contraction, loops, outline, stages
 from eggfuse.lower.schedule.schedule import Schedule, Setting, best_of, overlapped
 from eggfuse.lower.schedule.signature import Signature
 from eggfuse.lower.schedule.stages import Band, Stage
@@ -25,7 +25,7 @@ def _never(signature: Signature) -> None:
 
 
 # The other generators would compute an inner stage again for every step of the outer one.
-_HOPELESS = Schedule(math.inf, "", 0, _never, decisive=True)
+_HOPELESS = Schedule(math.inf, "", 0, _never, tuple, decisive=True)
 
 
 def propose(kernel: Kernel, setting: Setting) -> Schedule | None:
@@ -88,8 +88,12 @@ def _banded(
         signature.builder.bind(symbol, signature.builder.index(signature.task))
         _write(signature, parts, plans)
 
+    def nest() -> list[str]:
+        inside = [plan.method for plan in plans]
+        return outline.lines(outline.parallel(count, f"bands of {length}"), *inside)
+
     method = f"{count} bands through: " + "; ".join(plan.method for plan in plans)
-    return Schedule(cycles, method, count, emit, decisive=True)
+    return Schedule(cycles, method, count, emit, nest, decisive=True)
 
 
 def _write(signature: Signature, parts: Sequence[Band], schedules: Sequence[Schedule]) -> None:

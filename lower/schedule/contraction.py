@@ -17,7 +17,7 @@ from eggfuse.lower.ir.code import MAIN, Type, Value
 from eggfuse.lower.machine import Technique
 from eggfuse.lower.micro import dots, microkernel, tiles, vectors
 from eggfuse.lower.micro.summation import REDUCTION_BLOCK, Summation, compensated_add, is_long
-from eggfuse.lower.schedule import blocking, products
+from eggfuse.lower.schedule import blocking, outline, products
 from eggfuse.lower.schedule.addresses import place
 from eggfuse.lower.schedule.blocking import Blocking
 from eggfuse.lower.schedule.evaluator import Evaluator, Point
@@ -68,8 +68,36 @@ def propose(kernel: Kernel, setting: Setting) -> Schedule | None:
             batch, rows, columns = dims.unflatten(signature.task, grid)
         _Writer(signature, product, blocks, batch, rows, columns).task()
 
+    def nest() -> list[str]:
+        return _outline(product, blocks, dims.product(grid))
+
     fills_tiles = min(product.rows.size, product.columns.size, product.depth.size) >= 16
-    return Schedule(blocks.cycles, method, dims.product(grid), emit, decisive=fills_tiles)
+    return Schedule(blocks.cycles, method, dims.product(grid), emit, nest, decisive=fills_tiles)
+
+
+def _outline(product: Product, blocks: Blocking, tasks: Dim) -> list[str]:
+    height, width = blocks.tile.rows, blocks.tile.vectors * product.lanes
+    below, depth = product.addresses.formula.below, product.depth
+    left, right = (outline.operands(below(side)) for side in (product.left, product.right))
+    rows = outline.span(product.rows, height * blocks.tiles_down)
+    columns = outline.span(product.columns, width * blocks.tiles_across)
+    steps = list(map(outline.loop, product.steps))
+    if blocks.passes > 1:
+        steps[0] = f"for {outline.names(product.steps[0])} in the block:"
+    return outline.lines(
+        outline.parallel(tasks, outline.span(product.batch), rows, columns),
+        outline.loop(depth, depth.extent // blocks.passes) * (blocks.passes > 1),
+        f"pack {left} into scratch" * (blocks.left is Packing.SCRATCH),
+        outline.inner(product.columns, width, "panels"),
+        f"pack {right} into scratch" * (blocks.right is Packing.SCRATCH),
+        outline.inner(product.rows, height, "tiles"),
+        [
+            *steps,
+            f"accumulate {height}x{width} sums in registers, in vectors of {product.lanes}",
+            f"from {left} {blocks.left.value}, and {right} {blocks.right.value}",
+        ],
+        "finish and store the tile" + ", after the last block" * (blocks.passes > 1),
+    )
 
 
 class _Writer:

@@ -12,7 +12,7 @@ from eggfuse.lower.ir.builder import lane
 from eggfuse.lower.ir.code import Value
 from eggfuse.lower.micro import microkernel, tiles, vectors
 from eggfuse.lower.micro.summation import REDUCTION_BLOCK, Summation
-from eggfuse.lower.schedule import attention, attention_tiling
+from eggfuse.lower.schedule import attention, attention_tiling, outline
 from eggfuse.lower.schedule.attention_tiling import SOFTMAX_CYCLES, Parts
 from eggfuse.lower.schedule.evaluator import Evaluator, Point
 from eggfuse.lower.schedule.schedule import Schedule, Setting, overlapped
@@ -46,8 +46,24 @@ def propose(kernel: Kernel, setting: Setting) -> Schedule | None:
     def emit(signature: Signature) -> None:
         _Writer(signature, parts, *dims.unflatten(signature.task, grid)).task()
 
+    def nest() -> list[str]:
+        batch, queries, channels = attention.result_variables(kernel, setting)
+        keys = parts.keys.extent
+        return outline.lines(
+            outline.parallel(tasks, outline.span(batch), outline.span(queries)),
+            [
+                f"for key < {keys} in blocks of {lanes}:",
+                f"for feature < {features} in vectors of {lanes}:",
+                "sum the scores, which go to scratch",
+            ],
+            [f"for key < {keys} in vectors of {lanes}:", "softmax, in scratch"],
+            outline.loop(channels, _CHANNEL_VECTORS * lanes, "panels"),
+            f"for key < {keys}:",
+            f"sum the weighted values, in vectors of {lanes}",
+        )
+
     elapsed = setting.elapsed(work, dims.example(tasks))
-    return Schedule(elapsed, "attention, one query at a time", tasks, emit)
+    return Schedule(elapsed, "attention, one query at a time", tasks, emit, nest)
 
 
 class _Writer:

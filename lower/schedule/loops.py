@@ -4,16 +4,17 @@ It serves elementwise chains, copies, padding, pooling, depthwise convolution, s
 norms, and is correct, if slow, for anything else that has a formula.
 """
 
+import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from eggfuse.egraph.formula import Choice, Node, Read, Recomputed, Reduce, extent
 from eggfuse.extract.plan import Kernel
 from eggfuse.lower.ir.builder import lane, lane_in
 from eggfuse.lower.ir.code import Value
 from eggfuse.lower.micro import vectors
-from eggfuse.lower.schedule import nesting
+from eggfuse.lower.schedule import nesting, outline
 from eggfuse.lower.schedule.addresses import Access, Nest
 from eggfuse.lower.schedule.evaluator import ACCUMULATORS, Evaluator, Point
 from eggfuse.lower.schedule.nesting import Nesting
@@ -21,7 +22,7 @@ from eggfuse.lower.schedule.schedule import Schedule, Setting
 from eggfuse.lower.schedule.signature import Signature
 from eggfuse.runtime import dims
 from eggfuse.runtime.abi import CACHE_LINE
-from eggfuse.runtime.dims import Dim
+from eggfuse.runtime.dims import Dim, Symbol
 
 _MOST_PIECES = 128  # copies of the body, for the places where guards change
 
@@ -40,7 +41,42 @@ def propose(kernel: Kernel, setting: Setting) -> Schedule | None:
     def emit(signature: Signature) -> None:
         _Writer(signature, chosen).task(signature.task)
 
-    return Schedule(chosen.cycles, ", ".join(method), dims.product(chosen.grid), emit)
+    nest = functools.partial(_outline, chosen)
+    return Schedule(chosen.cycles, ", ".join(method), dims.product(chosen.grid), emit, nest)
+
+
+def _outline(chosen: Nesting) -> list[str]:
+    loops, estimator = chosen.loops, chosen.estimator
+    waiting = [node for node in estimator.formula.nodes if isinstance(node, Reduce)]
+
+    def reductions(known: set[Symbol]) -> Iterator[outline.Block]:
+        """Those that have not been placed yet, and whose indices are all known."""
+        ready = [node for node in waiting if known.issuperset(node.free)]
+        waiting[:] = [node for node in waiting if node not in ready]
+        for node in ready:
+            is_vector = not set(loops.vector or ()).isdisjoint(node.free)
+            nests, across = estimator.reduction(node, is_vector)
+            lanes = estimator.machine.lanes(node.dtype) if across else 1
+            kept = chosen.kept is not None and chosen.kept.reduction is node
+            yield [
+                *(outline.loop(x, lanes if x == nests[-1] else 1, "vectors") for x in nests),
+                *reductions(known.union(node.variables)),
+                node.kind + ", keeping the row in scratch" * kept,
+            ]
+
+    outer, rest = loops.nests[: chosen.level], loops.nests[chosen.level :]
+    shared = [nest for nest in outer if not chosen.is_unrolled(nest)]
+    shares = f"{chosen.chunks} shares of {outline.names(rest[0])}" if chosen.chunks > 1 else ""
+    tasks = outline.parallel(dims.product(chosen.grid), *map(outline.span, shared), shares)
+    known = {variable for nest in shared for variable in nest}
+    blocks = [tasks, *reductions(known)]
+    for nest in (nest for nest in loops.nests if nest not in shared):
+        known.update(nest)
+        unit = "vectors" if nest == loops.vector else "bundles"
+        blocks += [outline.loop(nest, loops.step(nest), unit), *reductions(known)]
+    if chosen.transposed:
+        blocks.append(f"transpose squares of {outline.operands(chosen.transposed)} in registers")
+    return outline.lines(*blocks, "compute and store")
 
 
 class _Writer:

@@ -11,6 +11,7 @@ from eggfuse.lower.ir import primitives
 from eggfuse.lower.ir.builder import Builder
 from eggfuse.lower.ir.code import MAIN, Type, Value
 from eggfuse.lower.micro import vectors
+from eggfuse.lower.schedule import outline
 from eggfuse.lower.schedule.schedule import Schedule, Setting, overlapped
 from eggfuse.lower.schedule.signature import Signature
 from eggfuse.runtime import dims
@@ -77,8 +78,20 @@ def propose(kernel: Kernel, setting: Setting) -> Schedule | None:
         share = _Share(signature.builder, outer, shape[axis], inner, lanes, chunk, chunks)
         write(signature, share, term)
 
+    def nest() -> list[str]:
+        across = f"in vectors of {lanes}" if term.op is ordering.scan else "in runs"
+        work = term.op.name
+        if term.op is ordering.argsort:
+            work = f"keep the first {term.shape[-1]} in order" if _selects(term) else "merge sort"
+        return outline.lines(
+            outline.parallel(tasks, "shares of the axes before and after"),
+            f"for each of {outer} places before axis {axis}:" * (outer != 1),
+            f"for each of {inner} places after axis {axis}, {across}:" * (inner != 1),
+            f"{work} along axis {axis}, of {shape[axis]}",
+        )
+
     tasks = math.prod(chunks)
-    return Schedule(setting.elapsed(cycles, tasks), term.op.name, tasks, emit)
+    return Schedule(setting.elapsed(cycles, tasks), term.op.name, tasks, emit, nest)
 
 
 def _combine(b: Builder, kind: str, x: Value, y: Value) -> Value:

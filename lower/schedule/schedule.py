@@ -1,7 +1,7 @@
 """What a kernel generator is given, and what it returns."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -69,6 +69,7 @@ class Schedule(NamedTuple):
     method: str
     tasks: Dim
     emit: Callable[[Signature], None]  # writes the body of one task
+    outline: Callable[[], Sequence[str]]  # the nest, as indented lines: made only for a report
     decisive: bool = False  # no later generator could do better, so none need be asked
 
 

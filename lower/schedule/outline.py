@@ -1,0 +1,55 @@
+"""Spells a schedule's loop nest as indented lines, in the indices of the kernel's formula."""
+
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+from eggfuse.egraph.formula import Node, Read, extent
+from eggfuse.runtime import dims
+from eggfuse.runtime.dims import Dim, Symbol
+
+Block: TypeAlias = "str | Sequence[Block]"
+
+
+def lines(*blocks: Block) -> list[str]:
+    """A line that ends in a colon encloses the rest of its block. Empty ones are left out."""
+    found, indent = [], ""
+    for block in filter(None, blocks):
+        if isinstance(block, str):
+            found.append(indent + block)
+            indent += "  " * block.endswith(":")
+        else:
+            found += [indent + line for line in lines(*block)]
+    return found
+
+
+def names(variables: Sequence[Symbol]) -> str:
+    listed = ", ".join(variable.name for variable in variables)
+    return listed if len(variables) == 1 else f"({listed})"
+
+
+def span(variables: Sequence[Symbol], step: Dim = 1, unit: str = "blocks") -> str:
+    """The range of variables that one loop runs through together; empty if there are none."""
+    if not variables:
+        return ""
+    whole = f"{names(variables)} < {dims.product(map(extent, variables))}"
+    return whole if step == 1 else f"{whole} in {unit} of {step}"
+
+
+def loop(variables: Sequence[Symbol], step: Dim = 1, unit: str = "blocks") -> str:
+    return f"for {span(variables, step, unit)}:" if variables else ""
+
+
+def inner(variables: Sequence[Symbol], step: Dim, unit: str) -> str:
+    """A loop within the block that an outer one has reached."""
+    return f"for {names(variables)} in {unit} of {step}:" if variables else ""
+
+
+def parallel(tasks: Dim, *spans: str) -> str:
+    """The loops whose points are tasks. One task needs none."""
+    return "" if tasks == 1 else f"parallel for {', '.join(filter(None, spans))} ({tasks} tasks):"
+
+
+def operands(nodes: Iterable[Node]) -> str:
+    """The parameters that these nodes read."""
+    reads = (str(node.parameter) for node in nodes if isinstance(node, Read))
+    return " and ".join(dict.fromkeys(reads)) or "a computed factor"
