@@ -35,7 +35,9 @@ def test_nearest_follows_the_kernel_that_pytorch_chooses(channels_last):
     layout = torch.channels_last if channels_last else torch.contiguous_format
     shapes = (1, 1, 3, 2), (1, 4, 3, 50), (1, 4, 3, 51), (1, 3, 3, 51)
     images = [torch.randn(shape).contiguous(memory_format=layout) for shape in shapes]
-    assert_as_eager(resized, *images, rtol=0, atol=0)
+    # A graph's outputs are in the order of their memory, so only a whole call shows the results.
+    got = eggfuse.optimize(resized, images, strict=True)(*images)
+    torch.testing.assert_close(got, resized(*images), rtol=0, atol=0, check_stride=True)
 
 
 def test_a_whole_factor_does_not_always_repeat_each_pixel():
