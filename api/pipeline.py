@@ -67,7 +67,7 @@ def compile_model(
         # What is left to do is the same at any precision.
         rest = replace(options, precision=None)
         plan, lowered, report = cached(
-            imported.graph, rest, progress, lambda: _search(imported, example, rest, progress)
+            imported.graph, rest, progress, lambda: compile_graph(imported, example, rest, progress)
         )
     announce_fallbacks(plan, options.strict)
     report = replace(
@@ -104,7 +104,7 @@ def in_precision(
     return imported, ()
 
 
-def _search(
+def compile_graph(
     imported: Imported, example: Any, options: Options, progress: Progress
 ) -> tuple[Plan, Lowered, Report]:
     """The stages that the disk cache can stand in for."""

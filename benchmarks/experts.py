@@ -1,131 +1,175 @@
-"""Measure programs as people write them against the forms that an expert would give them."""
+"""Measure programs as people write them: pairs against an expert's form, streams against a matmul.
+
+python -m benchmarks.experts [--file programs.py] [--programs NAME...] [--rounds 0]
+"""
 
 import argparse
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
+import runpy
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 
 import eggfuse
-from benchmarks import method
+from benchmarks import method, programs
+from benchmarks.programs import Pair, Stream
+from eggfuse.runtime import dims
+from eggfuse.runtime.frame import stack_up
+from eggfuse.runtime.program import Home, Program
 
-Function = Callable[..., torch.Tensor]
+MOST_TIME = 1.25  # of the written form, over the expert's
+MOST_MEMORY = 0.1  # that a call adds, over the inner tensor
+LEAST_SPEED = 0.5  # in multiply-adds a second, over a plain matmul's
 
-
-class Pair(NamedTuple):
-    written: Function
-    expert: Function
-    shapes: list[tuple[int, ...]]
-
-
-def _weight(*shape: int) -> torch.Tensor:
-    return torch.randn(shape) / (torch.Size(shape[1:]).numel()) ** 0.5
+Maker = Callable[[], Pair | Stream]
 
 
-def linear_attention() -> Pair:
-    return Pair(lambda q, k, v: q @ k.mT @ v, lambda q, k, v: q @ (k.mT @ v), [(4, 1024, 64)] * 3)
+class WrongResult(Exception):
+    pass
 
 
-def last_token() -> Pair:
-    w = _weight(8000, 512)
-    return Pair(lambda x: F.linear(x, w)[:, -1], lambda x: F.linear(x[:, -1], w), [(1, 128, 512)])
+class Row(NamedTuple):
+    cells: list[str]
+    meets_goals: bool
 
 
-def upsampling() -> Pair:
-    w = _weight(128, 512, 1, 1)
-    return Pair(
-        lambda x: F.conv2d(F.interpolate(x, scale_factor=2), w).relu(),
-        lambda x: F.interpolate(F.conv2d(x, w).relu(), scale_factor=2),
-        [(1, 512, 28, 28)],
-    )
+def read(files: Sequence[Path]) -> tuple[dict[str, Maker], dict[str, Maker]]:
+    """The pairs and the streams of these files, by name."""
 
-
-def adapter() -> Pair:
-    w, a, b = _weight(768, 768), _weight(256, 768), _weight(768, 256)
-    merged = w + 0.5 * b @ a
-    return Pair(
-        lambda x: F.linear(x, w) + 0.5 * F.linear(F.linear(x, a), b),
-        lambda x: F.linear(x, merged),
-        [(256, 768)],
-    )
-
-
-def branches() -> Pair:
-    wide, point = _weight(64, 64, 3, 3), _weight(64, 64, 1, 1)
-    merged = wide + F.pad(point + torch.eye(64)[:, :, None, None], [1] * 4)
-    return Pair(
-        lambda x: (F.conv2d(x, wide, padding=1) + F.conv2d(x, point) + x).relu(),
-        lambda x: F.conv2d(x, merged, padding=1).relu(),
-        [(1, 64, 56, 56)],
-    )
-
-
-def pooling() -> Pair:
-    w = _weight(256, 512, 1, 1)
-    return Pair(
-        lambda x: F.avg_pool2d(F.conv2d(x, w), 2),
-        lambda x: F.conv2d(F.avg_pool2d(x, 2), w),
-        [(1, 512, 28, 28)],
-    )
-
-
-def all_pairs() -> Pair:
-    w = _weight(128, 256)
-    first, second = (half.contiguous() for half in w.chunk(2, 1))
-
-    def written(x: torch.Tensor) -> torch.Tensor:
-        pairs = torch.cat([x[:, None].expand(64, 64, -1), x[None].expand(64, 64, -1)], -1)
-        return F.linear(pairs, w).relu().sum(1)
-
-    def expert(x: torch.Tensor) -> torch.Tensor:
-        return (F.linear(x, first)[:, None] + F.linear(x, second)[None]).relu().sum(1)
-
-    return Pair(written, expert, [(64, 128)])
-
-
-def attention() -> Pair:
-    return Pair(
-        lambda q, k, v: (torch.einsum("bhqd,bhkd->bhqk", q, k) / 8).softmax(-1) @ v,
-        F.scaled_dot_product_attention,
-        [(1, 4, 1024, 64)] * 3,
-    )
-
-
-PAIRS = {
-    make.__name__: make
-    for make in (
-        *(linear_attention, last_token, upsampling, adapter),
-        *(branches, pooling, all_pairs, attention),
-    )
-}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--programs", nargs="*", default=list(PAIRS), choices=PAIRS)
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--threads", type=int)
-    arguments = parser.parse_args()
-    torch.set_grad_enabled(False)
-    rows = []
-    for name in arguments.programs:
+    def seeded(kind: Any, make: Callable[[], Iterable[Any]]) -> Pair | Stream:
         torch.manual_seed(0)
-        written, expert, shapes = PAIRS[name]()
-        inputs = [torch.randn(shape) for shape in shapes]
-        calls = {
-            form: functools.partial(
-                eggfuse.optimize(function, inputs, strict=True, threads=arguments.threads), *inputs
-            )
-            for form, function in {"written": written, "expert": expert}.items()
+        return kind(*make())
+
+    modules = [runpy.run_path(str(file)) for file in files]
+    pairs, streams = (
+        {
+            make.__name__: functools.partial(seeded, kind, make)
+            for module in modules
+            for make in module.get(listed, ())
         }
-        error = method.error(calls["written"](), written(*inputs))
-        seconds = method.median_seconds(calls, arguments.rounds, block_seconds=0.1)
-        times = [f"{each * 1e3:.3f}" for each in seconds.values()]
-        rows.append([name, *times, f"{seconds['written'] / seconds['expert']:.2f}", f"{error:.0e}"])
-    print(method.processor())
-    print(method.markdown(["Program", "As written, ms", "Expert's, ms", "Ratio", "Error"], rows))
+        for kind, listed in ((Pair, "PAIRS"), (Stream, "STREAMS"))
+    )
+    return pairs, streams
+
+
+def add_file_option(parser: argparse.ArgumentParser) -> None:
+    own = [Path(programs.__file__)]
+    about = "files of programs, in the form of benchmarks/programs.py"
+    parser.add_argument("--file", nargs="+", type=Path, default=own, help=about)
+
+
+def check(got: Any, want: Any) -> None:
+    """Indices may differ at a near tie, so their error is the share of them that do."""
+    ours, theirs = ([x] if isinstance(x, torch.Tensor) else x for x in (got, want))
+    for result, wanted in zip(ours, theirs, strict=True):
+        if wanted.is_floating_point() or result.shape != wanted.shape:
+            error = method.error(result, wanted)
+        else:
+            error = float((result != wanted).double().mean())
+        if error > method.ERROR_LIMIT:
+            raise WrongResult(f"the result is wrong by {error:.0e}")
+
+
+def planned_bytes(program: Program) -> int:
+    """What a call needs beyond its inputs and weights: the arena, scratch memory and results."""
+    _, arena = stack_up(program, dims.example, lambda ends: max(ends, default=0))
+    scratch = max(map(dims.example, program.scratch_bytes), default=0) * program.threads
+    results = (program.buffers[place].type.bytes for place in program.at_home(Home.OUTPUT))
+    return arena + scratch + sum(map(dims.example, results))
+
+
+def _seconds(calls: dict[str, Any], fasts: dict[str, Any], rounds: int) -> dict[str, float]:
+    """With no rounds, the predicted times."""
+    if not rounds:
+        return {name: fast.report.predicted_seconds for name, fast in fasts.items()}
+    return method.median_seconds(calls, rounds, block_seconds=0.1)
+
+
+def measure_pair(pair: Pair, threads: int | None, rounds: int) -> Row:
+    want = pair.written(*pair.inputs)
+    forms = {"written": pair.written, "expert": pair.expert}
+    fasts = {name: eggfuse.optimize(x, pair.inputs, threads=threads) for name, x in forms.items()}
+    calls = {name: functools.partial(fast, *pair.inputs) for name, fast in fasts.items()}
+    for call in calls.values():
+        check(call(), want)
+    written, expert = _seconds(calls, fasts, rounds).values()
+    predicted = fasts["written"].report.predicted_seconds / fasts["expert"].report.predicted_seconds
+    ratios = (f"{each:.2f}" for each in (written / expert, predicted))
+    cells = [f"{written * 1e3:.3f}", f"{expert * 1e3:.3f}", *ratios]
+    return Row(cells, written <= MOST_TIME * expert)
+
+
+def measure_stream(stream: Stream, threads: int | None, rounds: int) -> Row:
+    want = stream.written(*stream.inputs)
+    fast = eggfuse.optimize(stream.written, stream.inputs, threads=threads)
+    # The first call, since a program keeps its working memory for the next.
+    method.release_free_memory()
+    with method.usage() as used:
+        got = fast(*stream.inputs)
+    check(got, want)
+    planned = planned_bytes(fast._runner.executable.program)
+    shares = [each / 1e6 / stream.megabytes for each in (used.peak_bytes, planned)]
+
+    side = max(round(stream.multiply_adds ** (1 / 3) / 64), 1) * 64
+    square = torch.randn(side, side), torch.randn(side, side)
+    plain = eggfuse.optimize(lambda a, b: a @ b, square, threads=threads)
+    check(plain(*square), torch.mm(*square))
+    calls = {
+        "written": functools.partial(fast, *stream.inputs),
+        "plain": functools.partial(plain, *square),
+        "eager": functools.partial(torch.mm, *square),
+    }
+    written, *matmuls = _seconds(calls, {"written": fast, "plain": plain}, rounds).values()
+    matmul = min(matmuls) * stream.multiply_adds / side**3  # by whichever is faster at it
+    predicted = fast.report.predicted_seconds
+    cells = [f"{used.peak_bytes / 1e6:.1f}", *(f"{share:.3f}" for share in shares)]
+    cells += [f"{each * 1e3:.1f}" for each in (written, predicted, matmul)]
+    is_met = max(shares) < MOST_MEMORY and matmul >= LEAST_SPEED * written
+    return Row([*cells, f"{matmul / written:.2f}"], is_met)
+
+
+_PAIR_TITLES = ("Pair", "Written, ms", "Expert's, ms", "Ratio", "Predicted ratio")
+_STREAM_TITLES = (
+    *("Stream", "Added, MB", "Of the inner tensor", "As planned"),
+    *("Time, ms", "Predicted, ms", "Matmul, ms", "Speed"),
+)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_file_option(parser)
+    parser.add_argument("--programs", nargs="+", help='names, "pairs" or "streams"')
+    parser.add_argument("--rounds", type=int, default=5, help="with 0, times are predicted")
+    parser.add_argument("--threads", type=int)
+    arguments = parser.parse_args(argv)
+    pairs, streams = read(arguments.file)
+    wanted = set(arguments.programs or ("pairs", "streams"))
+    if unknown := wanted - {*pairs, *streams, "pairs", "streams"}:
+        parser.error(f"no program is called {', '.join(sorted(unknown))}")
+    if arguments.threads:
+        torch.set_num_threads(arguments.threads)
+    print(method.processor() + "; all times are predicted" * (not arguments.rounds))
+    wrong = []
+    for kind, makers, measure, titles in (
+        ("pairs", pairs, measure_pair, _PAIR_TITLES),
+        ("streams", streams, measure_stream, _STREAM_TITLES),
+    ):
+        names = [name for name in makers if wanted & {name, kind}]
+        if names:
+            print("\n" + method.markdown([*titles, "Goals"], []))
+        for name in names:
+            try:
+                with torch.no_grad():
+                    cells, is_met = measure(makers[name](), arguments.threads, arguments.rounds)
+                cells.append("met" if is_met else "missed")
+            except WrongResult as error:
+                cells = ["-"] * (len(titles) - 1) + [str(error)]
+                wrong.append(name)
+            print(f"| {' | '.join([name, *cells])} |", flush=True)
+    if wrong:
+        raise SystemExit(f"Wrong results: {', '.join(wrong)}")
 
 
 if __name__ == "__main__":

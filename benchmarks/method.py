@@ -1,6 +1,8 @@
 """How the benchmarks measure: errors, times on a noisy machine, and peak memory."""
 
 import contextlib
+import ctypes
+import gc
 import math
 import re
 import statistics
@@ -63,6 +65,13 @@ def usage() -> Iterator[Usage]:
     yield used
     used.seconds = time.perf_counter() - start
     used.peak_bytes = _status_bytes("VmHWM") - before
+
+
+def release_free_memory() -> None:
+    """Or a block could reuse memory that is resident though freed, and seem to take none."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _status_bytes(field: str) -> int:

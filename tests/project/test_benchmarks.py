@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from benchmarks import method, peers, run
+from benchmarks import experts, method, peers, run
 
 
 @pytest.fixture(autouse=True)
@@ -47,3 +47,25 @@ def test_ratios_are_against_the_fastest_peer_that_ran():
     assert rows[2].startswith("| a | 1.00 | 4.00 | 2.00 | 4.00 | 2.00 |")
     assert rows[3].startswith("| b | 200 | 200 | - | 1.00 | 1.00 |")
     assert rows[4].startswith("| Geometric mean |  |  |  | 2.00 | 1.41 |")
+
+
+_PROGRAMS = """
+import torch
+
+x = torch.randn(2048, 2)
+def right(): return (lambda x: x + x, lambda x: 2 * x, (x,))
+def wrong(): return (lambda x: x + x, lambda x: 2.01 * x, (x,))
+def stored(): return (lambda x: x @ x.T, (x,), 4 * 2048 * 2048 / 1e6, 2 * 2048 * 2048)
+PAIRS, STREAMS = [right, wrong], [stored]
+"""
+
+
+def test_a_file_of_programs_is_checked_and_its_memory_is_measured(tmp_path, capsys):
+    (tmp_path / "mine.py").write_text(_PROGRAMS)
+    with pytest.raises(SystemExit, match=r"Wrong results: wrong$"):
+        experts.main(["--file", str(tmp_path / "mine.py"), "--rounds", "0"])
+    lines = (line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines())
+    rows = {name: cells for name, *cells in lines}
+    assert rows["right"][-1] == "met" and rows["wrong"][0] == "-"
+    _, measured, planned, *_, verdict = rows["stored"]
+    assert float(measured) > 0.9 and 1 <= float(planned) < 1.1 and verdict == "missed"
