@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from eggfuse.egraph import notation
 from eggfuse.egraph.alternatives import ROW_MAJOR, ENode, Layout
 from eggfuse.egraph.graph import Graph, Origin
 from eggfuse.egraph.operators import elementwise, sources
@@ -39,6 +40,11 @@ class Kernel(NamedTuple):
     def operators(self) -> tuple[str, ...]:
         terms = [term for term in subterms([self.body]) if term.op is not elementwise.watch]
         return tuple(term.op.name for term in terms if term.operands)
+
+    @property
+    def formula(self) -> tuple[str, ...]:
+        """What it computes, as lines in index notation."""
+        return notation.spelled([self.body])
 
     def __str__(self) -> str:
         pairs = zip(self.parameters, self.layouts, strict=True)

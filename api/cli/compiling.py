@@ -16,6 +16,7 @@ Reply = tuple[str, Any]  # for a person, and for a script
 _FOR_C = (".o", ".so")
 _KERNEL_FIELDS = """
     name operators sources module result layout operand_layouts method rules predicted_seconds
+    formula nest
 """.split()  # noqa: SIM905
 
 

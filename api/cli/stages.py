@@ -1,17 +1,35 @@
 """The stages of a compile as text, for `--emit`."""
 
 from eggfuse.cli.models import Opened, optimized_of
+from eggfuse.egraph import notation
+from eggfuse.extract.plan import Plan
 from eggfuse.lower.ir import llvm
 from eggfuse.lower.ir.llvm_text import module_text
 from eggfuse.lower.native import NativeBackend
+from eggfuse.lower.target import Lowered
 from eggfuse.runtime.errors import OptionError
+
+
+def _plan(plan: Plan, lowered: Lowered) -> str:
+    """Where there are no loops of ours, as in a fallback, the nest says who does the work."""
+    nests = {x.planned: x.nest or [x.method] for x in lowered.notes if not x.guards}
+    lines = []
+    for number, step in enumerate(plan.steps):
+        details = notation.titled(step.kernel.formula, nests.get(number, ()))
+        lines += [
+            f"{step.seconds * 1e6:9.1f} us  {step.kernel}",
+            *(f"{'':14}{line}" for line in details),
+        ]
+    return "\n".join(lines)
 
 
 def text_of(stage: str, opened: Opened) -> str:
     optimized = optimized_of(opened.fast)
     compiled, options = optimized._runner.compiled, optimized._options
-    if stage in ("graph", "plan"):
-        return str(compiled.imported.graph if stage == "graph" else compiled.plan)
+    if stage == "graph":
+        return str(compiled.imported.graph)
+    if stage == "plan":
+        return _plan(compiled.plan, compiled.lowered)
     target = options.target
     if stage == "assembly" and (listing := getattr(compiled.report.device, "assembly", None)):
         return str(listing())

@@ -72,6 +72,7 @@ class KernelEntry:
     reads: tuple[int, ...] = ()  # places in `Report.kernels`
     computes: tuple[int, ...] = field(default=(), repr=False)  # places in `Report.operators`
     checks: tuple[str, ...] = ()  # the rewrites that each call checks, with the plain form behind
+    formula: tuple[str, ...] = field(default=(), repr=False)  # lines in index notation
     nest: tuple[str, ...] = field(default=(), repr=False)  # its loops, as indented lines
 
     @property

@@ -1,5 +1,6 @@
 """Describes a model's operators and a program's launches, for the report."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -7,7 +8,7 @@ from dataclasses import replace
 from eggfuse.egraph.alternatives import Alternatives, ENode
 from eggfuse.egraph.graph import Graph, Origin
 from eggfuse.egraph.term import Role, Term, spell_call, subterms
-from eggfuse.extract.plan import Kernel, Plan, Step, Stored
+from eggfuse.extract.plan import Kernel, Plan, Step, Stored, copy_kernel
 from eggfuse.lower.target import Lowered
 from eggfuse.report.entries import (
     Alternative,
@@ -46,19 +47,22 @@ def kernel_entries(
     describer = _Describer(alternatives, plan)
     entries: list[KernelEntry] = []
     makers: dict[Stored, int] = {}
+    formula = functools.cache(lambda kernel: kernel.formula)  # layers repeat
     for launch, note in zip(lowered.program.steps, lowered.notes, strict=True):
         planned, method = note.planned, note.method
         if not isinstance(launch, Launch) or launch.failure or note.guards:
             continue
         if planned is None:
-            result, plain = str(lowered.program.buffers[launch.buffers[0]].type), "row-major"
+            type = lowered.program.buffers[launch.buffers[0]].type
+            result, plain, kernel = str(type), "row-major", copy_kernel(type)
             entry = KernelEntry(
                 launch.function, (), (), "", result, plain, (plain,), method, (), 0.0
             )
         else:
             entry = describer.entry(plan.steps[planned], launch.function, method, makers)
             makers[plan.steps[planned].result] = len(entries)
-        entries.append(replace(entry, nest=note.nest))
+            kernel = plan.steps[planned].kernel
+        entries.append(replace(entry, formula=formula(kernel), nest=note.nest))
     return tuple(entries)
 
 

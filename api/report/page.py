@@ -1,16 +1,10 @@
 """A report as one HTML page, which loads nothing from anywhere."""
 
-from __future__ import annotations
-
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
-from typing import TYPE_CHECKING
 
-from eggfuse.report.entries import ClassEntry, KernelEntry
-
-if TYPE_CHECKING:
-    from eggfuse.report.summary import Report
+from eggfuse.report.entries import ClassEntry, Fallback, KernelEntry, OperatorEntry
 
 _ROW, _GUTTER = 22, 64  # pixels
 
@@ -45,6 +39,7 @@ article { display: none; padding: 6px 12px; overflow-wrap: anywhere; }
 article.marked { display: block; background: none; }
 article p, ul { margin: 2px 0; }
 ul { padding-left: 20px; }
+pre { margin: 2px 0; overflow-x: auto; font-size: 12px; }
 @media (max-width: 900px) { body { display: block; } section { max-height: 70vh; } }
 """
 
@@ -71,28 +66,40 @@ if (slowest) show(slowest.dataset.kernels, slowest);
 """
 
 
-def page(report: Report) -> str:
-    details = "".join(_detail(report, *each) for each in enumerate(report.kernels))
-    fallbacks = _list(escape(str(each)) for each in report.fallbacks)
+def page(
+    headline: str,
+    operators: Sequence[OperatorEntry],
+    kernels: Sequence[KernelEntry],
+    fallbacks: Sequence[Fallback],
+    reasons: Mapping[str, str],
+) -> str:
+    details = "".join(_detail(reasons, *each) for each in enumerate(kernels))
+    by_pytorch = _list(escape(str(each)) for each in fallbacks)
     return f"""<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8"><title>eggfuse report</title>
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <style>{_STYLE}</style></head><body>
-<header><h1>eggfuse report</h1>{escape(report.headline)}.
+<header><h1>eggfuse report</h1>{escape(headline)}.
 <small>Click an operator or a kernel. Kernels in blue rest on a rewrite.</small>
-{f"<details><summary>Run by PyTorch</summary>{fallbacks}</details>" if report.fallbacks else ""}
+{f"<details><summary>Run by PyTorch</summary>{by_pytorch}</details>" if fallbacks else ""}
 </header>
-<section id="before"><h2>Before: {len(report.operators)} operators and inputs</h2>
-{_before(report)}</section>
-<section id="after"><h2>After: {len(report.kernels)} kernels</h2>{_after(report)}</section>
-<section id="times"><h2>Kernels by predicted time</h2>{_times(report)}</section>
+<section id="before"><h2>Before: {len(operators)} operators and inputs</h2>
+{_before(operators, kernels)}</section>
+<section id="after"><h2>After: {len(kernels)} kernels</h2>{_after(kernels)}</section>
+<section id="times"><h2>Kernels by predicted time</h2>{_times(kernels)}</section>
 <section id="detail"><h2>Why this kernel</h2>{details}</section>
 <script>{_SCRIPT}</script></body></html>
 """
 
 
 def _list(items: Iterable[str]) -> str:
-    return f"<ul>{''.join(f'<li>{item}</li>' for item in items)}</ul>"
+    listed = "".join(f"<li>{item}</li>" for item in items)
+    return listed and f"<ul>{listed}</ul>"
+
+
+def _lines(lines: Sequence[str]) -> str:
+    text = escape("\n".join(lines))
+    return text and f"<pre>{text}</pre>"
 
 
 def _row(kernels: Iterable[int], title: str, note: str, kind: str = "") -> str:
@@ -119,28 +126,28 @@ def _graph(rows: Sequence[str], reads: Sequence[Sequence[int]]) -> str:
     return f'<div class="graph">{drawing}{"".join(rows)}</div>'
 
 
-def _before(report: Report) -> str:
+def _before(operators: Sequence[OperatorEntry], kernels: Sequence[KernelEntry]) -> str:
     holders = defaultdict(list)
-    for number, kernel in enumerate(report.kernels):
+    for number, kernel in enumerate(kernels):
         for place in kernel.computes:
             holders[place].append(number)
     rows = [
         _row(holders[place], each.name, f"{each.result} {each.module}")
-        for place, each in enumerate(report.operators)
+        for place, each in enumerate(operators)
     ]
-    return _graph(rows, [each.reads for each in report.operators])
+    return _graph(rows, [each.reads for each in operators])
 
 
-def _after(report: Report) -> str:
+def _after(kernels: Sequence[KernelEntry]) -> str:
     rows = [
         _row([number], f"{number} {each.summary}", each.result, "rewritten" * bool(each.rewrites))
-        for number, each in enumerate(report.kernels)
+        for number, each in enumerate(kernels)
     ]
-    return _graph(rows, [each.reads for each in report.kernels])
+    return _graph(rows, [each.reads for each in kernels])
 
 
-def _times(report: Report) -> str:
-    ranked = sorted(enumerate(report.kernels), key=lambda each: -each[1].predicted_seconds)
+def _times(kernels: Sequence[KernelEntry]) -> str:
+    ranked = sorted(enumerate(kernels), key=lambda each: -each[1].predicted_seconds)
     longest = ranked[0][1].predicted_seconds if ranked else 0
     rows = "".join(
         f'<tr data-kernels="{number}"><td class="number">{each.predicted_seconds * 1e6:,.1f}</td>'
@@ -152,14 +159,16 @@ def _times(report: Report) -> str:
     return f"<table>{head}<tbody>{rows}</tbody></table>"
 
 
-def _detail(report: Report, number: int, kernel: KernelEntry) -> str:
+def _detail(reasons: Mapping[str, str], number: int, kernel: KernelEntry) -> str:
     layouts = f"({', '.join(kernel.operand_layouts)}) → {kernel.layout}; {kernel.method}"
     layouts += f"; checks {', '.join(kernel.checks)}" * bool(kernel.checks)
     rules = (
-        f"<code>{escape(name)}</code> <small>{escape(report.reasons.get(name, ''))}</small>"
+        f"<code>{escape(name)}</code> <small>{escape(reasons.get(name, ''))}</small>"
         for name in kernel.rules
     )
     parts = {
+        "Formula": _lines(kernel.formula),
+        "Nest": _lines(kernel.nest),
         "Alternatives": _list(escape(str(each)) for each in kernel.alternatives),
         **{f"E-class #{each.number}, {each.result}": _forms(each) for each in kernel.classes},
         "Rules": _list(rules),
@@ -168,9 +177,7 @@ def _detail(report: Report, number: int, kernel: KernelEntry) -> str:
         f'<article data-kernels="{number}"><p><b>{number} {escape(kernel.summary)}</b>'
         f" {escape(kernel.result)}, {kernel.predicted_seconds * 1e6:,.1f} µs</p>"
         f"<p><small>{escape(kernel.module)}</small></p><p>{escape(layouts)}</p>"
-        + "".join(
-            f"<h3>{escape(title)}</h3>{body}" for title, body in parts.items() if "<li>" in body
-        )
+        + "".join(f"<h3>{escape(title)}</h3>{body}" for title, body in parts.items() if body)
         + "</article>"
     )
 

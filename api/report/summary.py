@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from eggfuse.egraph import notation
 from eggfuse.egraph.graph import Graph, Origin
 from eggfuse.egraph.operators.sources import Foreign
 from eggfuse.egraph.quantise import LayerError
@@ -73,12 +74,15 @@ class Report:
 
     def to_html(self, path: str | os.PathLike[str]) -> None:
         """Writes one self-contained page: the graph before and after, and why each kernel won."""
-        writing.write(path, page(self))
+        writing.write(
+            path, page(self.headline, self.operators, self.kernels, self.fallbacks, self.reasons)
+        )
 
     def __str__(self) -> str:
         lines = [self.headline, ""]
+        firsts: dict[str, int] = {}
         for number, kernel in enumerate(self.kernels):
-            lines += _explained(number, kernel)
+            lines += _explained(number, kernel, firsts.setdefault(kernel.name, number))
         rewrites = Counter(rule for kernel in self.kernels for rule in kernel.rewrites)
         changes = [
             f"{name}, in {n} of the kernels: {self.reasons.get(name, '')}"
@@ -104,7 +108,8 @@ class Report:
         return "\n".join(lines)
 
 
-def _explained(number: int, kernel: KernelEntry) -> list[str]:
+def _explained(number: int, kernel: KernelEntry, first: int) -> list[str]:
+    """`first` is the first launch of the same code."""
     where = f" in {kernel.module}" if kernel.module else ""
     notes = [f"({', '.join(kernel.operand_layouts)}) -> {kernel.layout}; {kernel.method}"]
     notes += [f"by {', '.join(kernel.rules)}"] * bool(kernel.rules)
@@ -115,9 +120,14 @@ def _explained(number: int, kernel: KernelEntry) -> list[str]:
         notes.append(f"best alternative: {best}")
         if kernel.rewrites and best.rewrites:
             notes += [f"without rewrites: {each}" for each in others if not each.rewrites][:1]
+    notes += (
+        notation.titled(kernel.formula, kernel.nest)
+        if first == number
+        else [f"same code as {first}"]
+    )
     time = f"{kernel.predicted_seconds * 1e6:9.1f} us"
-    first = f"{number:4} {time}  {kernel.result} = {kernel.summary}{where}"
-    return [first, *(f"{'':19}{note}" for note in notes)]
+    title = f"{number:4} {time}  {kernel.result} = {kernel.summary}{where}"
+    return [title, *(f"{'':19}{note}" for note in notes)]
 
 
 def fallbacks_in(graph: Graph) -> tuple[Fallback, ...]:

@@ -7,7 +7,7 @@ norms, and is correct, if slow, for anything else that has a formula.
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from eggfuse.egraph.formula import Choice, Node, Read, Recomputed, Reduce, extent
 from eggfuse.extract.plan import Kernel
@@ -22,7 +22,7 @@ from eggfuse.lower.schedule.schedule import Schedule, Setting
 from eggfuse.lower.schedule.signature import Signature
 from eggfuse.runtime import dims
 from eggfuse.runtime.abi import CACHE_LINE
-from eggfuse.runtime.dims import Dim, Symbol
+from eggfuse.runtime.dims import Dim
 
 _MOST_PIECES = 128  # copies of the body, for the places where guards change
 
@@ -49,21 +49,15 @@ def _outline(chosen: Nesting) -> list[str]:
     loops, estimator = chosen.loops, chosen.estimator
     waiting = [node for node in estimator.formula.nodes if isinstance(node, Reduce)]
 
-    def reductions(known: set[Symbol]) -> Iterator[outline.Block]:
-        """Those that have not been placed yet, and whose indices are all known."""
-        ready = [node for node in waiting if known.issuperset(node.free)]
-        waiting[:] = [node for node in waiting if node not in ready]
-        for node in ready:
-            is_vector = not set(loops.vector or ()).isdisjoint(node.free)
-            nests, across = estimator.reduction(node, is_vector)
-            lanes = estimator.machine.lanes(node.dtype) if across else 1
-            kept = chosen.kept is not None and chosen.kept.reduction is node
-            yield [
-                *(outline.loop(x, lanes if x == nests[-1] else 1, "vectors") for x in nests),
-                *reductions(known.union(node.variables)),
-                node.kind + ", keeping the row in scratch" * kept,
-            ]
+    def reduction(node: Reduce) -> list[str]:
+        is_vector = not set(loops.vector or ()).isdisjoint(node.free)
+        nests, across = estimator.reduction(node, is_vector)
+        lanes = estimator.machine.lanes(node.dtype) if across else 1
+        kept = chosen.kept is not None and chosen.kept.reduction is node
+        opened = (outline.loop(x, lanes if x == nests[-1] else 1, "vectors") for x in nests)
+        return [*opened, node.kind + ", keeping the row in scratch" * kept]
 
+    reductions = functools.partial(outline.hoisted, waiting, reduction)
     outer, rest = loops.nests[: chosen.level], loops.nests[chosen.level :]
     shared = [nest for nest in outer if not chosen.is_unrolled(nest)]
     shares = f"{chosen.chunks} shares of {outline.names(rest[0])}" if chosen.chunks > 1 else ""

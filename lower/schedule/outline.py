@@ -1,9 +1,9 @@
 """Spells a schedule's loop nest as indented lines, in the indices of the kernel's formula."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
-from eggfuse.egraph.formula import Node, Read, extent
+from eggfuse.egraph.formula import Node, Read, Reduce, extent
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim, Symbol
 
@@ -41,12 +41,29 @@ def loop(variables: Sequence[Symbol], step: Dim = 1, unit: str = "blocks") -> st
 
 def inner(variables: Sequence[Symbol], step: Dim, unit: str) -> str:
     """A loop within the block that an outer one has reached."""
-    return f"for {names(variables)} in {unit} of {step}:" if variables else ""
+    steps = "" if step == 1 else f" in {unit} of {step}"
+    return f"for {names(variables)}{steps}:" if variables else ""
 
 
 def parallel(tasks: Dim, *spans: str) -> str:
     """The loops whose points are tasks. One task needs none."""
     return "" if tasks == 1 else f"parallel for {', '.join(filter(None, spans))} ({tasks} tasks):"
+
+
+def hoisted(
+    waiting: list[Reduce], spell: Callable[[Reduce], Sequence[str]], known: set[Symbol]
+) -> list[Block]:
+    """Takes from `waiting` the reductions whose indices are all `known`, and those within them.
+
+    `spell` gives a reduction's loops, and then its step.
+    """
+    ready = [node for node in waiting if known.issuperset(node.free)]
+    waiting[:] = [node for node in waiting if node not in ready]
+    blocks: list[Block] = []
+    for node in ready:
+        *opened, step = spell(node)
+        blocks.append([*opened, *hoisted(waiting, spell, known.union(node.variables)), step])
+    return blocks
 
 
 def operands(nodes: Iterable[Node]) -> str:

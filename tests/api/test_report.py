@@ -3,6 +3,7 @@ from html.parser import HTMLParser
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import eggfuse
@@ -69,3 +70,35 @@ def test_the_page_is_self_contained_and_escapes_the_models_names(tmp_path):
 def test_a_model_that_computes_nothing_has_a_page(tmp_path):
     eggfuse.optimize(lambda x: None, (torch.zeros(2),)).report.to_html(str(tmp_path / "empty.html"))
     assert "0 kernels" in (tmp_path / "empty.html").read_text(encoding="utf-8")
+
+
+def test_the_text_and_the_page_show_each_formula_and_nest(tmp_path):
+    layers = [nn.Sequential(nn.Linear(64, 64), nn.Tanh()) for _ in range(3)]
+    fast = compiled(nn.Sequential(*layers), (48, 64))
+    first, *_ = fast.report.kernels
+    assert re.fullmatch(r"y\[i0, i1\] = tanh\(sum\(.* for i2 < 64\) \+ w2\[i1\]\)", *first.formula)
+    assert any("for i2 < 64:" in line for line in first.nest)
+    assert any("w1 packed ahead" in line for line in first.nest)
+    fast.report.to_html(tmp_path / "report.html")
+    page, text = Tags((tmp_path / "report.html").read_text(encoding="utf-8")), fast.explain()
+    assert all(line in page.text and line in text for line in (*first.formula, *first.nest))
+    assert text.count("formula:") == 1 and text.count("same code as 0") == 2
+
+
+@pytest.mark.parametrize("target", ["cpu", "ftmatrix"])
+def test_every_kind_of_kernel_has_a_formula_and_a_nest(target):
+    def model(x, q):
+        heads = F.scaled_dot_product_attention(q, q, q, is_causal=True)
+        step = F.scaled_dot_product_attention(q[:, :, :1], q, q)
+        return x.cumsum(0), x.topk(2).values, x.softmax(-1), x.T @ x, x.sum(), heads, step, x + 0
+
+    inputs = torch.randn(40, 24), torch.randn(1, 2, 32, 16)
+    report = eggfuse.optimize(model, inputs, target=target).report
+    kernels = (*report.kernels, *report.layers)
+    assert bool(report.layers) == (target != "cpu") and kernels[-1].nest[-1] in str(report)
+    assert all(each.formula[0].startswith("y") and each.nest for each in kernels)
+    assert ("y = scan(x0, kind=sum, axis=0)",) in [each.formula for each in kernels]
+    for each in kernels:
+        assert set(re.findall(r"\bi\d+", each.nest[0])) <= set(
+            re.findall(r"\w+", " ".join(each.formula))
+        )

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from eggfuse.egraph import notation
 from eggfuse.lower.devices.accelerator.launch import Launch, Recording
 from eggfuse.lower.usage import Usage
 from eggfuse.runtime.saved.simulation import Saveable
@@ -42,6 +43,9 @@ class Launched:
     predicted_cycles: int
     predicted_bytes: int = field(default=0, kw_only=True)
     device: str = field(default="", kw_only=True)
+    # Of a device that runs loops of ours, rather than a stream of commands.
+    formula: tuple[str, ...] = field(default=(), kw_only=True, repr=False)
+    nest: tuple[str, ...] = field(default=(), kw_only=True, repr=False)
     cycles: int = 0
     busy: Mapping[str, int] = field(default_factory=dict)
     stalls: Mapping[str, int] = field(default_factory=dict)
@@ -145,6 +149,7 @@ class Activity:
             f"On {self.target.name}: {self.offloaded:.1%} of the multiply-adds;"
             f" {simulated if self.cycles else 'not yet simulated'}"
         ]
+        seen = set()
         for each in self.layers:
             where = f"{each.device}: " * (each.device not in ("", self.target.name))
             lines.append(f"  {where}{each.title}; {each.tiling}")
@@ -154,6 +159,9 @@ class Activity:
                 detail += f", simulated {each.cycles:,}; stalls: {stalls};"
                 detail += f" {each.bytes_read:,} bytes in, {each.bytes_written:,} out"
             lines.append(detail)
+            if (code := (each.formula, each.nest)) not in seen:
+                seen.add(code)
+                lines += [f"    {line}" for line in notation.titled(*code)]
         lines += ["", f"On its host: an estimated {self.host_cycles:,} cycles"]
         lines += [f"  {each.cycles:12,}  {each.title}: {each.reason}" for each in self.on_host]
         return "\n".join(lines)

@@ -111,6 +111,9 @@ class Offload(Foreign):
 
     launch: Launch = field(kw_only=True)
 
+    def __str__(self) -> str:
+        return f"{self.operator} ({self.launch.layer})"
+
     @staticmethod
     def of(launch: Launch, orders: tuple[tuple[int, ...], ...]) -> Offload:
         def meaning(*operands: Array) -> Array:

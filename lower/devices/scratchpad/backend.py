@@ -112,7 +112,8 @@ class ClusterBackend(NativeBackend):
             dict(zip(kernel.parameters, operands, strict=True)),
         )
         reads = [replace(recipe, actual) for recipe in compiled.reads]
-        return linker.Call(compiled.name, 1, (), reads, f"{target.name}: {compiled.method}")
+        method = f"{target.name}: {compiled.method}"
+        return linker.Call(compiled.name, 1, (), reads, method, compiled.nest)
 
     def _compile(self, kernel: Kernel, proposal: Proposal) -> DeviceKernel:
         cluster, without = self._target.cluster, self._target.without
@@ -131,9 +132,12 @@ class ClusterBackend(NativeBackend):
             names = " + ".join(dict.fromkeys(kernel.operators)) or "copy"
             described = module, f"{kernel.body.type} = {names}", proposal.method, work
             traffic, device = round(proposal.traffic), self._target.name
-            activity.layers.append(
-                Launched(*described, round(proposal.cycles), predicted_bytes=traffic, device=device)
+            layer = Launched(
+                *described, round(proposal.cycles), predicted_bytes=traffic, device=device
             )
+            if compiled := self._kernels.get(kernel):
+                layer = dataclasses.replace(layer, formula=compiled.formula, nest=compiled.nest)
+            activity.layers.append(layer)
         else:
             cycles = round(self._target.host.cycles(kernel))
             activity.on_host.append(Placed(module, kernel.operators, proposal, cycles, work))

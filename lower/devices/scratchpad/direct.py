@@ -12,6 +12,7 @@ from eggfuse.lower.devices.scratchpad.cluster import WORD, Cluster, window
 from eggfuse.lower.ir.builder import Builder
 from eggfuse.lower.ir.code import INDEX, MAIN, Type, Value
 from eggfuse.lower.machine import Machine, Technique
+from eggfuse.lower.schedule import outline
 from eggfuse.lower.schedule.addresses import Addresses, Nest
 from eggfuse.lower.schedule.cost import Estimator
 from eggfuse.lower.schedule.evaluator import Evaluator, Point
@@ -79,6 +80,12 @@ def write(signature: Signature, addresses: Addresses, order: Sequence[Symbol], c
     nests, core = _nests(addresses, order) or [Nest()], signature.task
     share = dims.ceildiv(nests[0].size, cores)
     loops(nests, {}, core * share, dims.minimum(core * share + share, nests[0].size))
+
+
+def outline_of(addresses: Addresses, order: Sequence[Symbol], cores: int) -> list[str]:
+    first, *rest = _nests(addresses, order) or [Nest()]
+    shared = f"parallel for {outline.span(first)} ({cores} cores):" * bool(first)
+    return outline.lines(shared, *map(outline.loop, rest), "compute in scalars, in main memory")
 
 
 def cycles(cluster: Cluster, addresses: Addresses, order: Sequence[Symbol]) -> float:

@@ -1,6 +1,6 @@
 """Takes one kernel from its formula, through loop IR, to encoded packets."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -25,6 +25,7 @@ class Proposal(NamedTuple):
     traffic: float  # bytes to and from main memory
     method: str
     write: Callable[[Signature], None]
+    outline: Callable[[], Sequence[str]]  # the nest, as indented lines
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class DeviceKernel:
     function: Function = field(repr=False)  # its loop IR
     words: Array = field(repr=False)
     footprint: tuple[int, ...]  # bytes of the scalar, vector and shared memories
+    formula: tuple[str, ...] = field(repr=False)
+    nest: tuple[str, ...] = field(repr=False)
 
 
 def propose(
@@ -70,10 +73,15 @@ def propose(
             sum(tensors),
             "scalar loops over main memory",
             lambda signature: direct.write(signature, addresses, order, cluster.cores),
+            lambda: direct.outline_of(addresses, order, cluster.cores),
         )
     cycles, traffic, tiling, estimator = chosen
     return Proposal(
-        cycles, traffic, str(tiling), lambda each: pipeline.write(each, tiling, estimator)
+        cycles,
+        traffic,
+        str(tiling),
+        lambda each: pipeline.write(each, tiling, estimator),
+        tiling.outline,
     )
 
 
@@ -90,4 +98,7 @@ def compile_kernel(
     sizes = tuple(footprint[space] for space in ON_CHIP)
     assert all(size <= room for size, room in zip(sizes, cluster.capacities, strict=True))
     words = listing.encode(cluster, pack(blocks, Technique.SCHEDULING not in without))
-    return DeviceKernel(name, kernel, proposal.method, signature.reads, function, words, sizes)
+    shown = kernel.formula, tuple(proposal.outline())
+    return DeviceKernel(
+        name, kernel, proposal.method, signature.reads, function, words, sizes, *shown
+    )

@@ -19,6 +19,7 @@ import numpy as np
 
 from eggfuse.lower.devices.scratchpad.cluster import Technique
 from eggfuse.lower.devices.scratchpad.staging import Arrangement, Stream
+from eggfuse.lower.schedule import outline
 from eggfuse.lower.schedule.addresses import Nest
 
 Sizes: TypeAlias = Any  # a number or a truth, or an array of them
@@ -181,6 +182,49 @@ class Tiling:
     def _reach(self, axis: Nest) -> Sizes:
         ahead = axis in self.arrangement.reductions.values()  # a loop loads its next step early
         return ceil(self.cuts[axis].length, self.width(axis)) * self.width(axis) + ahead
+
+    def outline(self) -> list[str]:
+        arrangement, depth = self.arrangement, self.arrangement.depth
+
+        def tiles(axis: Nest) -> str:
+            return outline.span(axis, self.cuts[axis].length, "tiles")
+
+        def inner(axis: Nest) -> str:
+            unit = "vectors" if axis in arrangement.in_lanes else "bundles"
+            return outline.inner(axis, self.width(axis), unit)
+
+        def reads(is_shared: bool) -> str:
+            streams = arrangement.operands.items()
+            chosen = [read for read, stream in streams if self.is_shared(stream) == is_shared]
+            way = " through the shared memory" * is_shared
+            return f"load tiles of {outline.operands(chosen)}{way}" * bool(chosen)
+
+        cores = f" ({self.cores} cores):"
+        spans = [tiles(axis) for axis in self.order if axis]
+        steps = [f"parallel for {', '.join(spans)}{cores}"] * bool(spans)
+        if self.split:
+            steps = [
+                f"parallel for {tiles(x)}{cores}" if x == self.split else f"for {tiles(x)}:"
+                for x in filter(None, self.order)
+            ]
+        waiting = [*arrangement.reductions][::-1]
+        reductions = functools.partial(
+            outline.hoisted, waiting, lambda node: [inner(arrangement.reductions[node]), node.kind]
+        )
+        body, known = reductions(set()), set()
+        for axis in arrangement.result.axes:
+            known.update(axis)
+            body += [inner(axis), *reductions(known)]
+        return outline.lines(
+            *steps,
+            [
+                f"for {tiles(depth)}:" * (self.chunks > 1),
+                *map(reads, (False, True)),
+                *body,
+                "compute, in the core's own memory",
+            ],
+            "store the tile",
+        )
 
     def __str__(self) -> str:
         arrangement = self.arrangement

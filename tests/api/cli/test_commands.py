@@ -92,6 +92,8 @@ def test_a_pt2_file_takes_its_inputs_flat(command):
     [
         ("graph", "= matmul("),
         ("plan", " us  ("),
+        ("plan", "formula: y[i0, i1] = "),
+        ("plan", "nest:    "),
         ("loops", "def kernel0("),
         ("llvm", "define "),
         ("assembly", "kernel0:"),
