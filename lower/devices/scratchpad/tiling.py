@@ -21,6 +21,7 @@ from eggfuse.lower.devices.scratchpad.cluster import Technique
 from eggfuse.lower.devices.scratchpad.staging import Arrangement, Stream
 from eggfuse.lower.schedule import outline
 from eggfuse.lower.schedule.addresses import Nest
+from eggfuse.runtime.dims import Symbol
 
 Sizes: TypeAlias = Any  # a number or a truth, or an array of them
 
@@ -211,7 +212,7 @@ class Tiling:
         reductions = functools.partial(
             outline.hoisted, waiting, lambda node: [inner(arrangement.reductions[node]), node.kind]
         )
-        body, known = reductions(set()), set()
+        body, known = reductions(set()), set[Symbol]()
         for axis in arrangement.result.axes:
             known.update(axis)
             body += [inner(axis), *reductions(known)]
