@@ -18,6 +18,7 @@ from eggfuse.runtime.errors import (
 
 if TYPE_CHECKING:
     from eggfuse import targets, testing
+    from eggfuse.authoring import Family, rule
     from eggfuse.compiler import optimize
     from eggfuse.egraph import ops
     from eggfuse.exploration.explorer import explore
@@ -28,12 +29,11 @@ if TYPE_CHECKING:
     from eggfuse.model.onnx_model import OptimizedOnnx as OptimizedOnnx
     from eggfuse.report.diagnosis import why_not
     from eggfuse.report.summary import Report
-    from eggfuse.rules.rewrite import Family, rule
     from eggfuse.runtime.saved.loaded import Loaded, load
 
 _DEFINED_IN = {
     "Exploration": "exploration.rows",
-    "Family": "rules.rewrite",
+    "Family": "authoring",
     "Loaded": "runtime.saved.loaded",
     "Optimized": "model.module",
     "OptimizedOnnx": "model.onnx_model",  # not in __all__, since it needs an extra
@@ -43,7 +43,7 @@ _DEFINED_IN = {
     "explore": "exploration.explorer",
     "load": "runtime.saved.loaded",
     "optimize": "compiler",
-    "rule": "rules.rewrite",
+    "rule": "authoring",
     "why_not": "report.diagnosis",
 }
 _MODULES = {"ops": "egraph.ops", "targets": "targets", "testing": "testing"}

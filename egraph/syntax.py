@@ -1,39 +1,59 @@
-"""Lets terms be written as tensors are: `x @ w + b`, `x.mT`, `x.relu()`, `torch.cat([x, y])`."""
+"""Lets terms be written as tensors are: `x @ w + b`, `x.mT`, `x.relu()`, `torch.cat([x, y])`.
 
-from __future__ import annotations
+Only the spelling is here. The functions are built on terms, so they enrol themselves.
+"""
 
 import difflib
 import functools
-import importlib
-from collections.abc import Callable, Mapping
-from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Protocol, Self, TypeVar, cast, overload
 
-if TYPE_CHECKING:
-    from eggfuse.egraph.term import Term
+T = TypeVar("T")
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {}
+_PUBLIC: set[str] = set()
+# Each takes a PyTorch function and its arguments, and gives NotImplemented if that is not its own.
+_HANDLERS: list[Callable[[Any, Any, dict[str, Any]], Any]] = []
+
+
+def enrol_functions(functions: Mapping[str, Callable[..., Any]], public: Iterable[str]) -> None:
+    """Those that are not `public` stand behind Python's operators, and are no methods."""
+    _FUNCTIONS.update(functions)
+    _PUBLIC.update(public)
+
+
+def enrol_handler(handler: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
+    _HANDLERS.append(handler)
 
 
 class UnknownOperator(AttributeError):
     def __init__(self, name: str) -> None:
-        near = difflib.get_close_matches(name, _ops().__all__, n=1)
+        near = difflib.get_close_matches(name, _PUBLIC, n=1)
         hint = f" (did you mean {near[0]!r}?)" if near else ""
         super().__init__(f"unknown operator {name!r}: it is not in eggfuse.ops{hint}")
 
 
-@functools.cache
-def _ops() -> ModuleType:
-    return importlib.import_module("eggfuse.egraph.ops")  # which is built on terms
+class _Method(Protocol):
+    """The type of a function that, as a method, gives another of its own class."""
+
+    def __call__(self, *operands: Any) -> Any: ...
+
+    @overload
+    def __get__(self, term: None, owner: type[T]) -> Callable[..., T]: ...
+
+    @overload
+    def __get__(self, term: T, owner: type[T]) -> Callable[..., T]: ...
 
 
-def _method(name: str) -> Callable[..., Term]:
-    return lambda *operands: getattr(_ops(), name)(*operands)
+def _method(name: str) -> _Method:
+    return lambda *operands: _FUNCTIONS[name](*operands)
 
 
-def _reflected(name: str) -> Callable[..., Term]:
-    return lambda right, left: getattr(_ops(), name)(left, right)
+def _reflected(name: str) -> _Method:
+    return cast(_Method, lambda right, left: _FUNCTIONS[name](left, right))
 
 
-def _cast(dtype: str) -> Callable[..., Term]:
+def _cast(dtype: str) -> Callable[[Any], Any]:
     return lambda x: _method("to")(x, dtype)
 
 
@@ -72,7 +92,7 @@ _UNUSED = ("_stacklevel", "momentum")
 
 
 def function_named(name: str) -> Callable[..., Any]:
-    found = getattr(_ops(), name) if name in _ops().__all__ else _ALIASES.get(name)
+    found = _FUNCTIONS[name] if name in _PUBLIC else _ALIASES.get(name)
     if found is None:
         raise UnknownOperator(name)
     return found
@@ -112,14 +132,14 @@ class TorchSyntax:
     where = _method("where_self")  # unlike the function, the method takes the condition second
 
     @property
-    def mT(self) -> Term:
-        return _method("transpose")(self, -2, -1)
+    def mT(self) -> Self:
+        return self.transpose(-2, -1)
 
     @property
-    def T(self) -> Term:
-        return _method("t")(self)
+    def T(self) -> Self:
+        return self.t()
 
-    def __getattr__(self, name: str) -> Callable[..., Term]:
+    def __getattr__(self, name: str) -> Callable[..., Self]:
         if name in ("type", "shape", "dtype", "ndim"):
             raise AttributeError(f"A pattern has no {name}")
         if name.startswith("_"):
@@ -131,9 +151,9 @@ class TorchSyntax:
         cls, function: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         options = dict(kwargs or {})
-        custom = importlib.import_module("eggfuse.frontends.torch.custom")
-        if custom.is_custom(function):
-            return custom.call(function, args, options)
+        for handler in _HANDLERS:
+            if (result := handler(function, args, options)) is not NotImplemented:
+                return result
         for name in (*_UNUSED, *(name for name in _IDLE if options.get(name) is _IDLE[name])):
             options.pop(name, None)
         return function_named(function.__name__.partition(".")[0])(*args, **options)

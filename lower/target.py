@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from eggfuse.egraph import interpreter
 from eggfuse.egraph.alternatives import Alternatives
@@ -12,6 +12,7 @@ from eggfuse.egraph.operators import sources
 from eggfuse.egraph.quantise import Scheme
 from eggfuse.egraph.term import Term
 from eggfuse.extract.plan import CostModel, Plan
+from eggfuse.lower.activity import Activity
 from eggfuse.lower.usage import Resources, Usage
 from eggfuse.rules.rule import Rule
 from eggfuse.runtime import dims
@@ -19,9 +20,6 @@ from eggfuse.runtime.errors import OptionError
 from eggfuse.runtime.executable import Executable
 from eggfuse.runtime.program import Program
 from eggfuse.runtime.types import Array
-
-if TYPE_CHECKING:
-    from eggfuse.lower.devices.accelerator.activity import Activity
 
 
 class StepNote(NamedTuple):
@@ -38,7 +36,7 @@ class Lowered:
     program: Program
     weights: tuple[Term, ...]  # how to make each of the program's weight buffers
     notes: tuple[StepNote, ...]
-    device: "Activity | None" = None  # what an accelerator does, if there is one
+    device: Activity | None = None  # what an accelerator does, if there is one
     loaded: Callable[[Executable], None] | None = None  # is told where the program runs
 
     def load(self) -> Executable:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
 
-import eggfuse
+from eggfuse import egraph, extract, frontends, lower, rules, runtime, targets
 from eggfuse.egraph.graph import Graph
 from eggfuse.egraph.operators.sources import Foreign
 from eggfuse.egraph.term import Term
@@ -20,7 +20,7 @@ from eggfuse.runtime.dims import Expr
 from eggfuse.targets.cpu import Cpu
 
 _LIBRARIES = ("egglog", "highspy", "llvmlite", "numpy", "torch")
-_FOLDERS = ("egraph", "extract", "frontends", "lower", "rules", "runtime", "targets")
+_PACKAGES = (egraph, extract, frontends, lower, rules, runtime, targets)
 
 
 class Uncacheable(Exception):
@@ -80,8 +80,8 @@ def _plain(value: object, numbers: Mapping[Term, int]) -> object:
 def software() -> list[str]:
     """eggfuse goes by its source, so that an edit to a checkout is a new version too."""
     source = hashlib.sha256()
-    for package in (eggfuse, *(sys.modules[f"eggfuse.{name}"] for name in _FOLDERS)):
-        for path in sorted(Path(package.__path__[0]).rglob("*.py")):
+    for folder in (Path(__file__).parents[1], *(Path(each.__path__[0]) for each in _PACKAGES)):
+        for path in sorted(folder.rglob("*.py")):
             source.update(path.read_bytes())
     try:
         versions = [metadata.version(name) for name in ("eggfuse", *_LIBRARIES)]

@@ -21,8 +21,9 @@ from eggfuse.pipeline import compile_model
 from eggfuse.progress import Progress
 from eggfuse.report.profiling import Profile, profile
 from eggfuse.report.summary import Report
-from eggfuse.runtime.errors import CaptureError, InputError, UnsupportedError
+from eggfuse.runtime.errors import CaptureError, InputError, OptionError, UnsupportedError
 from eggfuse.runtime.saved import files
+from eggfuse.runtime.saved.records import MAIN
 from eggfuse.runtime.signature import Uncovered
 from eggfuse.runtime.types import Array
 
@@ -119,7 +120,7 @@ class Optimized(nn.Module):
             entries: Further entry points by name, which share weights and state with this one.
         """
         with COMPILING:
-            files.write(saving.model_of(self, targets, entries), path)
+            files.write(saving.model_of(self, targets, _checked(entries)), path)
 
     def export(
         self,
@@ -136,7 +137,9 @@ class Optimized(nn.Module):
         from eggfuse.model.saving import linking
 
         with COMPILING:
-            return linking.export(lambda: saving.model_of(self, targets, entries), Path(path), name)
+            return linking.export(
+                lambda: saving.model_of(self, targets, _checked(entries)), Path(path), name
+            )
 
     def train(self, mode: bool = True) -> Self:
         if isinstance(self._model, nn.Module):
@@ -261,6 +264,17 @@ class Optimized(nn.Module):
     def _pinned(self) -> Mapping[int, Array]:
         """The values that were compiled in for some of the tensor arguments, by their places."""
         return {}
+
+
+def _checked(entries: object) -> Mapping[str, Optimized]:
+    if not isinstance(entries, Mapping | None):
+        raise OptionError(f"entries must be a dict of optimized models, not {entries!r}")
+    for name, module in (entries or {}).items():
+        if not (isinstance(name, str) and name.isidentifier() and name.isascii()) or name == MAIN:
+            raise OptionError(f"An entry's name must be an identifier other than {MAIN}: {name!r}")
+        if not isinstance(module, Optimized):
+            raise OptionError(f"Entry {name} must be what optimize returns: {type(module)} is not")
+    return entries or {}
 
 
 def _refuse_autocast() -> None:

@@ -11,7 +11,7 @@ from eggfuse.egraph.operators.sources import Foreign
 from eggfuse.egraph.quantise import LayerError
 from eggfuse.egraph.term import Role, subterms
 from eggfuse.extract.plan import Plan
-from eggfuse.lower.devices.accelerator.activity import Activity, Launched
+from eggfuse.lower.activity import Activity, Launched
 from eggfuse.lower.devices.accelerator.launch import Offload
 from eggfuse.lower.target import Lowered
 from eggfuse.options import Options

@@ -4,7 +4,8 @@ So a rule written as the model was written matches it, broadcasting and promotio
 """
 
 # fmt: off
-from eggfuse.egraph.ops.layers import (  # noqa: I001
+from eggfuse.egraph import syntax  # noqa: I001
+from eggfuse.egraph.ops.layers import (
     adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d, addmm, avg_pool1d, avg_pool2d,
     avg_pool3d, conv1d, conv2d, conv3d, linear, matmul, max_pool1d, max_pool2d, max_pool3d,
     scaled_dot_product_attention, unfold,
@@ -57,3 +58,8 @@ __all__ = [  # noqa: RUF022
     "unfold", "unsqueeze", "var", "where", "zeros_like",
 ]
 # fmt: on
+
+syntax.enrol_functions(
+    {name: globals()[name] for name in (*__all__, "div_scalar_by", "getitem", "where_self")},
+    __all__,
+)

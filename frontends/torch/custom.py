@@ -7,20 +7,17 @@ import torch
 from torch.utils import _pytree as pytree
 
 from eggfuse.egraph.operators.declare import require
-from eggfuse.egraph.syntax import overload_of
+from eggfuse.egraph.syntax import enrol_handler, overload_of
 from eggfuse.egraph.term import Term
 from eggfuse.frontends.torch import fallback, tensors
 from eggfuse.runtime.errors import IllTyped, RuleError
 
 
-def is_custom(function: Any) -> bool:
-    target = overload_of(function)
-    return target is not None and target.namespace != "aten"
-
-
 def call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """The operator's fake implementation gives the type."""
     target = overload_of(function)
+    if target is None or target.namespace == "aten":
+        return NotImplemented
     if target._schema.is_mutable or torch.Tag.nondeterministic_seeded in target.tags:
         raise RuleError(f"{target} writes to an argument or is random, so it equals nothing")
 
@@ -41,6 +38,9 @@ def call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     )
     reason = "a rule chose this custom operator"
     return fallback.foreign_call(str(target), target, args, kwargs, value, reason, False)
+
+
+enrol_handler(call)
 
 
 def arguments_of(term: Term, given: Sequence[Any] = ()) -> list[Any]:

@@ -1,6 +1,7 @@
 """The package as a whole: which folder may import which, and what a wheel holds."""
 
 import ast
+import graphlib
 import shutil
 import tomllib
 import zipfile
@@ -29,6 +30,58 @@ def imports(path):
         elif isinstance(node, ast.ImportFrom):
             assert not node.level, f"{path} has a relative import"
             yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+def needs(name, source, modules):
+    """The modules that this one imports: anywhere in it, for types alone, or by a string."""
+    nodes = list(ast.walk(ast.parse(source)))
+    words = {getattr(node, "id", getattr(node, "attr", None)) for node in nodes}
+    found = set()
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            found.update(alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            named = (f"{node.module}.{alias.name}" for alias in node.names)
+            found.update(each if each in modules else node.module for each in named)
+        elif isinstance(node, ast.Constant) and words & {
+            "import_module",
+            "__import__",
+            "EntryPoint",
+        }:
+            text = str(node.value).partition(":")[0]
+            found.update([text] * ("." in text), [f"{name}.{text}"])
+    return (found & modules) - {name}
+
+
+def circle_among(sources):
+    modules = set(sources)
+    graph = {name: needs(name, source, modules) for name, source in sources.items()}
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1][::-1]
+    return None
+
+
+def test_no_modules_import_one_another_in_a_circle():
+    sources = {}
+    for package, folder in FOLDERS.items():
+        for path in (ROOT / folder).rglob("*.py"):
+            parts = path.relative_to(ROOT / folder).with_suffix("").parts
+            sources[".".join([package, *parts]).removesuffix(".__init__")] = path.read_text()
+    assert "eggfuse.egraph.term" in sources and circle_among(sources) is None
+
+
+@pytest.mark.parametrize(
+    "hidden",
+    [
+        "if TYPE_CHECKING:\n    from p.a import A",
+        "def late():\n    from p import a",
+        "def late():\n    return importlib.import_module('p.a')",
+    ],
+)
+def test_a_hidden_circle_is_found(hidden):
+    assert set(circle_among({"p": "", "p.a": "import p.b", "p.b": hidden})) == {"p.a", "p.b"}
 
 
 def files_that_import(wanted, *folders):

@@ -1,10 +1,7 @@
 """Gathers optimized models into what a file holds: a variant for each target, and their state."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
 
 import torch
 
@@ -13,19 +10,17 @@ from eggfuse.frontends.torch import internals, tensors
 from eggfuse.lower.target import Target
 from eggfuse.model.runner import Runner
 from eggfuse.model.saving import coverage, routines
+from eggfuse.model.saving.source import Source
 from eggfuse.runtime import features, memory
 from eggfuse.runtime.errors import OptionError, UnsupportedError
 from eggfuse.runtime.saved.records import MAIN, Entry, Model, State, Variant
 from eggfuse.targets.cpu import Cpu
 
-if TYPE_CHECKING:
-    from eggfuse.model.module import Optimized
-
 Targets = str | Target | Iterable[str | Target] | None
 
 
-def model_of(main: Optimized, targets: Targets, entries: Mapping[str, Optimized] | None) -> Model:
-    modules = _entry_points(main, entries)
+def model_of(main: Source, targets: Targets, entries: Mapping[str, Source] | None) -> Model:
+    modules = {MAIN: main, **(entries or {})}
     wanted = _targets(targets, modules.values())
     alone = {name: module._alone() for name, module in modules.items()}
     state = _State()
@@ -39,20 +34,7 @@ def model_of(main: Optimized, targets: Targets, entries: Mapping[str, Optimized]
     return Model(tuple(variants), tuple(state.saved))
 
 
-def _entry_points(main: Optimized, entries: object) -> dict[str, Optimized]:
-    from eggfuse.model.module import Optimized
-
-    if not isinstance(entries, Mapping | None):
-        raise OptionError(f"entries must be a dict of optimized models, not {entries!r}")
-    for name, module in (entries or {}).items():
-        if not (isinstance(name, str) and name.isidentifier() and name.isascii()) or name == MAIN:
-            raise OptionError(f"An entry's name must be an identifier other than {MAIN}: {name!r}")
-        if not isinstance(module, Optimized):
-            raise OptionError(f"Entry {name} must be what optimize returns: {type(module)} is not")
-    return {MAIN: main, **(entries or {})}
-
-
-def _targets(given: Targets, modules: Iterable[Optimized]) -> list[Cpu] | list[None]:
+def _targets(given: Targets, modules: Iterable[Source]) -> list[Cpu] | list[None]:
     """Best first. None stands for whatever each entry point was compiled for."""
     if given is None:
         return [None]
@@ -73,7 +55,7 @@ def _targets(given: Targets, modules: Iterable[Optimized]) -> list[Cpu] | list[N
     )
 
 
-def _entry(module: Optimized, seen: list[Runner], target: Cpu | None, state: _State) -> Entry:
+def _entry(module: Source, seen: list[Runner], target: Cpu | None, state: "_State") -> Entry:
     options = module._options
     if target and isinstance(options.target, Cpu) and target.machine != options.target.machine:
         options = dataclasses.replace(options, target=target, tuning_seconds=0)

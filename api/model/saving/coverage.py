@@ -1,20 +1,15 @@
 """Compiles, ahead of saving, for sizes in range at which a model's graph is different."""
 
-from __future__ import annotations
-
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from eggfuse.model.runner import Runner
+from eggfuse.model.saving.source import Source
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Symbol
 from eggfuse.runtime.errors import Error, InputError
 from eggfuse.runtime.signature import Shapes
-
-if TYPE_CHECKING:
-    from eggfuse.model.module import Optimized
 
 _LOG = logging.getLogger("eggfuse")
 _MOST_TRIES = 8
@@ -22,7 +17,7 @@ _MOST_CORNERS = 64
 _LARGEST_POWER = 12
 
 
-def runners(module: Optimized, seen: Sequence[Runner]) -> list[Runner]:
+def runners(module: Source, seen: Sequence[Runner]) -> list[Runner]:
     """Its own, those for the calls that `seen` were compiled for, and those that probing finds."""
     found = [module._runner]
     usual = module._runner.compiled.imported.argument_structure

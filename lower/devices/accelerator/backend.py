@@ -1,28 +1,25 @@
 """Prices kernels on a device and its host, and lowers a plan to native code and launches."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import math
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from eggfuse.egraph.operators import contractions, elementwise
 from eggfuse.egraph.term import Role, Term, subterms
 from eggfuse.extract.overlap import HOST
 from eggfuse.extract.plan import Kernel, Plan, Step
+from eggfuse.lower.activity import Placed
 from eggfuse.lower.devices.accelerator import lowering, timeline
-from eggfuse.lower.devices.accelerator.activity import Activity, Placed
+from eggfuse.lower.devices.accelerator.activity import Launches
 from eggfuse.lower.devices.accelerator.concurrency import Concurrent
 from eggfuse.lower.devices.accelerator.host import multiply_adds
+from eggfuse.lower.devices.accelerator.hosted import Hosted
 from eggfuse.lower.target import Backend, Lowered
 from eggfuse.lower.usage import Usage
 from eggfuse.runtime.program import Callback
 from eggfuse.runtime.types import Array
-
-if TYPE_CHECKING:
-    from eggfuse.lower.devices.accelerator.target import Hosted
 
 # The host's kernels run as native code, whose speed breaks ties between equal prices.
 _NATIVE_WEIGHT = 1e-4
@@ -74,12 +71,12 @@ class AcceleratorBackend:
     def _linked(self, plan: Plan) -> Lowered:
         return self._native.lower(plan)
 
-    def _order(self, plan: Plan) -> tuple[Activity, Iterable[int]]:
+    def _order(self, plan: Plan) -> tuple[Launches, Iterable[int]]:
         """An empty activity, and the steps in the order that it is to list them."""
         work = (number for number, step in enumerate(plan.steps) if not _is_free(step.kernel))
-        return Activity(self.target), work
+        return Launches(self.target), work
 
-    def _activity(self, plan: Plan) -> tuple[Activity, dict[int, tuple[Callable[..., Array], str]]]:
+    def _activity(self, plan: Plan) -> tuple[Launches, dict[int, tuple[Callable[..., Array], str]]]:
         """With, for each step that is a launch, what runs it and how."""
         (activity, order), launches = self._order(plan), {}
         for number in order:
@@ -131,7 +128,7 @@ class SystemBackend(AcceleratorBackend):
         launch = self.target.launch_in(kernel)
         return launch.target.name if launch else HOST
 
-    def _order(self, plan: Plan) -> tuple[Activity, Iterable[int]]:
+    def _order(self, plan: Plan) -> tuple[Launches, Iterable[int]]:
         actions = timeline.actions(plan, self.unit)
         work = [each for each in actions if not _is_free(plan.steps[each.step].kernel)]
         return Concurrent(self.target, work), (step for kind, step in work if kind != "wait")

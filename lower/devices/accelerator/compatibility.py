@@ -1,17 +1,13 @@
 """Tells whether two machines' rules would find the same alternatives, so that one search serves."""
 
-from __future__ import annotations
-
 import enum
 import inspect
 from collections.abc import Sequence
 from types import CodeType
-from typing import TYPE_CHECKING
 
+from eggfuse.lower.devices.accelerator.device import Device
+from eggfuse.lower.devices.accelerator.hosted import Hosted
 from eggfuse.rules.equation import Rewrite
-
-if TYPE_CHECKING:
-    from eggfuse.lower.devices.accelerator.target import Accelerator, Hosted
 
 _DEEPEST = 16  # a function may refer to itself
 _FROM_THE_SIDES = ("patterns", "other_spellings", "variables")
@@ -27,7 +23,7 @@ def offer_the_same(new: Hosted, searched: Hosted) -> bool:
     )
 
 
-def _seen_by_rules(machine: Accelerator) -> object:
+def _seen_by_rules(machine: Device) -> object:
     operations, tile = machine.operations, machine.operations.product
     return [
         (machine.name, machine.own_rules, bool(operations.bias), operations.can_add),

@@ -1,16 +1,13 @@
 """The activity of a system, whose host and devices work at the same time."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from eggfuse.lower.activity import Launched, Placed
 from eggfuse.lower.devices.accelerator import timeline
-from eggfuse.lower.devices.accelerator.activity import Activity, Launched, Placed
+from eggfuse.lower.devices.accelerator.activity import Launches
+from eggfuse.lower.devices.accelerator.hosted import Hosted
 from eggfuse.lower.devices.accelerator.timeline import Action, Load, Span
-
-if TYPE_CHECKING:
-    from eggfuse.lower.devices.accelerator.target import Hosted
 
 
 class Event(NamedTuple):
@@ -23,10 +20,10 @@ class Event(NamedTuple):
     end: int
 
 
-class Concurrent(Activity):
+class Concurrent(Launches):
     def __init__(self, target: Hosted, program: Sequence[Action]) -> None:
         super().__init__(target)
-        self.program = program
+        self.program, self._bus_bytes = program, target.bus_bytes
 
     @property
     def cycles(self) -> int:
@@ -54,7 +51,7 @@ class Concurrent(Activity):
             step: Load(*each.takes(simulated)) if isinstance(each, Launched) else Load(each.cycles)
             for step, each in self._entries().items()
         }
-        return timeline.play(self.program, loads, self.target.host.launch, self.target.bus_bytes)
+        return timeline.play(self.program, loads, self.target.host.launch, self._bus_bytes)
 
     def _times(self, simulated: bool) -> tuple[int, int]:
         spans, total = self._play(simulated)

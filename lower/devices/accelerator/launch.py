@@ -1,19 +1,18 @@
 """One launch of the device: its stream, its memory image, and its run on the simulator."""
 
-from __future__ import annotations
-
 import base64
 import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from eggfuse.egraph.operators.sources import Foreign
 from eggfuse.lower.devices.accelerator import assembly, stream
 from eggfuse.lower.devices.accelerator.blocks import Walk
+from eggfuse.lower.devices.accelerator.device import Device
 from eggfuse.lower.devices.accelerator.image import Image
 from eggfuse.lower.devices.accelerator.layer import Layer
 from eggfuse.lower.devices.accelerator.simulator import Run
@@ -21,9 +20,6 @@ from eggfuse.lower.devices.accelerator.tiling import Tiling
 from eggfuse.runtime.errors import UnsupportedError
 from eggfuse.runtime.saved.simulation import Simulation
 from eggfuse.runtime.types import Array, TensorType
-
-if TYPE_CHECKING:
-    from eggfuse.lower.devices.accelerator.target import Accelerator
 
 _LEAST_ALIGNMENT = 64
 
@@ -36,7 +32,7 @@ class Recording:
     before: bytes = field(repr=False)
     run: Run
 
-    def trace(self, target: Accelerator, name: str) -> dict[str, Any]:
+    def trace(self, target: Device, name: str) -> dict[str, Any]:
         # A trace is run one command at a time, and so has no fences.
         barriers = np.array([each.barrier for each in target.isa.instructions])
         ordered = len(self.words)
@@ -60,7 +56,7 @@ class Launch:
     """
 
     def __init__(
-        self, target: Accelerator, layer: Layer, tiling: Tiling, shape: tuple[int, ...]
+        self, target: Device, layer: Layer, tiling: Tiling, shape: tuple[int, ...]
     ) -> None:
         self.target, self.layer, self.tiling, self.shape = target, layer, tiling, shape
         self._made: tuple[list[bytes], Array, Image] | None = None
@@ -115,7 +111,7 @@ class Offload(Foreign):
         return f"{self.operator} ({self.launch.layer})"
 
     @staticmethod
-    def of(launch: Launch, orders: tuple[tuple[int, ...], ...]) -> Offload:
+    def of(launch: Launch, orders: tuple[tuple[int, ...], ...]) -> "Offload":
         def meaning(*operands: Array) -> Array:
             lying = itertools.zip_longest(operands, orders[1:])
             result, _ = launch(

@@ -15,13 +15,13 @@ from eggfuse.lower.devices.accelerator.backend import SystemBackend
 from eggfuse.lower.devices.accelerator.errors import ProgramError, demand, demand_positive
 from eggfuse.lower.devices.accelerator.host import Host
 from eggfuse.lower.devices.accelerator.simulator import Run
-from eggfuse.lower.devices.accelerator.target import Accelerator, Hosted
+from eggfuse.lower.devices.accelerator.target import Accelerator, HostedTarget
 from eggfuse.lower.target import Backend
 from eggfuse.rules.rule import Rule, each_rule
 from eggfuse.runtime.errors import unknown
 
 
-class System(Hosted):
+class System(HostedTarget):
     """A target made of accelerators: a list of them, or a dict from a name for each.
 
     `host` is by default the first device's. `bus_bytes` is what the memory can move in a cycle for

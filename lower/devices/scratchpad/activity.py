@@ -1,14 +1,13 @@
 """What ran on a cluster and what on its host, with the counters that its simulator leaves."""
 
-from __future__ import annotations
-
 import ctypes
 import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from eggfuse.lower.devices.accelerator.activity import Activity, Launched
+from eggfuse.lower.activity import Activity, Launched
 from eggfuse.lower.devices.scratchpad import listing
+from eggfuse.lower.devices.scratchpad.hosted import HostedCluster
 from eggfuse.lower.devices.scratchpad.kernel import DeviceKernel
 from eggfuse.lower.devices.scratchpad.simulator import Run
 from eggfuse.lower.devices.scratchpad.state import Counter, counter_count
@@ -16,17 +15,14 @@ from eggfuse.runtime.errors import UnsupportedError
 from eggfuse.runtime.executable import Executable
 from eggfuse.runtime.saved.records import Counters
 
-if TYPE_CHECKING:
-    from eggfuse.lower.devices.scratchpad.target import ClusterTarget
-
 COUNTERS = "eggfuse_cluster_counters"  # () -> the address of a row of counters for each kernel
 
 
 class ClusterActivity(Activity):
     """`kernels` are the distinct programs, which repeated layers share."""
 
-    def __init__(self, target: ClusterTarget) -> None:
-        super().__init__(target)  # type: ignore[arg-type]
+    def __init__(self, target: HostedCluster) -> None:
+        super().__init__(target)
         self._cluster = target.cluster
         self.kernels: list[DeviceKernel] = []
         self.launches: list[int] = []  # each layer's place among the kernels

@@ -4,22 +4,20 @@ A kernel that the device can run is the device's. Each launch is a native functi
 simulator, so the Program holds no Python.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from eggfuse.egraph.operators import contractions
 from eggfuse.egraph.term import Term, replace, subterms
 from eggfuse.extract.candidates import LONG_SCORES
 from eggfuse.extract.plan import Kernel, Plan
-from eggfuse.lower.devices.accelerator.activity import Launched, Placed
+from eggfuse.lower.activity import Launched, Placed
 from eggfuse.lower.devices.accelerator.host import multiply_adds
 from eggfuse.lower.devices.scratchpad.activity import COUNTERS, ClusterActivity
 from eggfuse.lower.devices.scratchpad.allocation import Crowded
 from eggfuse.lower.devices.scratchpad.cluster import Technique
+from eggfuse.lower.devices.scratchpad.hosted import HostedCluster
 from eggfuse.lower.devices.scratchpad.kernel import DeviceKernel, Proposal, compile_kernel, propose
 from eggfuse.lower.devices.scratchpad.simulator import write_launch
 from eggfuse.lower.devices.scratchpad.state import counter_count
@@ -36,12 +34,9 @@ from eggfuse.runtime.errors import Error
 from eggfuse.runtime.program import Failure, Launch
 from eggfuse.runtime.types import DType
 
-if TYPE_CHECKING:
-    from eggfuse.lower.devices.scratchpad.target import ClusterTarget
-
 
 class ClusterBackend(NativeBackend):
-    def __init__(self, target: ClusterTarget, setting: Setting) -> None:
+    def __init__(self, target: HostedCluster, setting: Setting) -> None:
         super().__init__(setting)
         self._target = target
         self._proposals: dict[Kernel, Proposal | str] = {}
