@@ -1,11 +1,13 @@
-"""Writes the loop IR that computes a formula's nodes at given indices."""
+"""Writes the loop IR that computes a formula's nodes at given indices, for a CPU or a DSP."""
 
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 
 from eggfuse.egraph.formula import Apply, Choice, Literal, Mix, Node, Position, Read, Reduce
 from eggfuse.egraph.operators import elementwise, reductions
+from eggfuse.egraph.term import Operator
 from eggfuse.lower.ir import primitives
 from eggfuse.lower.ir.builder import Variable
 from eggfuse.lower.ir.code import Value
@@ -25,21 +27,39 @@ ACCUMULATORS = 4  # vectors, to hide the latency of adding
 _UNROLLED_STEPS = 12
 
 
+def is_product(node: Reduce) -> bool:
+    """Whether each of its steps is one multiply-add."""
+    body = node.operands[0]
+    multiplies = isinstance(body, Apply) and body.op is elementwise.mul
+    return node.kind == "sum" and node.dtype.is_float and multiplies
+
+
 class Evaluator:
-    """Each node is computed once for each point, in the outermost loop that fixes its indices."""
+    """Each node is computed once for each point, in the outermost loop that fixes its indices.
+
+    A device overrides only what is its own: its arithmetic, its reads and a reduction's loops.
+    """
 
     def __init__(self, signature: Signature, estimator: Estimator) -> None:
         self.signature, self.estimator = signature, estimator
         self.builder, self.addresses = signature.builder, estimator.addresses
         self.during: dict[Reduce, Callable[[Point], None]] = {}  # more to do at each step
+        self.floor = 0  # nothing is hoisted above this depth
         self._values: dict[object, Value] = {}
 
     def assume(self, node: Node, point: Point, value: Value) -> None:
         """Supplies a node that the caller has computed by other means."""
-        self._values[node, *map(point.__getitem__, node.free)] = value
+        self._values[node, self._places(node, point)] = value
+
+    def known(self, node: Node, point: Point) -> Value | None:
+        value = self._values.get((node, self._places(node, point)))
+        return value if value is not None and self.builder.sees(value) else None
+
+    def forget(self) -> None:
+        self._values.clear()
 
     def value(self, node: Node, point: Point) -> Value:
-        key = (node, *map(point.__getitem__, node.free))
+        key = node, self._places(node, point)
         value = self._values.get(key)
         if value is None or not self.builder.sees(value):
             value = self._values[key] = self._compute(node, point)
@@ -47,11 +67,15 @@ class Evaluator:
 
     def reduce_together(self, node: Reduce, points: Sequence[Point]) -> None:
         """Computes a reduction at several points in one loop, so that they share its loads."""
-        distinct = {tuple(map(point.__getitem__, node.free)): point for point in points}
-        with self.builder.outside(self.builder.depth_of(*itertools.chain(*distinct))):
+        distinct = {self._places(node, point): point for point in points}
+        with self.hoisted(*itertools.chain(*distinct)):
             values = self._reduce(node, list(distinct.values()))
         for point, value in zip(distinct.values(), values, strict=True):
             self.assume(node, point, value)
+
+    def hoisted(self, *indices: Dim) -> AbstractContextManager[object]:
+        """Writes in the outermost loop that fixes these."""
+        return self.builder.outside(max(self.floor, self.builder.depth_of(*indices)))
 
     def store(self, value: Value, point: Point) -> None:
         store = self.builder.stream if self.signature.streams else self.builder.store
@@ -73,6 +97,15 @@ class Evaluator:
             return b.constant(all(test.literal is not False for test in tests), DType.bool)
         return functools.reduce(functools.partial(b.op, "and"), unknown)
 
+    def _places(self, node: Node, point: Point) -> tuple[Dim, ...]:
+        """As much of the point as the node depends on."""
+        return tuple(map(point.__getitem__, node.free))
+
+    def _apply(self, op: Operator, dtype: DType, operands: Sequence[Value]) -> Value:
+        if op is elementwise.cast:
+            return primitives.cast(self.builder, operands[0], dtype, self.estimator.machine)
+        return primitives.primitive(op, operands[-1].dtype).emit(self.builder, *operands)
+
     def _compute(self, node: Node, point: Point) -> Value:
         b = self.builder
         if isinstance(node, Literal):
@@ -80,10 +113,7 @@ class Evaluator:
         if isinstance(node, Position):
             return b.index(self.index(node.index, point))
         if isinstance(node, Apply):
-            operands = [self.value(operand, point) for operand in node.operands]
-            if node.op is elementwise.cast:
-                return primitives.cast(b, operands[0], node.dtype, self.estimator.machine)
-            return primitives.primitive(node.op, operands[-1].dtype).emit(b, *operands)
+            return self._apply(node.op, node.dtype, [self.value(x, point) for x in node.operands])
         if isinstance(node, Mix):
             return self._mix(node, point)
         if isinstance(node, Choice):
@@ -91,10 +121,10 @@ class Evaluator:
             if condition.literal is not None:
                 return self.value(node.operands[not condition.literal], point)
             return b.select(condition, *[self.value(operand, point) for operand in node.operands])
-        with b.outside(b.depth_of(*map(point.__getitem__, node.free))):
-            if isinstance(node, Read):
-                return self._read(node, point)
-            assert isinstance(node, Reduce)
+        if isinstance(node, Read):
+            return self._read(node, point)
+        assert isinstance(node, Reduce)
+        with self.hoisted(*self._places(node, point)):
             return self._reduce(node, [point])[0]
 
     def _mix(self, node: Mix, point: Point) -> Value:
@@ -108,6 +138,10 @@ class Evaluator:
         return result
 
     def _read(self, read: Read, point: Point) -> Value:
+        with self.hoisted(*self._places(read, point)):
+            return self._load(read, point)
+
+    def _load(self, read: Read, point: Point) -> Value:
         inside = self.condition(read.guards, point)
         if inside.literal is False:
             return self.builder.constant(0, read.dtype)
@@ -137,20 +171,26 @@ class Evaluator:
         emit = primitives.primitive(reductions.COMBINE[node.kind], node.dtype).emit
         return functools.partial(emit, self.builder)
 
+    def _step(
+        self, node: Reduce, total: Variable, point: Point, inside: Value | None = None
+    ) -> None:
+        """Takes one term into `total`, in the lanes that are `inside`."""
+        b, (body,) = self.builder, node.operands
+        if node in self.during:
+            self.during[node](point)
+        if is_product(node):
+            factors = [self.value(factor, point) for factor in body.operands]
+            new = b.op("fmuladd", *factors, old := total.get())
+        else:
+            term = self.value(body, point)
+            new = self._combine(node)(old := total.get(), term)
+        total.set(new if inside is None else b.select(inside, new, old))
+
     def _accumulate(
         self, node: Reduce, lanes: int, loops: _Loops, points: Sequence[Point]
     ) -> list[Value]:
-        b, body, combine = self.builder, node.operands[0], self._combine(node)
+        b, step = self.builder, functools.partial(self._step, node)
         is_sum = node.kind == "sum" and node.dtype.is_float
-
-        def step(total: Variable, point: Point) -> None:
-            if node in self.during:
-                self.during[node](point)
-            if is_sum and isinstance(body, Apply) and body.op is elementwise.mul:
-                factors = [self.value(factor, point) for factor in body.operands]
-                total.set(b.op("fmuladd", *factors, total.get()))
-            else:
-                total.set(combine(total.get(), self.value(body, point)))
 
         def add_up(loops: _Loops, reached: Point) -> None:
             if not loops:

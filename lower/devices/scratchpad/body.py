@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from eggfuse.egraph.formula import Node, Read, Reduce
 from eggfuse.egraph.operators import reductions
-from eggfuse.lower.devices.scratchpad import operators
-from eggfuse.lower.devices.scratchpad.cost import Estimator, is_long, is_product
+from eggfuse.lower.devices.scratchpad.cost import Estimator, is_long
 from eggfuse.lower.devices.scratchpad.direct import DeviceEvaluator
 from eggfuse.lower.devices.scratchpad.staging import Stream
 from eggfuse.lower.devices.scratchpad.tiling import Tiling
@@ -41,8 +40,13 @@ class Body(DeviceEvaluator):
             axis: int(estimator.unrolling(node, tiling.cuts[axis].length, tiling.registers))
             for node, axis in arrangement.reductions.items()
         }
-        self._twins = arrangement.recomputed if tiling.cuts[arrangement.vector].tiles == 1 else None
-        self._floor = 0  # nothing may be hoisted above this depth, where the transfers are awaited
+        is_whole = tiling.cuts[arrangement.vector].tiles == 1
+        self._recomputed = arrangement.recomputed if is_whole else None
+        if recomputed := self._recomputed:
+            step = arrangement.reductions[recomputed.reduction][0]
+            self.during[recomputed.reduction] = lambda point: self._keep(
+                self.value(recomputed.inner, point), {**point, recomputed.variable: point[step]}
+            )
 
     def write(self, chunk: Dim, store: Callable[[Dim], None]) -> None:
         """`store` is told the first row of each strip of the result that is finished."""
@@ -70,20 +74,21 @@ class Body(DeviceEvaluator):
     def _sweep(
         self, root: Node, store: Callable[[Dim], None] | None, kept: Node | None = None
     ) -> None:
-        self._values.clear()
+        self.forget()
         for points in self._points(store):
             for point in points if kept else ():
-                self._values[self._key(kept or root, point)] = self._kept(point)
+                self.assume(kept or root, point, self._kept(point))
             self._reduce_first(root, points)
             for point in points:
-                if recomputed := self._twins:
-                    self._values[self._key(recomputed.outer, point)] = self._kept(point)
+                if recomputed := self._recomputed:
+                    self.assume(recomputed.outer, point, self._kept(point))
                 self._keep(self.value(root, point), point)
 
     def _points(self, store: Callable[[Dim], None] | None = None) -> Iterator[list[Point]]:
         """Loops over the tile, a register tile at a time."""
         arrangement, b = self._arrangement, self.builder
-        self._floor = b.ordered("add", Type(DType.int64), b.index(0), b.index(0)).depth
+        # The transfers are awaited at this depth.
+        self.floor = b.ordered("add", Type(DType.int64), b.index(0), b.index(0)).depth
 
         def inward(axes: Sequence[Nest], points: list[Point]) -> Iterator[list[Point]]:
             if not axes:
@@ -105,18 +110,8 @@ class Body(DeviceEvaluator):
 
     # Values
 
-    def _key(self, node: Node, point: Point) -> object:
-        return node, *(point[axis[0]] for axis in self._arrangement.axes_of(node))
-
-    def _known(self, node: Node, point: Point) -> Value | None:
-        value = self._values.get(self._key(node, point))
-        return value if value and self.builder.sees(value) else None
-
-    def value(self, node: Node, point: Point) -> Value:
-        value = self._known(node, point)
-        if value is None:
-            value = self._values[self._key(node, point)] = self._compute(node, point)
-        return value
+    def _places(self, node: Node, point: Point) -> tuple[Dim, ...]:
+        return tuple(point[axis[0]] for axis in self._arrangement.axes_of(node))
 
     def index(self, index: Dim, point: Point) -> Dim:
         values: dict[Symbol, Dim] = {}
@@ -126,21 +121,16 @@ class Body(DeviceEvaluator):
                 values |= {v: self._box.start(v) + at for v, at in zip(axis, within, strict=True)}
         return place(index, values)
 
-    def _compute(self, node: Node, point: Point) -> Value:
-        if isinstance(node, Reduce):  # `_reduce_first` has done those that have steps
-            return self.value(node.operands[0], point)
-        if not isinstance(node, Read):
-            return super()._compute(node, point)
-        b, stream = self.builder, self._arrangement.operands[node]
+    def _read(self, read: Read, point: Point) -> Value:
+        b, arrangement = self.builder, self._arrangement
+        stream = arrangement.operands[read]
         buffer, position = self._buffers[stream], self._position(stream, point)
-        if self._arrangement.is_vector(node) or set(stream.axes) - set(
-            self._arrangement.result.axes
-        ):
+        if arrangement.is_vector(read) or set(stream.axes) - set(arrangement.result.axes):
             word = b.load(buffer, position)
         else:
-            with b.outside(max(self._floor, b.depth_of(position))):
+            with self.hoisted(position):
                 word = b.load(buffer, position)
-        return b.op("ne", b.bits(word, DType.int32), 0) if node.dtype is DType.bool else word
+        return b.op("ne", b.bits(word, DType.int32), 0) if read.dtype is DType.bool else word
 
     def _position(self, stream: Stream, point: Point) -> Dim:
         pitches = self._tiling.pitches(stream)
@@ -158,23 +148,19 @@ class Body(DeviceEvaluator):
 
     def _reduce_first(self, root: Node, points: Sequence[Point]) -> None:
         """Computes the reductions that these points fix, each for all of the points in one loop."""
-        b, arrangement = self.builder, self._arrangement
+        arrangement = self._arrangement
         for node in arrangement.formula.below(root):
             axes = arrangement.axes_of(node) if node in arrangement.reductions else None
             if axes is None or any(axis[0] not in points[0] for axis in axes):
                 continue
             assert isinstance(node, Reduce)
-            distinct = {
-                self._key(node, point): {axis[0]: point[axis[0]] for axis in axes}
-                for point in points
-                if not self._known(node, point)
-            }
-            places = [at for point in distinct.values() for at in point.values()]
-            with b.outside(max(self._floor, b.depth_of(*places))):
-                values = self._reduce(node, list(distinct.values())) if distinct else []
-            self._values.update(zip(distinct, values, strict=True))
+            unknown = [point for point in points if not self.known(node, point)]
+            if unknown:
+                self.reduce_together(node, [{x[0]: at[x[0]] for x in axes} for at in unknown])
 
     def _reduce(self, node: Reduce, points: Sequence[Point]) -> list[Value]:
+        if not node.variables:
+            return [self.value(node.operands[0], point) for point in points]
         b, axis = self.builder, self._arrangement.reductions[node]
         is_across = axis in self._arrangement.in_lanes
         continues = node is self._arrangement.principal and self._tiling.chunks > 1
@@ -185,7 +171,7 @@ class Body(DeviceEvaluator):
             neutral = self._neutral(node, b.lanes_of(*points[0].values()))
             sums = [b.variable(self._kept(point) if in_place else neutral) for point in points]
             for position in self._steps(node):
-                self._step(node, sums, points, position)
+                self._advance(node, sums, points, position)
             totals = [each.get() for each in sums]
         if not continues or in_place:
             return totals
@@ -226,11 +212,11 @@ class Body(DeviceEvaluator):
             for counter in b.range(trips):
                 position = start + counter * width + lane(width)
                 inside = b.holds(count - 1 - position) if is_tail else None
-                self._step(node, sums, points, position, inside)
+                self._advance(node, sums, points, position, inside)
             parts.append([b.pure("fold", Type(node.dtype), x.get(), detail=combine) for x in sums])
         return [functools.reduce(self._combine(node), own) for own in zip(*parts, strict=True)]
 
-    def _step(
+    def _advance(
         self,
         node: Reduce,
         sums: Sequence[Variable],
@@ -238,25 +224,14 @@ class Body(DeviceEvaluator):
         position: Dim,
         inside: Value | None = None,
     ) -> None:
-        b, body, recomputed = self.builder, node.operands[0], self._twins
         points = [{**point, self._arrangement.reductions[node][0]: position} for point in points]
-        self._reduce_first(body, points)
+        self._reduce_first(node.operands[0], points)
         for total, point in zip(sums, points, strict=True):
-            if recomputed and node is recomputed.reduction:
-                self._keep(
-                    self.value(recomputed.inner, point), {**point, recomputed.variable: position}
-                )
-            if is_product(node):
-                factors = [self.value(factor, point) for factor in body.operands]
-                new = b.op("fmuladd", *factors, old := total.get())
-            else:
-                term = self.value(body, point)
-                new = self._combine(node)(old := total.get(), term)
-            total.set(b.select(inside, new, old) if inside else new)
+            self._step(node, total, point, inside)
 
     def _neutral(self, node: Reduce, lanes: int) -> Value:
         return self.builder.constant(reductions.neutral(node.kind, node.dtype), node.dtype, lanes)
 
     def _combine(self, node: Reduce) -> Callable[[Value, Value], Value]:
         op = reductions.COMBINE[node.kind]
-        return lambda *pair: operators.apply(self.builder, op, node.dtype, pair)
+        return lambda *pair: self._apply(op, node.dtype, pair)

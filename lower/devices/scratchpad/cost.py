@@ -7,7 +7,6 @@ from collections.abc import Mapping
 import numpy as np
 
 from eggfuse.egraph.formula import Apply, Choice, Mix, Node, Position, Read, Reduce
-from eggfuse.egraph.operators import elementwise
 from eggfuse.lower.devices.accelerator.isa import Unit
 from eggfuse.lower.devices.scratchpad import operators
 from eggfuse.lower.devices.scratchpad.cluster import WORD, Cluster, Technique
@@ -15,6 +14,7 @@ from eggfuse.lower.devices.scratchpad.operators import Work
 from eggfuse.lower.devices.scratchpad.staging import Arrangement
 from eggfuse.lower.devices.scratchpad.tiling import RegisterTile, Sizes, ceil
 from eggfuse.lower.schedule.addresses import Nest
+from eggfuse.lower.schedule.evaluator import is_product
 from eggfuse.runtime import dims
 
 # The cycles that a round of an unrolled loop should take. Only long kernels are worth long code.
@@ -22,11 +22,6 @@ _ROUND, _LONG_ROUND, _LONG_KERNEL = 128, 512, 1 << 27
 _MOST_UNROLLED, _MOST_ACROSS, _SUMS_ACROSS = 32, 8, 24
 _SPARE_REGISTERS = 6
 _SIMPLE = 4  # operations in a loop, beyond which each vector needs more registers
-
-
-def is_product(node: Reduce) -> bool:
-    body = node.operands[0]
-    return node.kind == "sum" and isinstance(body, Apply) and body.op is elementwise.mul
 
 
 def is_long(node: Reduce) -> bool:

@@ -5,8 +5,8 @@ It reads the indices of lookups, and is the whole kernel when nothing is to be t
 
 from collections.abc import Sequence
 
-from eggfuse.egraph.formula import Apply, Node, Read, Reduce
-from eggfuse.egraph.term import Term
+from eggfuse.egraph.formula import Apply, Read, Reduce
+from eggfuse.egraph.term import Operator, Term
 from eggfuse.lower.devices.scratchpad import operators
 from eggfuse.lower.devices.scratchpad.cluster import WORD, Cluster, window
 from eggfuse.lower.ir.builder import Builder
@@ -46,16 +46,13 @@ class DeviceEvaluator(Evaluator):
     def __init__(self, signature: Signature, addresses: Addresses) -> None:
         super().__init__(signature, Estimator(addresses, _SCALAR))
 
-    def _compute(self, node: Node, point: Point) -> Value:
-        if isinstance(node, Apply):
-            operands = [self.value(operand, point) for operand in node.operands]
-            return operators.apply(self.builder, node.op, node.dtype, operands)
-        return super()._compute(node, point)
+    def _apply(self, op: Operator, dtype: DType, operands: Sequence[Value]) -> Value:
+        return operators.apply(self.builder, op, dtype, operands)
 
-    def _read(self, read: Read, point: Point) -> Value:
+    def _load(self, read: Read, point: Point) -> Value:
         b, inside = self.builder, self.condition(read.guards, point)
         if inside.literal is not None:
-            return super()._read(read, point)
+            return super()._load(read, point)
         recipe, address = self.addresses.of(read)
         safe = b.select(inside, b.index(self.index(address, point)), 0)
         return b.select(inside, b.load(self.signature.operand(recipe), b.name(safe, 0, None)), 0)
