@@ -30,6 +30,14 @@ KIND_OF_ROLE = {
 }
 
 
+class Scheduling(enum.Enum):
+    """What a kernel's schedule may do, beyond computing its formula one element at a time."""
+
+    STREAM = enum.auto()  # hold any stages, tiled along the axes that they share or reduce
+    RESCALE = enum.auto()  # sum exponentials before their maximum is known, and correct the sum
+    SKIP = enum.auto()  # leave out terms that a mask makes zero
+
+
 class Layout(NamedTuple):
     """How a tensor lies in memory: its axes from outermost to innermost. Empty means row-major."""
 
@@ -104,6 +112,7 @@ class Alternatives:
     surcharges: Mapping[Term, float] = field(default_factory=dict)
     # The alternatives of another graph, such as a condition, by rules that need no check.
     unchecked: Callable[[Graph], "Alternatives"] | None = None
+    allows: Mapping[Scheduling, str] = field(default_factory=dict)  # each by its rule
 
     def without(self, terms: Collection[Term]) -> "Alternatives":
         """Less the e-nodes of these terms. A class always keeps its oldest."""

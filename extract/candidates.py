@@ -14,15 +14,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from eggfuse.egraph.alternatives import PACKED, ROW_MAJOR, Alternatives, ENode, Fused, Layout
-from eggfuse.egraph.operators import contractions, indexing, sources
-from eggfuse.egraph.term import Role, Term
+from eggfuse.egraph.operators import indexing, sources
+from eggfuse.egraph.term import Role
 from eggfuse.extract.acyclic import usable_nodes
 from eggfuse.extract.groups import Group, Grouper, fusions
 from eggfuse.extract.limits import is_modest
 from eggfuse.extract.parts import Parts
 from eggfuse.extract.plan import CostModel, Kernel, copy_kernel
 from eggfuse.extract.sharing import Sharing
-from eggfuse.runtime import dims
 
 Place = tuple[int, Layout]
 
@@ -32,7 +31,6 @@ _MOST_FORMS_KEPT = 3
 _HOPELESS = 1e6  # seconds; a score counts a tensor once for each path to it, and must stay finite
 _AN_OPERATOR = 1e-10  # seconds; of two kernels at one price, the simpler wins
 
-LONG_SCORES = 1 << 20  # for one head
 _REPEATING = (indexing.broadcast, indexing.window)
 
 
@@ -41,6 +39,8 @@ class Candidate(NamedTuple):
     operands: tuple[Place, ...]
     seconds: float
     members: Mapping[int, ENode]
+    more: tuple[Place, ...] = ()  # where its further results go
+    merged: tuple["Candidate", ...] = ()  # the kernels that it streams
 
     @property
     def cost(self) -> float:
@@ -75,6 +75,7 @@ class Candidates:
     def __init__(self, alternatives: Alternatives, costs: CostModel) -> None:
         self._classes = alternatives.classes
         self._costs, self._surcharges = costs, alternatives.surcharges
+        self._allows = frozenset(alternatives.allows)
         self._prices: dict[Kernel, float] = {}
         self._grouper = Grouper(self._classes)
         roots = [alternatives.class_of[root] for root in alternatives.graph.roots]
@@ -91,7 +92,6 @@ class Candidates:
         self._own: dict[Place, float] = {}  # the best score
         self._cheapest: dict[int, Layout] = {}
         self._epilogues: set[Group] = set()  # best done as one, so never offered as a prologue
-        self._attended: set[int] = set()  # the attention kernel can give these
         for number in self._nodes:
             if self.is_given((number, ROW_MAJOR)):
                 self._settle_given(number)
@@ -145,7 +145,7 @@ class Candidates:
 
     def _candidate(self, trial: _Trial) -> Candidate:
         group, layouts = trial.group, tuple(layout for _, layout in trial.operands)
-        kernel = Kernel(group.body, group.parameters, layouts, trial.layout)
+        kernel = Kernel(group.body, group.parameters, layouts, trial.layout, (), self._allows)
         checking = sum(self._surcharges.get(node.term, 0) for node in group.members.values())
         return Candidate(kernel, trial.operands, self._price(kernel) + checking, group.members)
 
@@ -166,25 +166,16 @@ class Candidates:
         copying = self._price(copy_kernel(self._classes[number].term.type))
         views: dict[Group, float] = {}
         scored: list[_Scored] = []
-        # Attention goes first, since it rules out the forms that store long scores.
-        for nodes in _split_by_scores(self._nodes[number]):
-            if number in self._attended:
-                break
-            trials = []
-            for group, inner in self._groups(number, nodes):
-                if self._sharing.is_view(number) and _only_rearranges(group):
-                    views[group] = self._view_score(group, inner)
-                    fits = [fit for each in inner for fit in self._fits.get(each, ())]
-                    self._fits[group] = [fit._replace(layout=None) for fit in fits]
-                else:
-                    for layout in self._layouts[number]:
-                        trials += self._trials(group, layout, inner, copying / 2)
-            self._try(trials, scored)
-            if any(each.trial.group.node.term.op.role is Role.ATTENTION for each in scored) or any(
-                node.term.op.role is Role.VIEW and self._attended.intersection(node.children)
-                for node in nodes
-            ):
-                self._attended.add(number)
+        trials = []
+        for group, inner in self._groups(number, self._nodes[number]):
+            if self._sharing.is_view(number) and _only_rearranges(group):
+                views[group] = self._view_score(group, inner)
+                fits = [fit for each in inner for fit in self._fits.get(each, ())]
+                self._fits[group] = [fit._replace(layout=None) for fit in fits]
+            else:
+                for layout in self._layouts[number]:
+                    trials += self._trials(group, layout, inner, copying / 2)
+        self._try(trials, scored)
 
         own = dict.fromkeys(self._layouts[number], math.inf)
         for score, trial, _ in scored:
@@ -447,22 +438,3 @@ def _only_rearranges(group: Group) -> bool:
     """Whether its last operator leaves the price as it was, as a slice of a result does not."""
     op = group.node.term.op
     return op.role is Role.VIEW and (op is not indexing.slice_ or group.kind is Fused.VIEW)
-
-
-def _split_by_scores(nodes: Sequence[ENode]) -> Iterator[list[ENode]]:
-    """The other nodes, and then the products that read what may be a long sequence's scores."""
-    reading = [node for node in nodes if _reads_long_matrix(node.term)]
-    yield [node for node in nodes if node not in reading]
-    if reading:
-        yield reading
-
-
-def _reads_long_matrix(term: Term) -> bool:
-    if term.op is not contractions.matmul:
-        return False
-    return any(
-        not any(isinstance(extent, int) for extent in each.shape[-2:])
-        or dims.example(dims.product(each.shape[-2:])) >= LONG_SCORES
-        for each in term.operands
-        if not each.is_constant
-    )

@@ -130,7 +130,7 @@ class _Checker:
         """The classes that its conditions read, and that the plan computes but does not store."""
         class_of = self._alternatives.class_of
         computed = {number for step in plan.steps for number in step.members}
-        stored = {class_of[step.result.term] for step in plan.steps if not step.nested}
+        stored = {class_of[x.term] for step in plan.steps if not step.nested for x in step.results}
         return {class_of[x] for x in self._tested(term) if x in class_of} & (computed - stored)
 
     def _tested(self, term: Term) -> list[Term]:
@@ -161,7 +161,7 @@ class _Checker:
                 except (Unavailable, UnsupportedError):
                     stuck.update(marked)
             if not step.nested:
-                known[class_of[step.result.term]] = step.result
+                known.update({class_of[each.term]: each for each in step.results})
             steps.append(step)
         return replace(plan, steps=tuple(steps)), stuck
 
@@ -169,6 +169,8 @@ class _Checker:
         self, step: Step, marked: list[Term], known: Mapping[int, Stored], computed: set[int]
     ) -> Step:
         class_of, checks = self._alternatives.class_of, self._alternatives.checks
+        if step.more:  # a plain form has one result
+            raise Unavailable
         own = list(dict.fromkeys(each for term in marked for each in checks.get(term, ())))
         conditions = [
             each

@@ -4,17 +4,18 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from eggfuse.egraph.alternatives import ROW_MAJOR, Alternatives
+from eggfuse.egraph.alternatives import ROW_MAJOR, Alternatives, Scheduling
 from eggfuse.egraph.operators import sources
 from eggfuse.egraph.term import Term, in_order
 from eggfuse.extract.candidates import Candidate, Candidates, Place
 from eggfuse.extract.checks import with_checks
-from eggfuse.extract.comparison import Comparison
+from eggfuse.extract.comparison import Change, Comparison
 from eggfuse.extract.groups import fusions
 from eggfuse.extract.overlap import HOST, balance
 from eggfuse.extract.plan import Alternative, CostModel, Kernel, Plan, Step, Stored
 from eggfuse.extract.solver.problem import Node, Problem, Unsolvable
 from eggfuse.extract.solver.search import solve
+from eggfuse.extract.streaming import Chosen, Streamer
 from eggfuse.extract.tables import without_tables
 from eggfuse.runtime.errors import UnsupportedError
 
@@ -46,30 +47,45 @@ def _plan(alternatives: Alternatives, costs: CostModel, solver: Solver, explaine
     places = in_order(roots, needs)
     numbers = {place: number for number, place in enumerate(places)}
 
-    def nodes(place: Place) -> list[Node]:
-        if candidates.is_given(place):
-            return [Node(0.0, ())]
-        return [Node(c.cost, tuple(numbers[x] for x in c.operands)) for c in offered[place]]
+    def solved(cost: Callable[[Place, Candidate], float]) -> Chosen:
+        nodes = [
+            [Node(0.0, ())]
+            if candidates.is_given(place)
+            else [
+                Node(cost(place, c), tuple(numbers[x] for x in c.operands)) for c in offered[place]
+            ]
+            for place in places
+        ]
+        try:
+            problem = Problem(nodes, [numbers[root] for root in roots])
+            choice = solver(problem)
+        except Unsolvable as error:
+            stuck = places[nodes.index([]) if [] in nodes else int(error.root)]
+            eclass = alternatives.classes[stuck[0]]
+            raise UnsupportedError(
+                f"The target has no kernel for {eclass.origin or eclass.term}"
+            ) from None
+        if unit := getattr(costs, "unit", None):
+            units = [[unit(each.kernel) for each in offered[place]] or [HOST] for place in places]
+            choice = balance(problem, choice, lambda number, node: units[number][node])
+        return {places[n]: offered[places[n]][x] for n, x in choice.items() if offered[places[n]]}
 
-    try:
-        problem = Problem(list(map(nodes, places)), [numbers[root] for root in roots])
-        choice = solver(problem)
-    except Unsolvable as error:
-        stuck = next((place for place in places if not nodes(place)), places[int(error.root)])
-        eclass = alternatives.classes[stuck[0]]
-        raise UnsupportedError(
-            f"The target has no kernel for {eclass.origin or eclass.term}"
-        ) from None
-    if unit := getattr(costs, "unit", None):
-        units = [[unit(each.kernel) for each in offered[place]] or [HOST] for place in places]
-        choice = balance(problem, choice, lambda number, node: units[number][node])
-    chosen = {
-        places[n]: offered[places[n]][node] for n, node in choice.items() if offered[places[n]]
-    }
+    apart = chosen = solved(lambda _, candidate: candidate.cost)
+    if Scheduling.STREAM in alternatives.allows and (cache := getattr(costs, "cache_bytes", 0)):
+        # The fastest plan may hold tensors that streaming does away with. If it holds any, so may
+        # another form of the program, which only the solver can find.
+        streamer, plans = Streamer(alternatives, roots, costs.price, cache), [apart]
+        if any(streamer.holding(*each) for each in apart.items()):
+            plans.insert(0, solved(lambda *each: each[1].cost + streamer.holding(*each)))
+        pairs = [(each, streamer.streamed(each)) for each in plans]
+        apart, chosen = min(pairs, key=lambda pair: streamer.cost(pair[1]))
     order = in_order(roots, lambda place: chosen[place].operands if place in chosen else ())
-    maker = _Steps(alternatives, Comparison(candidates, chosen, roots) if explained else None)
+    # A kernel with several results runs when the first of them is due.
+    first = {id(chosen[place]): chosen[place] for place in order if place in chosen}
+    main = {id(each): place for place, each in chosen.items() if place not in each.more}
+    maker = _Steps(alternatives, Comparison(candidates, apart, roots) if explained else None)
     steps = []
-    for step in (maker.step(place, chosen[place]) for place in order if place in chosen):
+    for step in (maker.step(main[key], each) for key, each in first.items()):
         regions = step.kernel.body.attrs.get("regions", ())
         inner = [alternatives.regions[each] for each in regions]
         bodies = tuple(extract(each, _Native(costs), solver, explained) for each in inner)
@@ -90,6 +106,10 @@ class _Native:
 
     def price(self, kernel: Kernel) -> float:
         return math.inf if kernel.is_fallback else self.costs.price(kernel)
+
+    @property
+    def cache_bytes(self) -> int:
+        return getattr(self.costs, "cache_bytes", 0)
 
 
 def _stored(alternatives: Alternatives, place: Place) -> Stored:
@@ -113,7 +133,10 @@ class _Steps:
 
     def step(self, place: Place, candidate: Candidate) -> Step:
         classes, rewrites = self._classes, self._rewrites([candidate])
-        rules = [*rewrites, *(fusions(classes, candidate.members) or ())]
+        rules: list[str | None] = [*rewrites]
+        for part in candidate.merged or [candidate]:
+            rules += fusions(classes, part.members) or ()
+        rules += [self._alternatives.allows[Scheduling.STREAM]] if candidate.merged else []
         rules += [
             classes[number].layouts[layout] for number, layout in (*candidate.operands, place)
         ]
@@ -130,9 +153,15 @@ class _Steps:
             rewrites,
             tuple(
                 Alternative(seconds, tuple(each.kernel for each in added), self._rewrites(added))
-                for seconds, added in (self._comparison.of(place) if self._comparison else ())
+                for seconds, added in self._changes(place, candidate)
             ),
+            more=tuple(_stored(self._alternatives, each) for each in candidate.more),
         )
+
+    def _changes(self, place: Place, candidate: Candidate) -> list[Change]:
+        if self._comparison and (parts := candidate.merged):
+            return [Change(sum(each.seconds for each in parts) - candidate.seconds, parts)]
+        return self._comparison.of(place) if self._comparison else []
 
     def _rewrites(self, candidates: Iterable[Candidate]) -> tuple[str, ...]:
         rules: list[str | None] = []

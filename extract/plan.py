@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from eggfuse.egraph import notation
-from eggfuse.egraph.alternatives import ROW_MAJOR, ENode, Layout
+from eggfuse.egraph.alternatives import ROW_MAJOR, ENode, Layout, Scheduling
 from eggfuse.egraph.graph import Graph, Origin
-from eggfuse.egraph.operators import elementwise, sources
+from eggfuse.egraph.operators import elementwise, ordering, sources
 from eggfuse.egraph.term import Role, Term, spell, subterms
+from eggfuse.runtime.dims import Shape
 from eggfuse.runtime.types import DType, TensorType
 
 # A kernel that watches values writes false here if one of them is not finite.
@@ -22,6 +23,18 @@ class Kernel(NamedTuple):
     parameters: tuple[Term, ...]
     layouts: tuple[Layout, ...]  # of the parameters
     layout: Layout  # of the result
+    more: tuple[tuple[Term, Layout], ...] = ()  # further results
+    allows: frozenset[Scheduling] = frozenset()
+    # For a stage of a nest, the extents of the memory that each parameter and the result lie in.
+    pitches: tuple[Shape, ...] = ()
+
+    @property
+    def results(self) -> tuple[tuple[Term, Layout], ...]:
+        return ((self.body, self.layout), *self.more)
+
+    @property
+    def terms(self) -> list[Term]:
+        return subterms(result for result, _ in self.results)
 
     @property
     def is_fallback(self) -> bool:
@@ -34,27 +47,51 @@ class Kernel(NamedTuple):
 
     @property
     def watches(self) -> bool:
-        return any(term.op is elementwise.watch for term in subterms([self.body]))
+        return any(term.op is elementwise.watch for term in self.terms)
 
     @property
     def operators(self) -> tuple[str, ...]:
-        terms = [term for term in subterms([self.body]) if term.op is not elementwise.watch]
+        terms = [term for term in self.terms if term.op is not elementwise.watch]
         return tuple(term.op.name for term in terms if term.operands)
 
     @property
     def formula(self) -> tuple[str, ...]:
         """What it computes, as lines in index notation."""
-        return notation.spelled([self.body])
+        return notation.spelled([result for result, _ in self.results])
+
+    @property
+    def overwritable(self) -> list[Term]:
+        """The parameters whose memory the result may take: no element is read once written."""
+        body = self.body
+        if body.op is ordering.scatter:
+            candidates, moved = {body.operands[0]}, set(subterms(body.operands[1:]))
+        else:
+            others = [term for term in self.terms if term.op.role is not Role.ELEMENTWISE]
+            candidates = set() if self.more else set(self.parameters)
+            moved = set(subterms(operand for term in others for operand in term.operands))
+        return [
+            each
+            for each, layout in zip(self.parameters, self.layouts, strict=True)
+            if each in candidates - moved
+            and not each.is_constant
+            and (each.type, layout) == (body.type, self.layout)
+        ]
 
     def __str__(self) -> str:
         pairs = zip(self.parameters, self.layouts, strict=True)
         parameters = ", ".join(f"{each}: {each.type} {layout}" for each, layout in pairs)
-        return f"({parameters}) -> {self.body.type} {self.layout} = {spell(self.body)}"
+        results = (f"{x.type} {layout} = {spell(x)}" for x, layout in self.results)
+        return f"({parameters}) -> {'; '.join(results)}"
 
 
 def parameter(place: int, type: TensorType, constant: bool) -> Term:
     source, letter = (sources.weight, "w") if constant else (sources.input_, "x")
     return source(name=f"{letter}{place}", dtype=type.dtype, shape=type.shape)
+
+
+def further_result(place: int, dtype: DType) -> Term:
+    """Names the buffer of one of a kernel's results, after the first."""
+    return sources.input_(name=f"result{place}", dtype=dtype, shape=())
 
 
 def copy_kernel(type: TensorType, source: Layout = ROW_MAJOR, result: Layout = ROW_MAJOR) -> Kernel:
@@ -63,7 +100,10 @@ def copy_kernel(type: TensorType, source: Layout = ROW_MAJOR, result: Layout = R
 
 
 class CostModel(Protocol):
-    """One whose kernels can overlap also has `unit(kernel)`, which names where that runs."""
+    """One whose kernels can overlap also has `unit(kernel)`, which names where that runs.
+
+    One that can stream has `cache_bytes`, against which a tensor is large or small.
+    """
 
     def price(self, kernel: Kernel) -> float:
         """The kernel's predicted seconds, or infinity if the target cannot run it."""
@@ -130,6 +170,13 @@ class Step:
     bodies: tuple["Plan", ...] = ()  # of a loop or a branch; their steps are listed just before it
     nested: bool = False  # whether it is one of those
     guard: Guard | None = None
+    more: tuple[Stored, ...] = ()  # the kernel's further results
+
+    @property
+    def results(self) -> dict[Stored, Term]:
+        """Each, in terms of the kernel's parameters."""
+        bodies = (body for body, _ in self.kernel.results)
+        return dict(zip((self.result, *self.more), bodies, strict=True))
 
 
 @dataclass(frozen=True)

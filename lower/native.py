@@ -1,5 +1,6 @@
 """The back end for CPUs: prices a kernel by its best schedule, and compiles that schedule."""
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -39,7 +40,9 @@ class NativeBackend:
         """`schedules` overrules the generators for some kernels."""
         self._setting = setting
         self._schedules: dict[Kernel, Schedule | None] = dict(schedules or {})
-        self._compiled: dict[tuple[Kernel, bool], _Compiled] = {}
+        self._compiled: dict[tuple[Kernel, bool], list[_Compiled]] = {}
+        self._numbers = itertools.count()
+        self.cache_bytes = setting.machine.l2_bytes
 
     def price(self, kernel: Kernel) -> float:
         if kernel.is_fallback:
@@ -59,44 +62,48 @@ class NativeBackend:
     def lower(self, plan: Plan) -> Lowered:
         linked = linker.Linked(plan, self._launch)
         functions = [*self.functions(), _check(), *thread_pool.functions()]
-        scratch = tuple(dict.fromkeys(each.scratch_bytes for each in self._compiled.values()))
+        launches = itertools.chain(*self._compiled.values())
+        scratch = tuple(dict.fromkeys(each.scratch_bytes for each in launches))
         machine = self._setting.machine
         code = llvm.object_code(functions, machine)
         return linked.finish(code, scratch, self._setting.threads, machine.needs)
 
     def functions(self) -> list[Function]:
         """The loop IR of the kernels lowered so far."""
-        return [each.function for each in self._compiled.values()]
+        return [each.function for each in itertools.chain(*self._compiled.values())]
 
     def _launch(self, kernel: Kernel, operands: Iterable[Term], apart: bool) -> linker.Call:
         # A result too large for the caches goes straight to memory, unless it has just been read.
         streams = apart and dims.example(kernel.body.type.bytes) > self._setting.machine.l3_bytes
         key = kernel, streams
         if key not in self._compiled:
-            schedule = self.schedule(kernel)
-            assert schedule
-            signature = Signature(
-                f"kernel{len(self._compiled)}",
-                kernel.body.dtype,
-                schedule.tasks,
-                _sizes(kernel.body),
+            self._compiled[key], schedule = [], self.schedule(kernel)
+            while schedule:
+                self._compiled[key].append(self._emitted(kernel, schedule, streams))
+                schedule = schedule.then
+        actual, call = dict(zip(kernel.parameters, operands, strict=True)), None
+        for function, schedule, recipes, sizes, _, nest in reversed(self._compiled[key]):
+            reads = [replace(recipe, actual) for recipe in recipes]
+            call = linker.Call(
+                function.name, schedule.tasks, sizes, reads, schedule.method, nest, call
             )
-            signature.streams = streams
-            schedule.emit(signature)
-            signature.finish()
-            function = signature.builder.function()
-            self._compiled[key] = _Compiled(
-                function,
-                schedule,
-                tuple(signature.operands),
-                signature.sizes,
-                signature.scratch_bytes,
-                tuple(schedule.outline()),
-            )
-        function, schedule, recipes, sizes, _, nest = self._compiled[key]
-        actual = dict(zip(kernel.parameters, operands, strict=True))
-        buffers = [replace(recipe, actual) for recipe in recipes]
-        return linker.Call(function.name, schedule.tasks, sizes, buffers, schedule.method, nest)
+        assert call
+        return call
+
+    def _emitted(self, kernel: Kernel, schedule: Schedule, streams: bool) -> _Compiled:
+        name = f"kernel{next(self._numbers)}"
+        signature = Signature(name, kernel.body.dtype, schedule.tasks, _sizes(kernel))
+        signature.streams = streams
+        schedule.emit(signature)
+        signature.finish()
+        return _Compiled(
+            signature.builder.function(),
+            schedule,
+            tuple(signature.operands),
+            signature.sizes,
+            signature.scratch_bytes,
+            tuple(schedule.outline()),
+        )
 
 
 def setting_for(graph: Graph, machine: Machine, threads: int) -> Setting:
@@ -104,8 +111,8 @@ def setting_for(graph: Graph, machine: Machine, threads: int) -> Setting:
     return Setting(machine, threads, sum(dims.example(term.type.bytes) for term in weights))
 
 
-def _sizes(body: Term) -> list[Symbol]:
-    values = flat([(term.shape, *term.attrs.values()) for term in subterms([body])])
+def _sizes(kernel: Kernel) -> list[Symbol]:
+    values = flat([(term.shape, *term.attrs.values()) for term in kernel.terms])
     return sorted(
         {symbol for value in values if isinstance(value, dims.Expr) for symbol in value.symbols}
     )

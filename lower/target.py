@@ -86,7 +86,7 @@ class Target(abc.ABC):
 
     def forecast(self, plan: Plan, backend: Backend) -> Usage:
         """By default from the prices, with each kernel moving its tensors once."""
-        tensors = [each for step in plan.steps for each in (step.result, *step.operands)]
+        tensors = [each for step in plan.steps for each in (*step.results, *step.operands)]
         traffic = sum(dims.example(each.term.type.bytes) for each in tensors)
         cycles = round(plan.seconds * self.hertz)
         return Usage(cycles, 0, cycles, 1.0, None, traffic)

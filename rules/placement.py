@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from eggfuse.egraph.alternatives import KIND_OF_ROLE, ROW_MAJOR, Fused, Layout
+from eggfuse.egraph.alternatives import KIND_OF_ROLE, ROW_MAJOR, Fused, Layout, Scheduling
 from eggfuse.egraph.engine import EGraph
 from eggfuse.egraph.term import Role, Term
 from eggfuse.rules.rule import Rule
@@ -44,6 +44,17 @@ class Ahead(Rule):
     """A term for which `applies` holds may be computed once, before any call."""
 
     applies: Callable[[Term], bool]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ScheduleRule(Rule):
+    """The target may do this to the loops of any kernel."""
+
+    allows: Scheduling
+
+
+def allowed(rules: Iterable[Rule]) -> dict[Scheduling, str]:
+    return {rule.allows: rule.name for rule in rules if isinstance(rule, ScheduleRule)}
 
 
 # A view is only an address computation, so reading through one needs no rule.

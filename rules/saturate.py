@@ -246,7 +246,7 @@ def _freeze(
         )
         for number, found in nodes.items()
     }
-    alternatives = Alternatives(graph, classes, class_of)
+    alternatives = Alternatives(graph, classes, class_of, allows=placement.allowed(rules))
     if search.is_checked and any(each.needs_check for each in search.derivations):
         found = checks.checks_of(search.derivations, class_of, lambda x: x not in search.written)
         marked = {

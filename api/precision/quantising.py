@@ -12,7 +12,7 @@ from eggfuse.egraph.graph import Graph, Origin
 from eggfuse.egraph.quantise import LayerError, float_contractions, quantise
 from eggfuse.egraph.quantise.rewrite import with_terms
 from eggfuse.egraph.quantise.zero_points import with_literal_zero_points, zero_points
-from eggfuse.egraph.term import Role, Term, replace, subterms
+from eggfuse.egraph.term import Role, Term, replace
 from eggfuse.extract.choose import extract
 from eggfuse.extract.plan import Plan, Stored
 from eggfuse.frontends.torch import tensors
@@ -127,9 +127,9 @@ def graph_of(plan: Plan, alternatives: Alternatives) -> Graph:
     for step in plan.steps:
         operands = (values.get(each, each.term) for each in step.operands)
         given = dict(zip(step.kernel.parameters, operands, strict=True))
-        values[step.result] = replace(step.kernel.body, given)
+        values.update({stored: replace(body, given) for stored, body in step.results.items()})
         # A layer is named for its product, not for the last operator of its kernel.
-        fused = [x for x in subterms([step.kernel.body]) if x.op.role is Role.CONTRACTION]
+        fused = [x for x in step.kernel.terms if x.op.role is Role.CONTRACTION]
         classes = [n for n, x in step.members.items() if x.term.op.role is Role.CONTRACTION]
         for product, number in zip(fused, classes, strict=False):
             if origin := alternatives.classes[number].origin:

@@ -60,7 +60,7 @@ def kernel_entries(
             )
         else:
             entry = describer.entry(plan.steps[planned], launch.function, method, makers)
-            makers[plan.steps[planned].result] = len(entries)
+            makers.update(dict.fromkeys(plan.steps[planned].results, len(entries)))
             kernel = plan.steps[planned].kernel
         entries.append(replace(entry, formula=formula(kernel), nest=note.nest))
     return tuple(entries)
@@ -91,7 +91,7 @@ class _Describer:
             operators=kernel.operators,
             sources=tuple(origin.operator for origin in step.origins),
             module=_common_module([origin.module for origin in step.origins]),
-            result=str(kernel.body.type),
+            result=", ".join(str(body.type) for body, _ in kernel.results),
             layout=str(kernel.layout),
             operand_layouts=tuple(map(str, kernel.layouts)),
             method=method,

@@ -8,7 +8,8 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from eggfuse.egraph.term import Role, Term, subterms
+from eggfuse.egraph.term import Role
+from eggfuse.extract.plan import Kernel
 from eggfuse.lower.devices.accelerator.host import multiply_adds
 from eggfuse.lower.target import Target
 from eggfuse.model.runner import Runner
@@ -107,8 +108,8 @@ def profile(
             name = f"{body.attrs['call']} in PyTorch"
             steps.append(Timing(name, "", str(body.type), seconds, planned.seconds))
             continue
-        flops = 2 * sum(multiply_adds(term, sizes) for term in subterms([body]))
-        moved = _bytes_moved(body, sizes)
+        flops = 2 * sum(multiply_adds(term, sizes) for term in planned.kernel.terms)
+        moved = _bytes_moved(planned.kernel, sizes)
         roofline = host.seconds(flops, moved) / seconds if seconds else None
         name = " + ".join(dict.fromkeys(entry.operators)) or "copy"
         steps.append(
@@ -133,11 +134,11 @@ def _samples(runner: Runner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> l
     return samples
 
 
-def _bytes_moved(body: Term, sizes: dict[Symbol, int]) -> int:
+def _bytes_moved(kernel: Kernel, sizes: dict[Symbol, int]) -> int:
     """A slice or a lookup reads no more of its operand than is read of it."""
-    written = dims.evaluate(body.type.elements, sizes)
-    wanted, total = Counter({body: written}), written * body.dtype.size
-    for term in reversed(subterms([body])):
+    wanted = Counter({x: dims.evaluate(x.type.elements, sizes) for x, _ in kernel.results})
+    total = sum(written * x.dtype.size for x, written in wanted.items())
+    for term in reversed(kernel.terms):
         read = min(wanted[term], dims.evaluate(term.type.elements, sizes))
         total += read * term.dtype.size if term.op.role is Role.SOURCE else 0
         picks = term.op.role in (Role.VIEW, Role.ELEMENTWISE, Role.MOVE)

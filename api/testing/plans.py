@@ -70,7 +70,7 @@ def as_terms(plan: Plan) -> list[Term]:
     for step in plan.steps:
         operands = [made.get(each, each.term) for each in step.operands]
         given = dict(zip(step.kernel.parameters, operands, strict=True))
-        made[step.result] = replace(step.kernel.body, given)
+        made.update({stored: replace(body, given) for stored, body in step.results.items()})
     return [made.get(plan.stored[each], plan.stored[each].term) for each in plan.graph.outputs]
 
 
@@ -134,9 +134,10 @@ def faulty_kernel(plan: Plan, backend: Backend, arrays: Arrays) -> str | None:
     """The first kernel whose result does not follow from the operands that it was given."""
     steps = [step for step in plan.steps if step.result.term.dtype is not DType.object]
     watched = {
-        sources.input_(name=f"step {at}", dtype=term.dtype, shape=term.shape): step.result
-        for at, step in enumerate(steps)
-        for term in [step.result.term]
+        sources.input_(
+            name=f"result {at}", dtype=stored.term.dtype, shape=stored.term.shape
+        ): stored
+        for at, stored in enumerate(each for step in steps for each in step.results)
     }
     graph = Graph(plan.graph.inputs, tuple(watched))
     opened = dataclasses.replace(plan, graph=graph, stored={**plan.stored, **watched})
@@ -153,8 +154,9 @@ def faulty_kernel(plan: Plan, backend: Backend, arrays: Arrays) -> str | None:
             )
             for parameter, stored in zip(step.kernel.parameters, step.operands, strict=True)
         }
-        want = enclose([step.kernel.body], given, Leeway())[step.kernel.body]
-        if found := difference(want, Bounds.at(results[step.result])):
-            where = f", from {step.origins[-1]}" if step.origins else ""
-            return f"kernel {number}{where}: {found}\n    {step.kernel}"
+        want = enclose(list(step.results.values()), given, Leeway())
+        for stored, body in step.results.items():
+            if found := difference(want[body], Bounds.at(results[stored])):
+                where = f", from {step.origins[-1]}" if step.origins else ""
+                return f"kernel {number}{where}: {found}\n    {step.kernel}"
     return None

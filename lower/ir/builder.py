@@ -51,6 +51,7 @@ class Builder:
         self._numbers = itertools.count()
         self._shared: dict[object, Value] = {}
         self._symbols: dict[Symbol, Value] = {}
+        self._floor = 0
         self.peaks: dict[Type, Variable] = {}  # what `watch` has seen of each type
 
     def function(self) -> Function:
@@ -153,8 +154,9 @@ class Builder:
         return max([value.lanes for value in values], default=1)
 
     def depth_of(self, *indices: Dim) -> int:
+        """The outermost depth at which memory can be read at these indices."""
         values = [self._atom(symbol) for index in indices for symbol in dims.symbols(index)]
-        return max([value.depth for value in values], default=0)
+        return max([self._floor, *(value.depth for value in values)])
 
     def index(self, index: Dim) -> Value:
         if isinstance(index, int):
@@ -281,6 +283,15 @@ class Builder:
         blocks, self._blocks = self._blocks, self._blocks[: depth + 1]
         yield
         self._blocks = blocks
+
+    @contextlib.contextmanager
+    def sealed(self) -> Iterator[None]:
+        """For code whose memory is fixed only while it runs: no load leaves it, or is shared."""
+        with self._block() as body:
+            floor, self._floor = self._floor, len(self._blocks) - 1
+            yield
+            self._floor = floor
+        self._blocks[-1].extend(body)
 
     def sees(self, value: Value) -> bool:
         """Whether `value` can be used here."""

@@ -7,9 +7,19 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from eggfuse.egraph.graph import Check
-from eggfuse.egraph.operators import control, ordering, sources
-from eggfuse.egraph.term import Role, Term, replace, subterms
-from eggfuse.extract.plan import PASSED, Guard, Kernel, Plan, Side, Step, Stored, copy_kernel
+from eggfuse.egraph.operators import control, sources
+from eggfuse.egraph.term import Role, Term, replace
+from eggfuse.extract.plan import (
+    PASSED,
+    Guard,
+    Kernel,
+    Plan,
+    Side,
+    Step,
+    Stored,
+    copy_kernel,
+    further_result,
+)
 from eggfuse.lower.link import arena
 from eggfuse.lower.target import Lowered, StepNote
 from eggfuse.runtime import abi, dims
@@ -31,6 +41,7 @@ class Call(NamedTuple):
     reads: Sequence[Term]
     method: str
     nest: tuple[str, ...] = ()
+    then: "Call | None" = None  # it follows, and shares any buffer that is no operand
 
 
 # Takes a kernel, its operands, and whether its result goes to memory that it does not read.
@@ -73,7 +84,7 @@ class Linked:
             elif not step.kernel.is_control:
                 self._overwrite(number, step, may_fail=bool(effects))
                 self._compute(number, step)
-            done.add(step.result)
+            done.update(step.results)
         self._check(effects, done)
         for stored, place in outputs:
             if self._place(stored) != place:
@@ -147,7 +158,7 @@ class Linked:
         if step.result in self._places or step.kernel.is_fallback:
             return
         kernel = step.kernel
-        spare = [step.operands[kernel.parameters.index(each)] for each in _overwritable(kernel)]
+        spare = [step.operands[kernel.parameters.index(each)] for each in kernel.overwritable]
         spare = [] if step.guard else spare  # the plain form may need its operands afterwards
         target = self._targets.get(step.result)
         if (
@@ -182,6 +193,8 @@ class Linked:
             places = {
                 parameter: self._place(stored) for parameter, stored in pairs if not stored.constant
             }
+            for at, each in enumerate(step.more, 1):
+                places[further_result(at, each.term.dtype)] = self._place(each)
             places |= {} if passed is None else {PASSED: passed}
             self._launch(number, step.kernel, operands_, places, self._place(step.result))
 
@@ -237,7 +250,7 @@ class Linked:
         assert guard
         while first and not steps[number].kernel.is_fallback:
             step = steps[first - 1]
-            if step.nested or step.guard or step.kernel.is_control or step.kernel.is_fallback:
+            if step.nested or step.guard or step.more or step.kernel.body.op.role >= Role.CONTROL:
                 break
             if self._last_read.get(step.result, number + 1) > number or step.result in guard.reads:
                 break
@@ -339,13 +352,18 @@ class Linked:
     ) -> None:
         if 0 in kernel.body.shape:
             return
-        call = self._compile(kernel, operands, result not in places.values())
-        reads = [
-            places[each] if each.op is sources.input_ else self._place(Stored(each, constant=True))
-            for each in call.reads
-        ]
-        self._steps.append(Launch(call.function, call.tasks, (result, *reads), call.sizes))
-        self._notes.append(StepNote(number, call.method, nest=call.nest))
+        call: Call | None = self._compile(kernel, operands, result not in places.values())
+        follows = False
+        while call:
+            for each in call.reads:
+                if each.op is not sources.input_:
+                    places[each] = self._place(Stored(each, constant=True))
+                elif each not in places:
+                    places[each] = self._buffer(Home.ARENA, each.type)
+            buffers = (result, *map(places.__getitem__, call.reads))
+            self._steps.append(Launch(call.function, call.tasks, buffers, call.sizes))
+            self._notes.append(StepNote(number, call.method, follows, call.nest))
+            call, follows = call.then, True
 
     def _update(self) -> None:
         writes = []
@@ -374,21 +392,3 @@ def _unless(flag: int, call: Launch | Callback, buffers: Sequence[Buffer]) -> Ca
 
 def _call_unless(function: Callable[..., Any], flag: Array, kept: Array, *operands: Any) -> Any:
     return kept if flag else function(*operands)
-
-
-def _overwritable(kernel: Kernel) -> list[Term]:
-    """The parameters whose memory the result may take: no element is read after it is written."""
-    body = kernel.body
-    if body.op is ordering.scatter:
-        candidates, moved = {body.operands[0]}, set(subterms(body.operands[1:]))
-    else:
-        others = [term for term in subterms([body]) if term.op.role is not Role.ELEMENTWISE]
-        candidates = set(kernel.parameters)
-        moved = set(subterms(operand for term in others for operand in term.operands))
-    return [
-        each
-        for each, layout in zip(kernel.parameters, kernel.layouts, strict=True)
-        if each in candidates - moved
-        and not each.is_constant
-        and (each.type, layout) == (body.type, kernel.layout)
-    ]

@@ -69,11 +69,17 @@ def place(index: Dim, values: Mapping[Symbol, Dim]) -> Dim:
 class Addresses:
     """`loops` lists the variables outermost first: weights are laid out to follow them."""
 
-    def __init__(self, formula: Formula, kernel: Kernel, loops: Sequence[Symbol]) -> None:
-        self.formula = formula
-        self.result = address(
-            formula.index, kernel.body.shape, kernel.layout.axes(kernel.body.ndim)
-        )
+    def __init__(
+        self,
+        formula: Formula,
+        kernel: Kernel,
+        loops: Sequence[Symbol],
+        counters: frozenset[Symbol] = frozenset(),
+    ) -> None:
+        self.formula, self.counters = formula, counters
+        *pitches, own = kernel.pitches or (kernel.body.shape,)
+        self.result = address(formula.index, own, kernel.layout.axes(kernel.body.ndim))
+        self._pitches = dict(zip(kernel.parameters, pitches, strict=False))
         self._layouts = dict(zip(kernel.parameters, kernel.layouts, strict=True))
         self._depths = {variable: depth for depth, variable in enumerate(loops)}
         self._locations: dict[Read, Location] = {}
@@ -89,7 +95,8 @@ class Addresses:
             )
             order = layout.axes(x.ndim)
             recipe = ops.permute(x, order) if self.is_packable(read) else x
-            self._locations[read] = Location(recipe, address(read.index, x.shape, order))
+            shape = self._pitches.get(x, x.shape)
+            self._locations[read] = Location(recipe, address(read.index, shape, order))
         return self._locations[read]
 
     def _packing(self, read: Read) -> Layout:

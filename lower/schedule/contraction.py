@@ -114,7 +114,9 @@ class _Writer:
         self.b, self.evaluator = signature.builder, Evaluator(signature, product.estimator)
         self.product, self.blocks, self.dtype = product, blocks, product.sum.dtype
         self.height, self.width = blocks.tile.rows, blocks.tile.vectors * product.lanes
-        self.batch, self.point = batch, product.batch.at(batch)
+        self.point, batches = product.batch.at(batch), (*product.outer.shape, product.batch.extent)
+        self.batch = dims.flatten((*map(dims.of, product.outer), batch), batches)  # of the weights
+        self.batches = dims.product(batches)
         self.first_tile, self.first_panel = (
             row_block * blocks.tiles_down,
             column_block * blocks.tiles_across,
@@ -342,7 +344,7 @@ class _Writer:
             weights = b.offset(
                 self.rights, (self._panel(panel) * depth + part * self.depth) * strip
             )
-            stream = product.batch.extent * self.panels * depth * strip
+            stream = self.batches * self.panels * depth * strip
         for done, point in outer:
             pointers = [self._row_pointer(row, part, done, point(0)) for row in rows]
             if product.dot:

@@ -1,5 +1,6 @@
 """Kernels for scans, sorting and scatter, which run along one axis of row-major operands."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -22,6 +23,7 @@ _TASKS_A_THREAD = 4
 _LEAST_TASK_CYCLES = 8000
 _MOST_INSERTED = 128  # up to this many of a long row are selected without sorting the rest
 _MERGE_CYCLES = 8
+_SIEVED = 32  # elements that are tested together for one that belongs among the first
 
 
 class _Share(NamedTuple):
@@ -161,7 +163,11 @@ def _selects(term: Term) -> bool:
 
 def _sort_cycles(term: Term, lanes: int) -> float:
     (x,) = term.operands
-    passes = 0.5 if _selects(term) else math.log2(dims.example(x.shape[-1]) + 1)
+    length, count = dims.example(x.shape[-1]), dims.example(term.shape[-1])
+    passes = math.log2(length + 1)
+    if _selects(term):  # about so many are inserted, each with a look at its whole block
+        inserted = count * (1 + math.log(length / max(count, 1)))
+        passes = 0.04 + 0.5 * min(inserted * _SIEVED / length, 1)
     return _MERGE_CYCLES * passes * dims.example(x.type.elements)
 
 
@@ -187,38 +193,62 @@ def _sort(signature: Signature, share: _Share, term: Term) -> None:
         def key_at(position: Dim, plane: Dim = plane) -> Value:
             return _key(b, b.load(x, share.at(plane, position, 0)), term.attrs["descending"])
 
-        sort = rows.select if _selects(term) else rows.merge_sort
-        first = sort(key_at, share.length, count)
+        def may_beat(positions: Dim, place: Dim, plane: Dim = plane) -> Value:
+            """Whether any is ahead of the element at that place. A NaN is always looked into."""
+            pair = [b.load(x, share.at(plane, at, 0)) for at in (positions, place)]
+            behind = b.op("le", *(pair if term.attrs["descending"] else pair[::-1]))
+            return b.op("xor", vectors.fold(b, behind, functools.partial(b.op, "and")), True)
+
+        first: Dim = 0
+        if _selects(term):
+            rows.select(key_at, may_beat, share.length, count)
+        else:
+            first = rows.merge_sort(key_at, share.length)
         for at in vectors.sweep(b, count, [share.lanes]):
             b.store(signature.result, plane * count + at, b.load(rows.places, first + at))
 
 
 class _Rows(NamedTuple):
-    """Keys, and the places they came from. Each way to sort returns where its result starts."""
+    """Keys, and the places they came from."""
 
     b: Builder
     keys: Value
     places: Value
 
-    def select(self, key_at: Callable[[Dim], Value], length: Dim, count: Dim) -> Dim:
-        """Keeps the first `count` so far in order, and inserts each key that belongs among them."""
+    def select(
+        self,
+        key_at: Callable[[Dim], Value],
+        may_beat: Callable[[Dim, Dim], Value],
+        length: Dim,
+        count: Dim,
+    ) -> None:
+        """Keeps the first `count` so far in order. Most blocks of a long row have none to add."""
         b = self.b
-        for position in b.range(length):
-            key = key_at(position)
-            beats = b.op("lt", key, b.load(self.keys, count - 1))
-            for _ in b.only_if(b.select(b.holds(count - 1 - position), _true(b), beats)):
-                gap = b.variable(b.index(dims.minimum(position, count - 1)))
-                with b.repeat():
-                    at = self._named(gap.get())
-                    b.break_if(b.holds(-at))
-                    before = b.load(self.keys, at - 1)
-                    b.break_if(b.op("le", before, key))
-                    self._put(at, before, b.load(self.places, at - 1))
-                    gap.set(b.index(at - 1))
-                self._put(self._named(gap.get()), key, b.index(position))
-        return 0
+        b.store(self.places, count - 1, b.index(0))
+        for run in vectors.runs(length, [_SIEVED]):
+            for counter in b.range(run.trips):
+                start, last = run.start + counter * run.lanes, b.load(self.places, count - 1)
+                matters = may_beat(run.at(counter), self._named(last))
+                for _ in b.only_if(b.select(b.holds(count - 1 - start), _true(b), matters)):
+                    for offset in b.range(run.lanes):
+                        self._insert(key_at(start + offset), start + offset, count)
 
-    def merge_sort(self, key_at: Callable[[Dim], Value], length: Dim, count: Dim) -> Dim:
+    def _insert(self, key: Value, position: Dim, count: Dim) -> None:
+        b = self.b
+        beats = b.op("lt", key, b.load(self.keys, count - 1))
+        for _ in b.only_if(b.select(b.holds(count - 1 - position), _true(b), beats)):
+            gap = b.variable(b.index(dims.minimum(position, count - 1)))
+            with b.repeat():
+                at = self._named(gap.get())
+                b.break_if(b.holds(-at))
+                before = b.load(self.keys, at - 1)
+                b.break_if(b.op("le", before, key))
+                self._put(at, before, b.load(self.places, at - 1))
+                gap.set(b.index(at - 1))
+            self._put(self._named(gap.get()), key, b.index(position))
+
+    def merge_sort(self, key_at: Callable[[Dim], Value], length: Dim) -> Dim:
+        """Returns where its result starts."""
         b = self.b
         for position in b.range(length):
             self._put(position, key_at(position), b.index(position))

@@ -96,6 +96,15 @@ class Product:
     def depth(self) -> Nest:
         return Nest(variable for nest in self.steps for variable in nest)
 
+    @property
+    def outer(self) -> Nest:
+        """The counters of a nest that choose among the weights. They are packed as batches are."""
+        weights = [
+            _plain_weight(self.addresses, x) for x in (self.left, self.right, self.scale) if x
+        ]
+        used = {s for read in weights if read for at in read.index for s in dims.symbols(at)}
+        return Nest(sorted(used & self.addresses.counters))
+
     def left_packings(self) -> list[Packing]:
         if not self.dot and _plain_weight(self.addresses, self.left) is self.left:
             return [Packing.AHEAD]
@@ -162,11 +171,12 @@ class Product:
         assert read
         skipped = self.steps[-1] if factor is self.scale else ()
         depth = Nest(variable for variable in self.depth if variable not in skipped)
-        every = Nest((*self.batch, *depth, *across))
+        batch = Nest((*self.outer, *self.batch))
+        every = Nest((*batch, *depth, *across))
         start = [dims.substitute(at, dict.fromkeys(every, 0)) for at in read.index]
         steps = [[dims.coefficient(at, variable) for at in read.index] for variable in every]
         picked = indexing.affine(read.parameter, shape=every.shape, start=start, steps=steps)
-        return picked.reshape((self.batch.extent, depth.extent, across.extent))
+        return picked.reshape((batch.extent, depth.extent, across.extent))
 
 
 def find(kernel: Kernel, setting: Setting, transposed: bool = False) -> Product | None:
@@ -182,7 +192,7 @@ def find(kernel: Kernel, setting: Setting, transposed: bool = False) -> Product 
         left, right = right, left
     if order[-1] in left.free and order[-1] in right.free:
         return None
-    estimator = Estimator(Addresses(formula, kernel, order), setting.machine)
+    estimator = Estimator(Addresses(formula, kernel, order, setting.counters), setting.machine)
     rows, columns = (Nest(v for v in order if v not in other.free) for other in (right, left))
     right, scale = _without_scale(estimator.addresses, right)
     weight = _plain_weight(estimator.addresses, right)
@@ -269,7 +279,8 @@ def _plain_weight(addresses: Addresses, factor: Node) -> Read | None:
     if not isinstance(node, Read) or not addresses.is_packable(node) or node.guards:
         return None
     linear = all(
-        symbol in node.free and isinstance(dims.coefficient(at, symbol), int)
+        (symbol in node.free or symbol in addresses.counters)
+        and isinstance(dims.coefficient(at, symbol), int)
         for at in node.index
         for symbol in dims.symbols(at)
     )

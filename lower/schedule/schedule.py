@@ -11,7 +11,7 @@ from eggfuse.egraph.term import Term
 from eggfuse.extract.plan import Kernel
 from eggfuse.lower.machine import Machine
 from eggfuse.lower.schedule.signature import Signature
-from eggfuse.runtime.dims import Dim
+from eggfuse.runtime.dims import Dim, Symbol
 
 _HOPPING = 2.5
 
@@ -24,12 +24,16 @@ class Setting:
     threads: int
     weight_bytes: int
     in_cache: bool = False  # whether activations are known to be in L2, whatever their size
+    counters: frozenset[Symbol] = frozenset()  # number the tiles of a nest around the kernel
     _formulas: dict[Term, Formula] = field(default_factory=dict)
 
     def formula(self, kernel: Kernel) -> Formula:
-        if kernel.body not in self._formulas:
-            self._formulas[kernel.body] = elements.formula(kernel.body)
-        return self._formulas[kernel.body]
+        return self.formula_of(kernel.body)
+
+    def formula_of(self, term: Term) -> Formula:
+        if term not in self._formulas:
+            self._formulas[term] = elements.formula(term)
+        return self._formulas[term]
 
     def bandwidth(self, resident: float) -> float:
         """Bytes a cycle to one core, when `resident` bytes are in use between two reads."""
@@ -71,6 +75,7 @@ class Schedule(NamedTuple):
     emit: Callable[[Signature], None]  # writes the body of one task
     outline: Callable[[], Sequence[str]]  # the nest, as indented lines: made only for a report
     decisive: bool = False  # no later generator could do better, so none need be asked
+    then: "Schedule | None" = None  # a launch that follows, once all of these tasks are done
 
 
 Generator = Callable[[Kernel, Setting], Schedule | None]

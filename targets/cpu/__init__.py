@@ -15,7 +15,7 @@ from eggfuse.lower.target import Backend, Lowered, Target
 from eggfuse.rules import integers
 from eggfuse.runtime.errors import OptionError
 from eggfuse.runtime.types import Array
-from eggfuse.targets.cpu import chains, host, levels, rates
+from eggfuse.targets.cpu import host, levels, rates, streaming
 from eggfuse.targets.cpu.tuning import Tuner
 
 
@@ -23,7 +23,7 @@ class Cpu(Target):
     """`isa` limits the instructions used: "avx512", "avx2", "neon" or "portable"."""
 
     name = "cpu"
-    rules = (*chains.RULES, *integers.RULES)
+    rules = (*streaming.RULES, *integers.RULES)
     precisions = tuple(FORMS)
 
     def __init__(self, isa: str | None = None, *, machine: Machine | None = None) -> None:

@@ -189,9 +189,8 @@ def _by_kernel(plan: Plan, times: Mapping[int, float]) -> dict[Kernel, float]:
 
 
 def _key(kernel: Kernel) -> str:
-    return _digest(
-        str(Graph(kernel.parameters, (kernel.body,))), repr((kernel.layouts, kernel.layout))
-    )
+    bodies, layouts = zip(*kernel.results, strict=True)
+    return _digest(str(Graph(kernel.parameters, bodies)), repr((kernel.layouts, *layouts)))
 
 
 def _digest(*parts: str) -> str:

@@ -119,7 +119,7 @@ def _prices(results: Sequence[Term], rules: Sequence[Rule], costs: CostModel) ->
     terms = in_order(results, lambda term: term.operands)
     graph = Graph(tuple(term for term in terms if term.op is sources.input_), tuple(results))
     plan = extract(saturate(graph, rules).alternatives, costs)
-    steps = {step.result: step for step in plan.steps}
+    steps = {stored: step for step in plan.steps for stored in step.results}
     for result in results:
         needed = in_order([plan.stored[result]], lambda x: steps[x].operands if x in steps else ())
         yield sum(steps[each].seconds for each in needed if each in steps)

@@ -8,9 +8,7 @@ import dataclasses
 import math
 from collections.abc import Iterable
 
-from eggfuse.egraph.operators import contractions
 from eggfuse.egraph.term import Term, replace, subterms
-from eggfuse.extract.candidates import LONG_SCORES
 from eggfuse.extract.plan import Kernel, Plan
 from eggfuse.lower.activity import Launched, Placed
 from eggfuse.lower.devices.accelerator.host import multiply_adds
@@ -46,7 +44,7 @@ class ClusterBackend(NativeBackend):
         host = self._target.host
         if kernel.is_control or (0 in kernel.body.shape and not kernel.is_fallback):
             return 0
-        if _must_be_split(kernel) or kernel.watches:
+        if kernel.watches:
             return math.inf
         if isinstance(proposal := self._proposal(kernel), Proposal):
             return (host.launch + proposal.cycles) / self._target.hertz
@@ -160,13 +158,3 @@ class ClusterBackend(NativeBackend):
             self._counters(signature.builder, number),
         )
         return signature.builder.function()
-
-
-def _must_be_split(kernel: Kernel) -> bool:
-    """Extraction stores long scores only if no kernel fuses them, and here storing is best."""
-    for term in subterms([kernel.body]):
-        if term.op is contractions.attention and len(term.operands) <= 4:
-            scores = term.operands[0].shape[-2] * term.operands[1].shape[-2]
-            if term.dtype is DType.float32 and isinstance(scores, int) and scores >= LONG_SCORES:
-                return True
-    return False

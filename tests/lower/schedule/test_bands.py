@@ -18,13 +18,13 @@ def banding_is_cheap(monkeypatch):
     def biased(self, kernel):
         seconds = price(self, kernel)
         schedule = None if kernel.is_fallback else self.schedule(kernel)
-        return seconds / 4 if schedule and "bands" in schedule.method else seconds
+        return seconds / 4 if schedule and "stages share" in schedule.method else seconds
 
     monkeypatch.setattr(NativeBackend, "price", biased)
 
 
 def banded(fast):
-    return [kernel.operators for kernel in fast.report.kernels if "bands" in kernel.method]
+    return [kernel.operators for kernel in fast.report.kernels if "stages share" in kernel.method]
 
 
 def sequence(*layers):

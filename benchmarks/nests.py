@@ -1,0 +1,198 @@
+"""Compiles random programs around a large inner tensor, in random nests, and compares with eager.
+
+The machine is given a tiny cache, so that small tensors count as large. Each case prints its seed.
+"""
+
+import argparse
+import dataclasses
+import math
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from random import Random
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+import eggfuse
+from eggfuse.lower.schedule.nests import pricing
+from eggfuse.targets.cpu import Cpu, host
+
+_FEATURES, _CHANNELS = 9, 5
+_LARGEST = 700
+
+
+def _gaps(s: Tensor) -> Tensor:
+    return torch.arange(s.shape[-2])[:, None] - torch.arange(s.shape[-1])
+
+
+def _blocks(s: Tensor) -> Tensor:
+    return torch.arange(s.shape[-2])[:, None] // 50 == torch.arange(s.shape[-1]) // 90
+
+
+_MASKS: dict[str, Callable[[Tensor], Tensor]] = {
+    "causal": lambda s: _gaps(s) >= 0,
+    "late": lambda s: _gaps(s) < -140,
+    "band": lambda s: _gaps(s).abs() < 40,
+    "sinks": lambda s: (_gaps(s).abs() < 20) | (torch.arange(s.shape[-1]) < 3),
+    "strided": lambda s: (_gaps(s) % 3 == 0) & (_gaps(s) > -100),
+    "blocks": _blocks,
+}
+_STEPS: dict[str, Callable[[Tensor], Tensor]] = {
+    "scale": lambda s: s / 3,
+    "cap": lambda s: (s / 5).tanh() * 5,
+    "gate": lambda s: s * s.sigmoid(),
+    "slope": lambda s: s - _gaps(s).abs() / 64,
+    "merge": lambda s: s.flatten(0, 1).view_as(s),
+    "flip": lambda s: (s.mT * 2).mT,
+    "centre": lambda s: s - s.mean(-1, keepdim=True),
+}
+
+
+def _divided_last(s: Tensor, v: Tensor, _: Tensor) -> Tensor:
+    powers = (s - s.amax(-1, keepdim=True)).exp()
+    return powers @ v / powers.sum(-1, keepdim=True)
+
+
+# Each takes the scores, values with a row for each column, and a column for each row.
+_EXPONENTIAL: dict[str, Callable[[Tensor, Tensor, Tensor], Any]] = {
+    "attend": lambda s, v, _: s.softmax(-1) @ v,
+    "attend from the left": lambda s, v, _: v.mT @ s.mT.softmax(-2),
+    "divided last": _divided_last,
+    "expectation": lambda s, v, _: (s.softmax(-1) * v[..., 0].unsqueeze(-2)).sum(-1),
+    "logsumexp": lambda s, *_: s.logsumexp(-1),
+    "logsumexp down": lambda s, *_: s.logsumexp(-2),
+    "likelihood": lambda s, _, at: s.log_softmax(-1).gather(-1, at[..., None]),
+    "sigmoid": lambda s, v, _: s.sigmoid() @ v,
+    "largest": lambda s, *_: s.amax(-1),
+}
+_LINEAR: dict[str, Callable[[Tensor, Tensor, Tensor], Any]] = {
+    "mix": lambda s, v, _: s.relu() @ v,
+    "gram": lambda s, v, _: v.mT @ s.tanh().mT @ s[..., :4],
+    "total": lambda s, *_: s.square().sum(),
+    "nearest": lambda s, *_: tuple(s.min(-1)),
+    "nearest down": lambda s, *_: s.argmax(-2),
+    "least down": lambda s, *_: s.amin(-2),
+    "top": lambda s, *_: s.topk(3).values,
+    "running": lambda s, *_: s.cumsum(-1).amax(-1),
+    "count": lambda s, *_: (s > 1).sum(-1),
+    "norm": lambda s, v, _: F.normalize(s, dim=-1) @ v,
+    "entropy": lambda s, *_: (s.softmax(-1) * s.log_softmax(-1)).sum(-1),
+}
+_DISCRETE = (
+    "nearest",
+    "nearest down",
+    "count",
+)  # which a rounding could change, so need whole scores
+
+
+class _Program(torch.nn.Module):
+    def __init__(self, random: Random, keys: Tensor | None) -> None:
+        super().__init__()
+        self.keys = None if keys is None else torch.nn.Parameter(keys)
+        self.fill = random.choice([-math.inf, 0.0])
+        heads = _EXPONENTIAL if self.fill else _LINEAR
+        self.heads = {
+            name: heads[name] for name in random.sample(list(heads), random.choice([1, 1, 2]))
+        }
+        self.is_whole = not self.heads.keys().isdisjoint(_DISCRETE)
+        steps = ["merge", "flip"] if self.is_whole else list(_STEPS)
+        self.steps = random.sample(steps, random.randint(0, 2))
+        self.mask = random.choice([None, None, None, *_MASKS])
+        self.spelling = random.randrange(2)
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, at: Tensor) -> list[Any]:
+        s = q @ (k if self.keys is None else self.keys).mT
+        for step in self.steps:
+            s = _STEPS[step](s)
+        if self.mask and self.spelling:
+            s = s.masked_fill(~_MASKS[self.mask](s), self.fill)
+        elif self.mask:
+            keep = _MASKS[self.mask](s)
+            s = s + torch.where(keep, 0.0, self.fill) if self.fill else s * keep
+        return [head(s, v, at) for head in self.heads.values()]
+
+    def extra_repr(self) -> str:
+        return f"{self.steps}, {self.mask} ({self.spelling}), {list(self.heads)}"
+
+
+@contextmanager
+def any_nest(random: Random) -> Iterator[None]:
+    """Every nest that can be built is then as likely as another, and beats storing."""
+    with (
+        mock.patch.object(pricing, "cycles", lambda *_: random.uniform(1, 1000)),
+        mock.patch.dict(os.environ, EGGFUSE_DISABLE_CACHE="1"),  # no other compile may get it
+    ):
+        yield
+
+
+def small_machine(cache_bytes: int = 16 << 10) -> Cpu:
+    return Cpu(machine=dataclasses.replace(host.machine(), l2_bytes=cache_bytes))
+
+
+def _inputs(batch: int, rows: int, columns: int, is_whole: bool) -> list[Tensor]:
+    q, k = torch.randn(batch, rows, _FEATURES), torch.randn(batch, columns, _FEATURES)
+    q, k = (q.round(), k.round()) if is_whole else (q, k)
+    return [q, k, torch.randn(batch, columns, _CHANNELS), torch.randint(columns, (batch, rows))]
+
+
+def _difference(fast: Callable[..., Any], program: _Program, inputs: list[Tensor]) -> str | None:
+    with torch.no_grad():
+        got, want = (pytree.tree_leaves(each(*inputs)) for each in (fast, program))
+    for ours, theirs in zip(got, want, strict=True):
+        limit = 2e-5 * theirs.nan_to_num(0, 0, 0).abs().max().item() * theirs.is_floating_point()
+        try:
+            torch.testing.assert_close(ours, theirs, rtol=0, atol=limit, equal_nan=True)
+        except AssertionError as error:
+            return str(error)
+    return None
+
+
+def check(seed: int) -> tuple[list[str], str | None]:
+    """How its nests were tiled, and what differed from eager."""
+    random = Random(seed)
+    torch.manual_seed(seed)
+    sizes = [random.choice(each) for each in ([1, 2, 3], [128, 211, 333], [384, 521, 640])]
+    keys = _inputs(*sizes, True)[1][0] if random.random() < 0.3 else None
+    program, varying = _Program(random, keys), random.choice([(), (), (1,), (1, 2), (2,)])
+    varying = tuple(axis for axis in varying if keys is None or axis != 2)
+    n, m = (torch.export.Dim(name, min=5, max=_LARGEST) for name in "nm")
+    rows, columns = ({1: size} if axis in varying else {} for axis, size in ((1, n), (2, m)))
+    with any_nest(random):
+        fast = eggfuse.optimize(
+            program,
+            _inputs(*sizes, program.is_whole),
+            dynamic_shapes=(rows, columns, columns, rows) if varying else None,
+            target=small_machine(random.choice([16 << 10, 16 << 10, 32 << 10])),
+            threads=random.choice([1, 2, 2, 5]),
+            numerics=random.choice(["rounding"] * 5 + ["exact"]),
+            strict=True,
+        )
+    methods = [x.method.partition(":")[0] for x in fast.report.kernels if "stages" in x.method]
+    for _ in range(1 + 3 * bool(varying)):
+        if found := _difference(fast, program, _inputs(*sizes, program.is_whole)):
+            return methods, f"{program} at {sizes}, of which {varying} vary: {found}"
+        for axis in varying:
+            sizes[axis] = random.choice([5, 31, 64, 128, 257, _LARGEST])
+    return methods, None
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--first", type=int, default=0, help="seed")
+    parser.add_argument("--count", type=int, default=300)
+    options, failures = parser.parse_args(), 0
+    for seed in range(options.first, options.first + options.count):
+        print(seed, end=" ", flush=True)
+        methods, found = check(seed)
+        print(*methods or ["no nest"], found or "", sep=" | ")
+        failures += bool(found)
+    raise SystemExit(f"{failures} cases differ" if failures else 0)
+
+
+if __name__ == "__main__":
+    main()

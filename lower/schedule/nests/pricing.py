@@ -1,0 +1,150 @@
+"""A nest's price, from those of its stages, and its outline."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+
+from eggfuse.egraph.formula import Read, extent
+from eggfuse.egraph.term import Role, Term, subterms
+from eggfuse.lower.schedule import outline
+from eggfuse.lower.schedule.nests import bounds, memory
+from eggfuse.lower.schedule.nests.tiling import Nest, Phase, Piece, Tile, Tiles
+from eggfuse.lower.schedule.nests.writer import Writer
+from eggfuse.lower.schedule.schedule import Schedule, overlapped
+from eggfuse.runtime import dims
+from eggfuse.runtime.dims import Dim
+
+
+def _repeats(axis: Tiles, piece: Piece, every: bool) -> float:
+    """Without `every` piece, whole tiles stand for the last one too."""
+    return piece.repeats if every else dims.example(axis.extent) / axis.length
+
+
+def _phases(nest: Nest, tiles: Sequence[Tile], every: bool) -> Iterator[tuple[Phase, float]]:
+    """Each, with how often it runs."""
+    groups = nest.chunked.groups if nest.chunked else 1
+    for tile in tiles:
+        count: float = math.prod(dims.example(size) for size in nest.grid[:-1])
+        count *= _repeats(nest.parallel[-1].tiles, tile.piece, every) if tile.piece else 1
+        yield tile.before, count * groups
+        for piece, phase, tested in tile.chunks:
+            assert nest.chunked
+            chunks = count * _repeats(nest.chunked.tiles, piece, every)
+            yield phase, chunks * (tested[0].left if tested else 1)
+            if tested:
+                yield tested[1], chunks
+        if tile.merge:
+            yield tile.merge, count * groups
+        yield tile.after, count
+
+
+def scratch(nest: Nest, tiles: Sequence[Tile]) -> Dim:
+    """The bytes that one thread's buffers take."""
+    sizes = [
+        memory.offsets(nest, phase, totals)[1] + size
+        for tile in tiles
+        for totals, size in [memory.accumulators(nest, tile.before)]
+        for phase in (tile.after, *(chunk.phase for chunk in tile.chunks))
+    ]
+    return functools.reduce(dims.maximum, sizes)
+
+
+def _bytes_read(nest: Nest, phase: Phase, operands: Sequence[Term]) -> float:
+    formulas = (
+        nest.setting.formula(part.kernel)
+        for part in phase.parts
+        if part.kernel.body.op.role is not Role.WHOLE
+    )
+    return sum(
+        min(
+            dims.example(dims.product(map(extent, node.free))) * node.dtype.size,
+            dims.example(node.parameter.type.bytes),
+        )
+        for formula in formulas
+        for node in formula.nodes
+        if isinstance(node, Read) and node.parameter in operands
+    )
+
+
+def cycles(nest: Nest, tiles: Sequence[Tile], every: bool) -> float:
+    kernel, setting, rates = nest.kernel, nest.outer, nest.outer.machine.rates
+    phases = list(_phases(nest, tiles, every))
+    work = sum(count * part.schedule.cycles for phase, count in phases for part in phase.parts)
+    operands = [x for x in kernel.parameters if not x.is_constant]
+    once = sum(dims.example(x.type.bytes) for x in operands)
+    written = sum(dims.example(root.type.bytes) for root, _ in kernel.results)
+    traffic = setting.traffic(once, nest.setting.weight_bytes, written)
+    count = dims.example(dims.product(nest.grid))
+    # The stages' prices take their operands to be in L2, which those of a long tile are not.
+    read = sum(times * _bytes_read(nest, phase, operands) for phase, times in phases)
+    rate = setting.bandwidth(min(read / count, once))
+    traffic += max(read - once, 0) * (1 / rate - 1 / rates.l2)
+    groups = nest.chunked.groups if nest.chunked else 1
+    return setting.elapsed(overlapped(work, traffic), count * groups) + rates.barrier * (groups > 1)
+
+
+def schedule(nest: Nest, tiles: Sequence[Tile]) -> Schedule:
+    count, chunked = dims.product(nest.grid), nest.chunked
+    groups = chunked.groups if chunked else 1
+    whole = [*(chunk.phase for chunk in tiles[0].chunks[:1]), tiles[0].after]
+    lengths = "x".join(str(each.tiles.length) for each in nest.parallel)
+    ways = [f"tiles of {lengths}"] if nest.parallel else []
+    if chunked:
+        ways.append(f"chunks of {chunked.tiles.length}")
+        ways += ["rescaled sums"] * any(each.peak for each in chunked.split.accumulators)
+        ways += ["masked chunks skipped"] * any(chunk.test for chunk in tiles[0].chunks)
+    inside = [part.schedule.method for phase in whole for part in phase.parts]
+    method = f"stages share {', '.join(ways)}: " + "; ".join(
+        [each for each in inside if not each.startswith("loops")] or inside[:1]
+    )
+
+    def launch(tasks: Dim, price: float, then: Schedule | None) -> Schedule:
+        return Schedule(
+            price,
+            method,
+            tasks,
+            lambda signature: Writer(nest, tiles, then is None, signature).task(),
+            functools.partial(_outline, nest, tiles[0]),
+            then=then,
+        )
+
+    merging = launch(count, 0, None) if groups > 1 else None
+    return launch(count * groups, cycles(nest, tiles, True), merging)
+
+
+def _outline(nest: Nest, tile: Tile) -> list[str]:
+    spans = [
+        f"axis {axes[0]} < {tiles.extent}" + f" in tiles of {tiles.length}" * (tiles.length > 1)
+        for tiles, axes in nest.parallel
+    ]
+    count, chunked = dims.product(nest.grid), nest.chunked
+    if chunked is None:
+        return outline.lines(outline.parallel(count, *spans), *_stages(tile.after))
+    axis, groups, (chunk, *_) = chunked.tiles, chunked.groups, tile.chunks
+    totals = ", ".join(f"{each.tensor} ({each.kind})" for each in chunked.split.accumulators)
+    accumulating: list[outline.Block] = [
+        outline.parallel(count * groups, *spans, f"{groups} groups of chunks" * (groups > 1)),
+        f"empty {totals}",
+        [
+            f"for the reduced axis < {axis.extent} in chunks of {axis.length}:",
+            "unless the mask discards the chunk:" * bool(chunk.test),
+            *_stages(chunk.phase),
+        ],
+    ]
+    if groups == 1:
+        return outline.lines(*accumulating, *_stages(tile.after))
+    finishing = [outline.parallel(count, *spans), "merge the groups", *_stages(tile.after)]
+    return outline.lines(accumulating, finishing)
+
+
+def _stages(phase: Phase) -> Iterator[outline.Block]:
+    for tensor, kernel, own, _ in phase.parts:
+        box, layout, _ = phase.buffers[tensor]
+        name = f"result {phase.results[tensor]}" if tensor in phase.results else str(tensor)
+        terms = [x for x in subterms([kernel.body]) if x.op.role > Role.VIEW]
+        operators = ", ".join(dict.fromkeys(x.op.name for x in terms)) or "copy"
+        size = "x".join(map(str, bounds.lengths(box))) or "1"
+        sources = " and ".join(map(str, kernel.parameters)) or "constants"
+        head = f"{name} ({size}, {layout}) = {operators} of {sources}"
+        is_product = any(x.op.role is Role.CONTRACTION for x in terms)
+        yield [f"{head}:", own.outline()] if is_product else f"{head}, by {own.method}"

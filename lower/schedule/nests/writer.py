@@ -1,0 +1,136 @@
+"""Writes a nest's loops, and has each stage's own schedule write the code inside them."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+
+from eggfuse.egraph.operators import sources
+from eggfuse.egraph.term import Role, Term
+from eggfuse.extract.plan import further_result
+from eggfuse.lower.ir.code import MAIN, Type, Value
+from eggfuse.lower.schedule.nests import memory
+from eggfuse.lower.schedule.nests.tiling import Buffer, Chunk, Nest, Phase, Piece, Tile, Tiles
+from eggfuse.lower.schedule.signature import Signature
+from eggfuse.runtime import dims
+from eggfuse.runtime.dims import Dim, Symbol
+from eggfuse.runtime.types import DType
+
+Pointers = Mapping[Term, Value]  # to where each buffer's box starts
+
+
+class Writer:
+    """With several groups of chunks, one launch accumulates and a second `finishes`."""
+
+    def __init__(
+        self, nest: Nest, tiles: Sequence[Tile], finishes: bool, signature: Signature
+    ) -> None:
+        self._nest, self._tiles, self._finishes = nest, tiles, finishes
+        self._signature, self._b = signature, signature.builder
+        self._groups = nest.chunked.groups if nest.chunked else 1
+        self._result, self._most = signature.result, signature.scratch_bytes
+        signature.streams = False
+        sizes = (memory.accumulators(nest, tile.before)[1] for tile in tiles)
+        self._state = functools.reduce(dims.maximum, sizes)
+
+    def task(self) -> None:
+        signature, nest = self._signature, self._nest
+        groups = 1 if self._finishes else self._groups
+        number, group = signature.task // groups, signature.task % groups
+        for each, counter in zip(nest.parallel, dims.unflatten(number, nest.grid), strict=True):
+            self._count(each.tiles, counter)
+        own = signature.scratch(DType.uint8, self._state) if self._finishes else None
+        for tile in self._tiles:
+            for _ in self._within(tile.piece):
+                self._bind(tile.after.values)
+                totals = self._totals(tile, own or self._shared(number, group))
+                self._run(tile.before, totals)
+                if tile.merge and self._finishes:
+                    for other in self._b.range(self._groups):
+                        found = self._totals(tile, self._shared(number, other)).values()
+                        theirs = list(tile.merge.buffers)[len(totals) : 2 * len(totals)]
+                        self._run(tile.merge, {**totals, **dict(zip(theirs, found, strict=True))})
+                elif nest.chunked:
+                    self._chunks(nest.chunked.tiles, tile.chunks, group, totals)
+                if self._finishes:
+                    self._run(tile.after, totals)
+        signature.scratch_bytes = self._most
+
+    def _shared(self, tile: Dim, group: Dim) -> Value:
+        """One group's accumulators, in memory that lasts from one launch to the next."""
+        size = dims.product(self._nest.grid) * self._groups * self._state
+        every = sources.input_(name="accumulators", dtype=DType.uint8, shape=(size,))
+        start = (tile * self._groups + group) * self._state
+        return self._b.offset(self._signature.operand(every), start)
+
+    def _totals(self, tile: Tile, base: Value) -> dict[Term, Value]:
+        return self._typed(base, memory.accumulators(self._nest, tile.before)[0])
+
+    def _typed(self, base: Value, starts: Mapping[Term, Dim]) -> dict[Term, Value]:
+        b = self._b
+        return {
+            x: b.pure("bitcast", Type(x.dtype, 1, MAIN), b.offset(base, start))
+            for x, start in starts.items()
+        }
+
+    def _chunks(self, axis: Tiles, chunks: Sequence[Chunk], group: Dim, totals: Pointers) -> None:
+        b, signature = self._b, self._signature
+        first, stop = ((group + end) * axis.count // self._groups for end in (0, 1))
+        with b.loop(first, stop, axis.count - 1) as counter:
+            self._count(axis, counter)
+            for piece, phase, tested in chunks:
+                for _ in self._within(piece):
+                    self._bind(phase.values)
+                    is_live = b.constant(True, DType.bool)
+                    if tested:
+                        test, verdict = tested
+                        tables = {x: signature.operand(each) for x, each in test.tables.items()}
+                        signature.internal.update(tables)
+                        (discarded,) = self._run(verdict, {}).values()
+                        is_live = b.op("xor", b.load(discarded), True)
+                    for _ in b.only_if(is_live):
+                        self._run(phase, totals)
+
+    def _count(self, axis: Tiles, counter: Dim) -> None:
+        self._bind(dict.fromkeys(dims.symbols(axis.counter), counter))
+
+    def _within(self, piece: Piece | None) -> Iterator[None]:
+        b = self._b
+        for _ in b.only_if(b.holds(piece.guard if piece else 0)):
+            # Through a variable, so that no division by a length is hoisted to where that is 0.
+            for symbol, value in piece.values.items() if piece else ():
+                b.bind(symbol, b.variable(b.index(value)).get())
+            yield
+
+    def _bind(self, values: Mapping[Symbol, Dim]) -> None:
+        for symbol, value in values.items():
+            self._b.bind(symbol, self._b.index(value))
+
+    def _run(self, phase: Phase, placed: Pointers) -> dict[Term, Value]:
+        b, signature, nest = self._b, self._signature, self._nest
+        floor, (starts, size) = signature.scratch_bytes, memory.offsets(nest, phase, placed)
+        pointers = {**placed, **self._typed(signature.scratch(DType.uint8, size), starts)}
+        for tensor, place in phase.results.items():
+            whole = (
+                signature.operand(further_result(place, tensor.dtype)) if place else self._result
+            )
+            pointers[tensor] = b.offset(whole, _corner(phase.buffers[tensor]))
+        top = signature.scratch_bytes
+        for tensor, kernel, schedule, _ in phase.parts:
+            signature.result = pointers[tensor]
+            if kernel.body.op.role is Role.WHOLE:
+                signature.internal[kernel.body.operands[0]] = pointers[kernel.parameters[0]]
+            else:
+                # A stage addresses whole tensors, of which only their boxes exist.
+                for x in filter(pointers.__contains__, kernel.parameters):
+                    signature.internal[x] = b.offset(pointers[x], -_corner(phase.buffers[x]))
+            with b.sealed():
+                for signature.task in b.range(schedule.tasks):
+                    schedule.emit(signature)
+            self._most = dims.maximum(self._most, nest.largest(signature.scratch_bytes))
+            signature.scratch_bytes = top
+        signature.scratch_bytes = floor
+        return pointers
+
+
+def _corner(buffer: Buffer) -> Dim:
+    order = buffer.layout.axes(len(buffer.box))
+    return dims.flatten([buffer.box[a].start for a in order], [buffer.pitches[a] for a in order])
