@@ -21,7 +21,7 @@ WORDS_PER_LINE = CACHE_LINE // 8
 MAX_THREADS = 256
 
 
-class Step(enum.IntEnum):
+class StepField(enum.IntEnum):
     FUNCTION = 0  # (slots, arguments, task, scratch) -> nonzero to stop the run
     TASKS = 1
     ARGUMENTS = 2  # the function's indices into the job's slots

@@ -122,12 +122,12 @@ class Frame:
         program = self._program
         lists = arguments_of(program, launches)
         arguments = np.fromiter(itertools.chain(*lists), np.int64)
-        steps = np.empty((len(launches), len(abi.Step)), np.int64)
-        steps[:, abi.Step.FUNCTION] = [self._functions[step.function] for step in launches]
-        steps[:, abi.Step.TASKS] = [self._tasks[step.tasks] for step in launches]
+        steps = np.empty((len(launches), len(abi.StepField)), np.int64)
+        steps[:, abi.StepField.FUNCTION] = [self._functions[step.function] for step in launches]
+        steps[:, abi.StepField.TASKS] = [self._tasks[step.tasks] for step in launches]
         offsets = np.cumsum([0, *map(len, lists[:-1])])
-        steps[:, abi.Step.ARGUMENTS] = memory.address(arguments) + 8 * offsets
-        threads = int(np.clip(steps[:, abi.Step.TASKS].max(), 1, program.threads))
+        steps[:, abi.StepField.ARGUMENTS] = memory.address(arguments) + 8 * offsets
+        threads = int(np.clip(steps[:, abi.StepField.TASKS].max(), 1, program.threads))
         row = memory.aligned(len(launches), abi.WORDS_PER_LINE)
         counters = memory.allocate(8 * row * (threads + 1))
         fields = {

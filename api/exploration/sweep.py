@@ -12,7 +12,7 @@ from eggfuse.exploration.candidates import Candidate
 from eggfuse.exploration.record import Record
 from eggfuse.exploration.rows import Row, pareto
 from eggfuse.exploration.shipping import Shipper
-from eggfuse.exploration.workers import Call, Lost, Workers
+from eggfuse.exploration.workers import Lost, Request, Workers
 from eggfuse.frontends.torch.boundary import Imported, import_program
 from eggfuse.frontends.torch.capture import capture
 from eggfuse.options import Options, check_options, listed
@@ -138,7 +138,9 @@ class Sweep:
             enter(key, {**record.results[key], "cpu_seconds": 0.0})
         self._tell(stage, done, len(places))
         new = [key for key in sharing if key not in record.results]
-        for key, result in workers.run(Call(key, task, arguments(sharing[key][0])) for key in new):
+        for key, result in workers.run(
+            Request(key, task, arguments(sharing[key][0])) for key in new
+        ):
             if isinstance(result, Lost):
                 result = {"reason": result.reason, "may_pass": True}
             if not result.get("may_pass"):

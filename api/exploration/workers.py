@@ -18,7 +18,7 @@ from eggfuse.runtime import cores
 _LOG = logging.getLogger("eggfuse")
 
 
-class Call(NamedTuple):
+class Request(NamedTuple):
     """Its function returns its own errors, so whatever it raises is the worker's fault."""
 
     key: str
@@ -36,9 +36,9 @@ class Workers:
     def __init__(self, executor: Executor | None, count: int | None = None) -> None:
         self._executor, self._count = executor, count or cores.usable()
         self._idle: list[ProcessPoolExecutor] = []
-        self._running: dict[Future[Any], tuple[Call, ProcessPoolExecutor | None]] = {}
+        self._running: dict[Future[Any], tuple[Request, ProcessPoolExecutor | None]] = {}
 
-    def run(self, calls: Iterable[Call]) -> Iterator[tuple[str, Any]]:
+    def run(self, calls: Iterable[Request]) -> Iterator[tuple[str, Any]]:
         """Each call's key and its result, or `Lost`, in the order that they end."""
         suspects = []
         for call, result in self._once(calls):
@@ -64,7 +64,7 @@ class Workers:
             pool.shutdown()
         self._idle, self._running = [], {}
 
-    def _once(self, calls: Iterable[Call]) -> Iterator[tuple[Call, Any]]:
+    def _once(self, calls: Iterable[Request]) -> Iterator[tuple[Request, Any]]:
         waiting = deque(calls)
         while waiting or self._running:
             while waiting and self._start(waiting[0]):
@@ -79,7 +79,7 @@ class Workers:
                     self._idle += [pool] if pool else []
                 yield call, result
 
-    def _start(self, call: Call) -> bool:
+    def _start(self, call: Request) -> bool:
         if self._executor:
             try:
                 self._running[self._executor.submit(call.function, *call.arguments)] = call, None

@@ -48,7 +48,7 @@ def call(model: Any, ids: torch.Tensor, cache: Any = None, **extras: Any) -> tor
     return logits
 
 
-class Step(nn.Module):
+class DecodeStep(nn.Module):
     """Feeds some tokens to the model, and returns the logits after the last.
 
     Args:

@@ -17,7 +17,7 @@ from torch import nn
 from transformers.cache_utils import DynamicCache
 
 from eggfuse.generation.sequence import Reader, Reuse
-from eggfuse.generation.step import Step, call
+from eggfuse.generation.step import DecodeStep, call
 from eggfuse.runtime.errors import UnsupportedError
 
 _SHORTEST = 4
@@ -49,7 +49,7 @@ class Trials:
         floats = [x for x in (logits, *model.parameters()) if x.is_floating_point()]
         self._rounding = max(torch.finfo(x.dtype).eps for x in floats if x.element_size() > 1)
         self._affordable = _affordable(model, len(logits))
-        self.step = Step(_copied(model, {}), cache, max_length, scratch)
+        self.step = DecodeStep(_copied(model, {}), cache, max_length, scratch)
         with _refusing("it cannot use a cache that is written in place"):
             self._run(_SHORTEST - 1, _SHORTEST - 1)
             self._run(1, _SHORTEST)
@@ -62,7 +62,7 @@ class Trials:
         self.step.model = model
 
     def check(self, run: Callable[..., torch.Tensor]) -> None:
-        """Raises unless `run`, which is called as a `Step` is, gives the model's logits."""
+        """Raises unless `run`, which is called as a `DecodeStep` is, gives the model's logits."""
         if complaint := self._disagreement(run):
             advice = " Call model.eval() first." * self._model.training
             raise _refusal(f"{complaint}.{advice}")

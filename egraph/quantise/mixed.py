@@ -42,14 +42,14 @@ UNCALIBRATED = Calibration({}, frozenset(), {})
 def with_weights_last(graph: Graph) -> Graph:
     """The forms know only products whose second operand is the weight."""
 
-    def turned(term: Term, operands: list[Term]) -> Term:
+    def transposed(term: Term, operands: list[Term]) -> Term:
         term = term.with_operands(operands) if operands else term
         if term.op is contractions.matmul and is_float_contraction(term):
             a, b = operands
             return (b.mT @ a.mT).mT if a.is_constant else term
         return term
 
-    return rebuilt(graph, turned)
+    return rebuilt(graph, transposed)
 
 
 def layers_of(graph: Graph) -> list[Term]:

@@ -24,7 +24,7 @@ from eggfuse.frontends.onnx import schemas
 from eggfuse.frontends.onnx.elements import element, narrowed
 from eggfuse.frontends.onnx.known import Knowledge, NeedsSizes
 from eggfuse.frontends.onnx.model import Form, Model, domain_of, opsets_of
-from eggfuse.frontends.onnx.table import TRANSLATIONS, Call, Tensors, Translation, Value
+from eggfuse.frontends.onnx.table import TRANSLATIONS, OnnxCall, Tensors, Translation, Value
 from eggfuse.runtime import dims
 from eggfuse.runtime.errors import CaptureError, IllTyped, InputError, UnsupportedError
 from eggfuse.runtime.program import Failure
@@ -185,7 +185,7 @@ class Reader:
         scope: Scope,
     ) -> Sequence[Value | None]:
         graph = self._known, self.effects, self.origins, scope.values
-        call = Call(*graph, schema.since_version, inputs, list(node.output))
+        call = OnnxCall(*graph, schema.since_version, inputs, list(node.output))
         given = schemas.attributes(schema, node, translation.signature)
         attributes = {each.name: self._attribute(each, scope) for each in given}
         operands: list[Any] = list(inputs)
@@ -209,7 +209,9 @@ class Reader:
             for x, form in zip(results, call.results, strict=False)
         ]
 
-    def _finished(self, call: Call, x: Term | Tensors | None, form: Form, computes: bool) -> Any:
+    def _finished(
+        self, call: OnnxCall, x: Term | Tensors | None, form: Form, computes: bool
+    ) -> Any:
         if not isinstance(x, Term):
             return x
         x = narrowed(x, form.element) if computes else x

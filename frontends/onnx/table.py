@@ -35,7 +35,7 @@ Subgraph = Callable[[Sequence[Value]], list[Value]]  # translates a branch or a 
 
 
 @dataclass
-class Call:
+class OnnxCall:
     """What a translation knows about the node, beyond its operands and attributes."""
 
     known: Knowledge
@@ -91,7 +91,7 @@ class Call:
 
     def aten(self, name: str, *args: Any, result: TensorType, **kwargs: Any) -> Any:
         """PyTorch's operator of that name, with all the positional arguments of its schema."""
-        call = aten.Call([result], _no_memory, self.effects, self.known.assumptions)
+        call = aten.AtenCall([result], _no_memory, self.effects, self.known.assumptions)
         return aten.translate(name, call, args, kwargs)
 
 
@@ -119,7 +119,7 @@ def _enrol(names: Sequence[str], computes: bool, is_typed: bool, function: F) ->
 
 
 def translates(*names: str) -> Callable[[F], F]:
-    """The function takes the Call, the operands in order, and the attributes by name.
+    """The function takes the OnnxCall, the operands in order, and the attributes by name.
 
     An attribute that the node leaves out has the schema's default, if there is one. The function
     returns a term, or a list of them, and raises NotImplementedError to decline a use.

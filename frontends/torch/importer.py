@@ -228,7 +228,7 @@ class Importer:
         defaults = [keywords.pop(each.name, each.default_value) for each in positional[len(args) :]]
         mentioned = [*flat([*args, *kwargs.values()]), *pytree.tree_leaves(node.meta.get("val"))]
         is_complex = any(isinstance(x, aten.Complex) or tensors.is_complex(x) for x in mentioned)
-        call = aten.Call(expected, lambda: strides.memory_of(node.all_input_nodes[0], values))
+        call = aten.AtenCall(expected, lambda: strides.memory_of(node.all_input_nodes[0], values))
         library = f"{target.namespace}:" * (target.namespace != "aten")
         name = "complex:" * is_complex + library + target.__name__
         result = aten.translate(name, call, (*args, *defaults), keywords)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from eggfuse.lower.ir.builder import Builder
 from eggfuse.lower.ir.code import INDEX, MAIN, Function, Type, Value
 from eggfuse.runtime import abi
-from eggfuse.runtime.abi import Job, Pool, Step, Worker
+from eggfuse.runtime.abi import Job, Pool, StepField, Worker
 from eggfuse.runtime.dims import Dim
 from eggfuse.runtime.types import DType
 
@@ -106,12 +106,12 @@ def _work() -> Function:
         step = b.name(following.get(), 0, None)
         b.break_if(b.holds(step - count))
         following.set(b.index(step + 1))
-        record = b.offset(steps, step * len(Step))
+        record = b.offset(steps, step * len(StepField))
         function, arguments = (
-            _pointer(b, record, Step.FUNCTION),
-            _pointer(b, record, Step.ARGUMENTS),
+            _pointer(b, record, StepField.FUNCTION),
+            _pointer(b, record, StepField.ARGUMENTS),
         )
-        tasks = _count(b, record, Step.TASKS)
+        tasks = _count(b, record, StepField.TASKS)
 
         # A lone task stays with the caller, whose cache holds its operands. Only it may fail.
         for _ in b.only_if(b.op("and", leads, b.op("eq", b.index(tasks), 1))):
@@ -186,10 +186,12 @@ def _run() -> Function:
         most = b.variable(b.select(b.holds(-first), b.index(2), 0))
         for _ in b.only_if(b.holds(first - 1)):
             with b.loop(first, last) as step:
-                most.set(b.op("or", most.get(), b.load(steps, step * len(Step) + Step.TASKS)))
+                most.set(
+                    b.op("or", most.get(), b.load(steps, step * len(StepField) + StepField.TASKS))
+                )
         line = abi.WORDS_PER_LINE
         for field, value in {
-            Job.STEPS: b.bits(b.offset(steps, first * len(Step)), DType.int64),
+            Job.STEPS: b.bits(b.offset(steps, first * len(StepField)), DType.int64),
             Job.COUNT: b.index(last - first),
             Job.COUNTER_ROW: b.op("and", b.index(last - first + line - 1), -line),
             Job.THREADS: b.select(b.op("lt", 1, most.get()), b.load(job, Job.THREADS), 1),

@@ -8,7 +8,7 @@ from eggfuse.lower.machine import Machine
 from eggfuse.lower.micro import vectors
 from eggfuse.lower.micro.dots import Dot, Words
 from eggfuse.lower.micro.summation import Summation
-from eggfuse.lower.micro.tiles import PLAIN, Step
+from eggfuse.lower.micro.tiles import PLAIN, StepCost
 from eggfuse.runtime.dims import Dim
 
 _UNROLLED_STEPS = 4
@@ -53,7 +53,7 @@ def _multiply_add(b: Builder, total: Value, words: Words) -> Value:
 
 
 def unrolled(
-    summation: Summation, count: Dim, machine: Machine, step: Step = PLAIN
+    summation: Summation, count: Dim, machine: Machine, step: StepCost = PLAIN
 ) -> Iterator[tuple[Dim, int]]:
     """Loops over `count` steps, a few at a time. Yields each, and how many it leads (or 0)."""
     if not machine.is_x86:

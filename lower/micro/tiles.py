@@ -18,7 +18,7 @@ _MOST_VECTORS = 8
 _LOAD_SLOTS = 0.4
 
 
-class Step(NamedTuple):
+class StepCost(NamedTuple):
     """What one step of a sum takes, where that differs from float32's."""
 
     slots: float = 1  # for each vector of sums, in multiply-adds
@@ -28,14 +28,14 @@ class Step(NamedTuple):
     words: int = 1  # steps whose columns are in registers together
 
 
-PLAIN = Step()
+PLAIN = StepCost()
 
 
 class Tile(NamedTuple):
     rows: int
     vectors: int
 
-    def step_cycles(self, machine: Machine, depth: int = 0, step: Step = PLAIN) -> float:
+    def step_cycles(self, machine: Machine, depth: int = 0, step: StepCost = PLAIN) -> float:
         """In a sum of `depth` steps. A limit that is nearly reached costs something too."""
         rates = machine.rates
         slots = (self.rows * step.slots + step.widening) * self.vectors
@@ -58,7 +58,7 @@ def tiles_for(
     vectors: int,
     most_rows: int = MOST_ROWS,
     depth: int = 0,
-    step: Step = PLAIN,
+    step: StepCost = PLAIN,
 ) -> list[tuple[float, Tile]]:
     """Tiles that fit the registers, best first, each with its cycles for a step over the whole."""
     found = []
@@ -107,7 +107,7 @@ def pack_panel(
 ) -> None:
     """Sets `panel[step * pitch + column]` to `element(step, column)`.
 
-    If `transposing`, elements are read in vectors along the steps, and turned in registers.
+    If `transposing`, elements are read in vectors along the steps, and transposed in registers.
     """
     for run in vectors.runs(columns, [lanes]) if transposing else ():
         for counter in b.range(run.trips):
@@ -127,11 +127,11 @@ def pack_panel(
                         b.splat(element(top + lane(lanes), first + min(at, run.lanes - 1)), lanes)
                         for at in range(lanes)
                     ]
-                    for step, turned in enumerate(vectors.transpose(b, square)):
+                    for step, transposed in enumerate(vectors.transpose(b, square)):
                         b.store(
                             panel,
                             (top + step) * pitch + run.at(counter),
-                            b.shuffle(turned, turned, range(run.lanes)),
+                            b.shuffle(transposed, transposed, range(run.lanes)),
                         )
     for step in () if transposing else b.range(steps):
         for column in vectors.sweep(b, columns, [lanes], unrolled=True):

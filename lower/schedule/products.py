@@ -72,10 +72,10 @@ class Product:
         return weight.dtype if weight else self.sum.dtype
 
     @property
-    def step(self) -> tiles.Step:
+    def step(self) -> tiles.StepCost:
         dot, stored, total = self.dot, self.right_dtype, self.sum.dtype
         widening = _WIDENING_SLOTS.get(stored, _INTEGER_WIDENING_SLOTS)
-        return tiles.Step(
+        return tiles.StepCost(
             dot.slots if dot else 1 if total.is_float else _INTEGER_SLOTS,
             widening * (stored is not (dot.right if dot else total)),
             dot.registers if dot else 0,

@@ -9,7 +9,7 @@ from eggfuse.egraph import ops
 from eggfuse.egraph.operators import contractions
 from eggfuse.egraph.operators.sources import iota
 from eggfuse.egraph.term import Term
-from eggfuse.frontends.onnx.table import Call, translates
+from eggfuse.frontends.onnx.table import OnnxCall, translates
 from eggfuse.frontends.onnx.translations.views import joined
 from eggfuse.runtime.dims import Dim
 from eggfuse.runtime.types import DType
@@ -32,7 +32,7 @@ def _added(mask: Term, dtype: DType) -> Term:
 
 @translates("Attention")
 def _attention(
-    call: Call,
+    call: OnnxCall,
     query: Term,
     key: Term,
     value: Term,
@@ -92,7 +92,7 @@ def _attention(
 
 @translates("RotaryEmbedding")
 def _rotary_embedding(
-    call: Call,
+    call: OnnxCall,
     x: Term,
     cos: Term,
     sin: Term,

@@ -13,7 +13,7 @@ from eggfuse.egraph.term import Term
 from eggfuse.frontends.onnx.elements import element
 from eggfuse.frontends.onnx.known import NeedsSizes
 from eggfuse.frontends.onnx.model import Form
-from eggfuse.frontends.onnx.table import Call, Subgraph, Value, controls
+from eggfuse.frontends.onnx.table import OnnxCall, Subgraph, Value, controls
 from eggfuse.runtime.dims import Dim
 from eggfuse.runtime.errors import CaptureError, IllTyped, UnsupportedError
 
@@ -25,7 +25,7 @@ Step = Callable[[list[Term], Term], list[Term]]  # what is carried and the turn,
 
 
 @contextlib.contextmanager
-def _attempt(call: Call, *excuses: type[Exception]) -> Iterator[None]:
+def _attempt(call: OnnxCall, *excuses: type[Exception]) -> Iterator[None]:
     """Goes on after the block, with all that it assumed undone, if it could not be translated."""
     effects, assumed = len(call.effects), len(call.known.assumptions)
     pinned = dict(call.known.pinned)
@@ -37,7 +37,7 @@ def _attempt(call: Call, *excuses: type[Exception]) -> Iterator[None]:
         call.known.pinned = pinned
 
 
-def _enclosed(call: Call, build: Callable[[], Sequence[Term]]) -> Body:
+def _enclosed(call: OnnxCall, build: Callable[[], Sequence[Term]]) -> Body:
     """Takes the effects of building some terms out of the graph, and into their body."""
     first = len(call.effects)
     body = Body(build(), call.effects[first:])
@@ -52,7 +52,7 @@ def _tensors(values: Sequence[Value]) -> list[Term]:
     return terms
 
 
-def _like(call: Call, terms: Sequence[Term], models: Sequence[Term]) -> list[Term]:
+def _like(call: OnnxCall, terms: Sequence[Term], models: Sequence[Term]) -> list[Term]:
     made = list(terms)
     for place, model in enumerate(models):
         for axis, extent in enumerate(model.shape if made[place].ndim == model.ndim else ()):
@@ -65,13 +65,13 @@ def _values(terms: Sequence[Term], like: Sequence[Value]) -> list[Value]:
     return [Value(term, value.form) for term, value in zip(terms, like, strict=True)]
 
 
-def _joined(call: Call, body: Body) -> list[Term]:
+def _joined(call: OnnxCall, body: Body) -> list[Term]:
     call.effects += body.effects
     return list(body.results)
 
 
 @controls("If")
-def _if(call: Call, condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> Any:
+def _if(call: OnnxCall, condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> Any:
     (truth,) = _tensors([condition])
     values: list[Value] = []
 
@@ -90,7 +90,7 @@ def _if(call: Call, condition: Value, *, then_branch: Subgraph, else_branch: Sub
 
 
 def stepped(
-    call: Call, length: Dim, initial: Sequence[Term], step: Step, backwards: bool = False
+    call: OnnxCall, length: Dim, initial: Sequence[Term], step: Step, backwards: bool = False
 ) -> list[Term]:
     """What is carried after `length` turns, and then each turn's rows, stacked."""
     count = len(initial)
@@ -124,7 +124,7 @@ def _no_rows(like: Sequence[Term]) -> list[Term]:
 
 @controls("Scan")
 def _scan(
-    call: Call,
+    call: OnnxCall,
     *operands: Value,
     body: Subgraph,
     num_scan_inputs: int,
@@ -158,7 +158,11 @@ def _scan(
 
 @controls("Loop")
 def _loop(
-    call: Call, most: Value | None = None, go: Value | None = None, *carried: Value, body: Subgraph
+    call: OnnxCall,
+    most: Value | None = None,
+    go: Value | None = None,
+    *carried: Value,
+    body: Subgraph,
 ) -> list[Value]:
     (start,) = _tensors([go]) if go else [ops.full((), True)]
     limit = _tensors([most])[0].reshape(()) if most else None

@@ -11,35 +11,35 @@ from eggfuse.egraph.operators.sources import iota
 from eggfuse.egraph.ops.shapes import coordinate
 from eggfuse.egraph.term import Term
 from eggfuse.frontends.onnx.known import sizes_term
-from eggfuse.frontends.onnx.table import Call, moves, translates
+from eggfuse.frontends.onnx.table import OnnxCall, moves, translates
 from eggfuse.runtime import dims
 from eggfuse.runtime.types import DType
 
 
 @moves("Shape")
-def _shape(call: Call, x: Term, *, start: int = 0, end: int | None = None) -> Term:
+def _shape(call: OnnxCall, x: Term, *, start: int = 0, end: int | None = None) -> Term:
     return sizes_term(np.array(x.shape[start:end], object))
 
 
 @moves("Size")
-def _size(call: Call, x: Term) -> Term:
+def _size(call: OnnxCall, x: Term) -> Term:
     return ops.full((), x.type.elements)
 
 
 @moves("ConstantOfShape")
-def _constant_of_shape(call: Call, shape: Term, *, value: Term | None = None) -> Term:
+def _constant_of_shape(call: OnnxCall, shape: Term, *, value: Term | None = None) -> Term:
     extents = call.numbers(shape)
     require(all(call.known.at_most(0, n) for n in extents), "an extent is negative")
     return ops.full(extents, call.number(value, 0), dtype=call.result.held)
 
 
 @translates("EyeLike")
-def _eye_like(call: Call, x: Term, *, k: int, dtype: int = 0) -> Term:
+def _eye_like(call: OnnxCall, x: Term, *, k: int, dtype: int = 0) -> Term:
     return (coordinate(x.shape, 0) + k).eq(coordinate(x.shape, 1))
 
 
 @translates("Range")
-def _range(call: Call, start: Term, limit: Term, delta: Term, *, stash_type: int = 1) -> Term:
+def _range(call: OnnxCall, start: Term, limit: Term, delta: Term, *, stash_type: int = 1) -> Term:
     step = call.number(delta)
     if start.dtype.is_float:
         first = call.number(start)
@@ -53,7 +53,7 @@ def _range(call: Call, start: Term, limit: Term, delta: Term, *, stash_type: int
 
 
 @moves("OneHot")
-def _one_hot(call: Call, indices: Term, depth: Term, values: Term, *, axis: int) -> Term:
+def _one_hot(call: OnnxCall, indices: Term, depth: Term, values: Term, *, axis: int) -> Term:
     count: Any = call.number(ops.to(depth, DType.int64))
     axis, places = axis_of(axis, indices.ndim + 1), indices.to(DType.int64)
     places = ops.where(places < 0, places + count, places).unsqueeze(axis)

@@ -10,7 +10,7 @@ from eggfuse.egraph.operators.declare import axis_of, require
 from eggfuse.egraph.ops.shapes import coordinate
 from eggfuse.egraph.term import Term
 from eggfuse.frontends.onnx.elements import narrowed
-from eggfuse.frontends.onnx.table import Call, choice, moves
+from eggfuse.frontends.onnx.table import OnnxCall, choice, moves
 from eggfuse.runtime.types import Array, DType, Kind
 
 _REDUCTIONS = {
@@ -24,7 +24,7 @@ _REDUCTIONS = {
 
 
 @moves("Gather")
-def _gather(call: Call, x: Term, indices: Term, *, axis: int) -> Term:
+def _gather(call: OnnxCall, x: Term, indices: Term, *, axis: int) -> Term:
     axis = axis_of(axis, x.ndim)
     before, extent, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     if indices.type.elements == 1 and (known := call.known.certain(indices)) is not None:
@@ -39,7 +39,7 @@ def _gather(call: Call, x: Term, indices: Term, *, axis: int) -> Term:
 
 
 @moves("GatherElements")
-def _gather_elements(call: Call, x: Term, indices: Term, *, axis: int) -> Term:
+def _gather_elements(call: OnnxCall, x: Term, indices: Term, *, axis: int) -> Term:
     others = set(range(x.ndim)) - {axis_of(axis, x.ndim)}
     require(x.ndim == indices.ndim, "the ranks differ")
     fits = all(call.known.at_most(indices.shape[at], x.shape[at]) for at in others)
@@ -48,7 +48,7 @@ def _gather_elements(call: Call, x: Term, indices: Term, *, axis: int) -> Term:
 
 
 @moves("GatherND")
-def _gather_nd(call: Call, x: Term, indices: Term, *, batch_dims: int = 0) -> Term:
+def _gather_nd(call: OnnxCall, x: Term, indices: Term, *, batch_dims: int = 0) -> Term:
     *shape, count = indices.shape
     fits = all(call.known.at_most(shape[at], x.shape[at]) for at in range(batch_dims))
     require(fits, "the batches differ")
@@ -59,7 +59,13 @@ def _gather_nd(call: Call, x: Term, indices: Term, *, batch_dims: int = 0) -> Te
 
 
 def _scattered(
-    call: Call, name: str, x: Term, axis: int, index: Term, updates: Term, reduction: str = "none"
+    call: OnnxCall,
+    name: str,
+    x: Term,
+    axis: int,
+    index: Term,
+    updates: Term,
+    reduction: str = "none",
 ) -> Term:
     """By ATen's `scatter_reduce` or `index_reduce`."""
     how = choice("reduction", reduction, _REDUCTIONS)
@@ -71,7 +77,7 @@ def _scattered(
 
 @moves("ScatterElements", "Scatter")
 def _scatter_elements(
-    call: Call, x: Term, indices: Term, updates: Term, *, axis: int, reduction: str = "none"
+    call: OnnxCall, x: Term, indices: Term, updates: Term, *, axis: int, reduction: str = "none"
 ) -> Term:
     for other in set(range(x.ndim)) - {axis_of(axis, x.ndim)}:
         indices = call.known.respelled(indices, other, x.shape[other])
@@ -81,7 +87,7 @@ def _scatter_elements(
 
 @moves("ScatterND")
 def _scatter_nd(
-    call: Call, x: Term, indices: Term, updates: Term, *, reduction: str = "none"
+    call: OnnxCall, x: Term, indices: Term, updates: Term, *, reduction: str = "none"
 ) -> Term:
     depth, place = int(indices.shape[-1]), ops.full(indices.shape[:-1], 0)
     for axis, extent in enumerate(x.shape[:depth]):
@@ -96,7 +102,7 @@ def _scatter_nd(
 
 @moves("TensorScatter")
 def _tensor_scatter(
-    call: Call, cache: Term, update: Term, starts: Term | None = None, *, axis: int, mode: str
+    call: OnnxCall, cache: Term, update: Term, starts: Term | None = None, *, axis: int, mode: str
 ) -> Term:
     extent, places = cache.shape[axis], coordinate(update.shape, axis)
     if starts is not None:
@@ -107,7 +113,7 @@ def _tensor_scatter(
 
 @moves("ReverseSequence")
 def _reverse_sequence(
-    call: Call, x: Term, lengths: Term, *, batch_axis: int, time_axis: int
+    call: OnnxCall, x: Term, lengths: Term, *, batch_axis: int, time_axis: int
 ) -> Term:
     is_outside = (lengths < 0) | (lengths > x.shape[time_axis])
     call.raises(IndexError, "a length is out of range", is_outside)
@@ -117,7 +123,7 @@ def _reverse_sequence(
     return ops.gather(x, time_axis, places.expand(x.shape))
 
 
-def _constant(call: Call, x: Term) -> Array:
+def _constant(call: OnnxCall, x: Term) -> Array:
     """For an operator whose result's size depends on the values of `x`."""
     if call.known.is_per_call(x):
         raise NotImplementedError("the size of its result depends on data")
@@ -125,11 +131,11 @@ def _constant(call: Call, x: Term) -> Array:
 
 
 @moves("NonZero")
-def _non_zero(call: Call, x: Term) -> Term:
+def _non_zero(call: OnnxCall, x: Term) -> Term:
     return call.known.constant(np.argwhere(_constant(call, x)).T.astype(np.int64))
 
 
 @moves("Compress")
-def _compress(call: Call, x: Term, condition: Term, *, axis: Any = None) -> Term:
+def _compress(call: OnnxCall, x: Term, condition: Term, *, axis: Any = None) -> Term:
     places = call.known.constant(np.flatnonzero(_constant(call, condition)))
     return _gather(call, x.flatten() if axis is None else x, places, axis=axis or 0)

@@ -7,12 +7,12 @@ from eggfuse.egraph import ops
 from eggfuse.egraph.operators import reductions
 from eggfuse.egraph.operators.declare import axis_of
 from eggfuse.egraph.term import Term
-from eggfuse.frontends.onnx.table import Call, translates
+from eggfuse.frontends.onnx.table import OnnxCall, translates
 
 
 @translates("BatchNormalization")
 def _batch_norm(
-    call: Call,
+    call: OnnxCall,
     x: Term,
     scale: Term,
     bias: Term,
@@ -37,7 +37,7 @@ def _batch_norm(
 
 @translates("LayerNormalization")
 def _layer_norm(
-    call: Call, x: Term, scale: Term, bias: Term | None = None, *, axis: int, **options: Any
+    call: OnnxCall, x: Term, scale: Term, bias: Term | None = None, *, axis: int, **options: Any
 ) -> list[Term]:
     axes, eps = range(axis_of(axis, x.ndim), x.ndim), options["epsilon"]
     spread = x.var(axes, correction=0, keepdim=True) + eps
@@ -46,19 +46,19 @@ def _layer_norm(
 
 @translates("RMSNormalization")
 def _rms_norm(
-    call: Call, x: Term, scale: Term, *, axis: int, epsilon: float, stash_type: int
+    call: OnnxCall, x: Term, scale: Term, *, axis: int, epsilon: float, stash_type: int
 ) -> Term:
     return x.rms_norm(x.shape[axis:], scale, epsilon)
 
 
 @translates("InstanceNormalization")
-def _instance_norm(call: Call, x: Term, scale: Term, bias: Term, *, epsilon: float) -> Term:
+def _instance_norm(call: OnnxCall, x: Term, scale: Term, bias: Term, *, epsilon: float) -> Term:
     return x.group_norm(x.shape[1], scale, bias, epsilon)
 
 
 @translates("GroupNormalization")
 def _group_norm(
-    call: Call, x: Term, *affine: Term, epsilon: float, num_groups: int, stash_type: int = 1
+    call: OnnxCall, x: Term, *affine: Term, epsilon: float, num_groups: int, stash_type: int = 1
 ) -> Term:
     # Before opset 21 there was a scale and a bias for each group.
     scale, bias = (v.repeat_interleave(x.shape[1] // v.shape[0], 0) for v in affine)
@@ -66,18 +66,20 @@ def _group_norm(
 
 
 @translates("MeanVarianceNormalization")
-def _mean_variance_norm(call: Call, x: Term, *, axes: Sequence[int], epsilon: float = 1e-9) -> Term:
+def _mean_variance_norm(
+    call: OnnxCall, x: Term, *, axes: Sequence[int], epsilon: float = 1e-9
+) -> Term:
     return (x - x.mean(axes, True)) / (x.std(axes, correction=0, keepdim=True) + epsilon)
 
 
 @translates("LpNormalization")
-def _lp_norm(call: Call, x: Term, *, axis: int, p: int) -> Term:
+def _lp_norm(call: OnnxCall, x: Term, *, axis: int, p: int) -> Term:
     norm = (x.abs() ** p).sum(axis, True) ** (1 / p)
     return (x / norm).masked_fill(norm.eq(0), 0)
 
 
 @translates("LRN")
-def _lrn(call: Call, x: Term, *, alpha: float, beta: float, bias: float, size: int) -> Term:
+def _lrn(call: OnnxCall, x: Term, *, alpha: float, beta: float, bias: float, size: int) -> Term:
     window = {"size": (size,), "stride": (1,), "dilation": (1,)}
     padding = [((size - 1) // 2, size // 2)]
     sums = reductions.pool((x * x).movedim(1, -1), kind="sum", padding=padding, **window)

@@ -12,13 +12,13 @@ from eggfuse.egraph.operators import sources
 from eggfuse.egraph.operators.declare import broadcast_shapes
 from eggfuse.egraph.term import Term
 from eggfuse.frontends.onnx.elements import narrowed
-from eggfuse.frontends.onnx.table import Call, choice, moves, translates
+from eggfuse.frontends.onnx.table import OnnxCall, choice, moves, translates
 from eggfuse.runtime import dims
 from eggfuse.runtime.errors import InputError
 from eggfuse.runtime.types import DType, TensorType
 
 
-def broadcast(call: Call, function: Callable[..., Term], *operands: Term) -> Term:
+def broadcast(call: OnnxCall, function: Callable[..., Term], *operands: Term) -> Term:
     """Literals lose their shapes, as rules expect of a model's numbers."""
     aligned = call.known.aligned(*operands)
     shape = broadcast_shapes(*(x.shape for x in aligned))
@@ -63,31 +63,31 @@ _same_as(lambda x: x / (1 + x.abs()), "Softsign")
 
 
 @translates("PRelu")
-def _prelu(call: Call, x: Term, slope: Term) -> Term:
+def _prelu(call: OnnxCall, x: Term, slope: Term) -> Term:
     if call.version < 7 and slope.ndim == 1:  # there was one slope, or one for each channel
         slope = slope.reshape((-1, *[1] * (x.ndim - 2)))
     return broadcast(call, lambda x, slope: ops.where(x < 0, x * slope, x), x, slope)
 
 
 @moves("Where")
-def _where(call: Call, condition: Term, a: Term, b: Term) -> Term:
+def _where(call: OnnxCall, condition: Term, a: Term, b: Term) -> Term:
     return broadcast(call, ops.where, condition, a, b)
 
 
-def _divided(call: Call, divide: Callable[..., Term], a: Term, b: Term) -> Term:
+def _divided(call: OnnxCall, divide: Callable[..., Term], a: Term, b: Term) -> Term:
     if not a.dtype.is_float and 0 not in a.shape:
         call.raises(ZeroDivisionError, "integer division by zero", b.eq(0))
     return broadcast(call, divide, a, b)
 
 
 @translates("Div")
-def _div(call: Call, a: Term, b: Term) -> Term:
+def _div(call: OnnxCall, a: Term, b: Term) -> Term:
     rounding = None if a.dtype.is_float else "trunc"
     return _divided(call, functools.partial(ops.div, rounding_mode=rounding), a, b)
 
 
 @translates("Mod")
-def _mod(call: Call, a: Term, b: Term, *, fmod: int) -> Term:
+def _mod(call: OnnxCall, a: Term, b: Term, *, fmod: int) -> Term:
     def floored(a: Term, b: Term) -> Term:
         rest = ops.remainder(a, b)
         return rest.where(rest.ne(0), rest.copysign(b)) if a.dtype.is_float else rest
@@ -100,7 +100,7 @@ def _mod(call: Call, a: Term, b: Term, *, fmod: int) -> Term:
 
 
 @translates("Pow")
-def _pow(call: Call, base: Term, exponent: Term) -> Term:
+def _pow(call: OnnxCall, base: Term, exponent: Term) -> Term:
     def power(base: Term, exponent: Term) -> Term:
         if base.dtype.is_float and exponent.op is sources.full and exponent.is_constant:
             return ops.pow(base, exponent.attrs["value"])
@@ -116,59 +116,59 @@ def _pow(call: Call, base: Term, exponent: Term) -> Term:
 
 
 @translates("BitShift")
-def _bit_shift(call: Call, x: Term, count: Term, *, direction: str) -> Term:
+def _bit_shift(call: OnnxCall, x: Term, count: Term, *, direction: str) -> Term:
     shifts = {"LEFT": ops.bitwise_left_shift, "RIGHT": ops.bitwise_right_shift}
     return broadcast(call, choice("direction", direction, shifts), x, count)
 
 
 @translates("Clip")
-def _clip(call: Call, x: Term, min: Any = None, max: Any = None) -> Term:
+def _clip(call: OnnxCall, x: Term, min: Any = None, max: Any = None) -> Term:
     bounds = (n.reshape(()) if isinstance(n, Term) else n for n in (min, max))
     return ops.clamp(x, *(call.known.folded(n) if isinstance(n, Term) else n for n in bounds))
 
 
 @translates("IsInf")
-def _is_inf(call: Call, x: Term, *, detect_negative: int, detect_positive: int) -> Term:
+def _is_inf(call: OnnxCall, x: Term, *, detect_negative: int, detect_positive: int) -> Term:
     return x.eq(math.inf) & bool(detect_positive) | x.eq(-math.inf) & bool(detect_negative)
 
 
 @translates("LeakyRelu")
-def _leaky_relu(call: Call, x: Term, *, alpha: float) -> Term:
+def _leaky_relu(call: OnnxCall, x: Term, *, alpha: float) -> Term:
     return ops.leaky_relu(x, alpha)
 
 
 @translates("Elu", "Selu")
-def _elu(call: Call, x: Term, *, alpha: float, gamma: float = 1.0) -> Term:
+def _elu(call: OnnxCall, x: Term, *, alpha: float, gamma: float = 1.0) -> Term:
     return ops.elu(x, alpha, gamma)
 
 
 @translates("Celu")
-def _celu(call: Call, x: Term, *, alpha: float) -> Term:
+def _celu(call: OnnxCall, x: Term, *, alpha: float) -> Term:
     return x.relu() + (alpha * (x / alpha).expm1()).minimum(0)
 
 
 @translates("HardSigmoid")
-def _hard_sigmoid(call: Call, x: Term, *, alpha: float, beta: float) -> Term:
+def _hard_sigmoid(call: OnnxCall, x: Term, *, alpha: float, beta: float) -> Term:
     return ops.clamp(x * alpha + beta, 0, 1)
 
 
 @translates("Gelu")
-def _gelu(call: Call, x: Term, *, approximate: str) -> Term:
+def _gelu(call: OnnxCall, x: Term, *, approximate: str) -> Term:
     return ops.gelu(x, approximate=choice("form", approximate, {"none": "none", "tanh": "tanh"}))
 
 
 @translates("Swish")
-def _swish(call: Call, x: Term, *, alpha: float) -> Term:
+def _swish(call: OnnxCall, x: Term, *, alpha: float) -> Term:
     return ops.silu(x) if alpha == 1 else x * (x * alpha).sigmoid()
 
 
 @translates("SwiGLU")
-def _swiglu(call: Call, a: Term, b: Term, *, alpha: float) -> Term:
+def _swiglu(call: OnnxCall, a: Term, b: Term, *, alpha: float) -> Term:
     return broadcast(call, ops.mul, _swish(call, a, alpha=alpha), b)
 
 
 @translates("GeGLU")
-def _geglu(call: Call, a: Term, b: Term, *, approximate: str) -> Term:
+def _geglu(call: OnnxCall, a: Term, b: Term, *, approximate: str) -> Term:
     """`1 + erf` and `1 + tanh` cancel for a negative gate, and `b` would magnify their error."""
     shares = {
         "none": (a * -math.sqrt(0.5)).erfc() * 0.5,
@@ -179,7 +179,7 @@ def _geglu(call: Call, a: Term, b: Term, *, approximate: str) -> Term:
 
 @moves("Dropout")
 def _dropout(
-    call: Call,
+    call: OnnxCall,
     x: Term,
     ratio: Any = None,
     training: Term | None = None,
@@ -193,7 +193,9 @@ def _dropout(
 
 
 @moves("Cast", "CastLike")
-def _cast(call: Call, x: Term, like: Term | None = None, *, to: int = 0, saturate: int = 1) -> Term:
+def _cast(
+    call: OnnxCall, x: Term, like: Term | None = None, *, to: int = 0, saturate: int = 1
+) -> Term:
     if call.result == call.element(0) and not (saturate and x.dtype is DType.float32):
         return x
     if call.result.code == TensorProto.UINT64 and x.dtype.is_float:
@@ -202,7 +204,7 @@ def _cast(call: Call, x: Term, like: Term | None = None, *, to: int = 0, saturat
 
 
 @moves("BitCast")
-def _bit_cast(call: Call, x: Term, *, to: int) -> Term:
+def _bit_cast(call: OnnxCall, x: Term, *, to: int) -> Term:
     if call.result == call.element(0):
         return x
     if x.dtype.is_float or call.result.held.is_float or call.result.held is DType.bool:

@@ -9,7 +9,7 @@ from eggfuse.egraph.operators.declare import require
 from eggfuse.egraph.operators.reductions import reduce
 from eggfuse.egraph.ops.shapes import coordinate
 from eggfuse.egraph.term import Term
-from eggfuse.frontends.onnx.table import Call, translates
+from eggfuse.frontends.onnx.table import OnnxCall, translates
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim
 from eggfuse.runtime.types import DType
@@ -20,7 +20,7 @@ Labelled = tuple[Term, list[str]]  # a tensor, and a label for each axis
 
 
 @translates("MatMul")
-def matmul(call: Call, a: Term, b: Term) -> Term:
+def matmul(call: OnnxCall, a: Term, b: Term) -> Term:
     b = call.known.respelled(b, max(b.ndim - 2, 0), a.shape[-1])
     for axis in range(-min(a.ndim, b.ndim), -2):
         if 1 not in (a.shape[axis], b.shape[axis]):
@@ -30,7 +30,7 @@ def matmul(call: Call, a: Term, b: Term) -> Term:
 
 @translates("Gemm")
 def _gemm(
-    call: Call,
+    call: OnnxCall,
     a: Term,
     b: Term,
     c: Term | None = None,
@@ -52,7 +52,7 @@ def _gemm(
 
 
 @translates("Einsum")
-def _einsum(call: Call, *operands: Term, equation: str) -> Term:
+def _einsum(call: OnnxCall, *operands: Term, equation: str) -> Term:
     left, arrow, right = equation.replace(" ", "").partition("->")
     terms = [_labelled(text, x) for text, x in zip(left.split(","), operands, strict=True)]
     counts = Counter(label for _, labels in terms for label in labels)
@@ -94,7 +94,7 @@ def _summed(term: Labelled, needed: set[str]) -> Labelled:
     return x, [label for label in labels if label in needed]
 
 
-def _contracted(call: Call, left: Labelled, right: Labelled, needed: set[str]) -> Labelled:
+def _contracted(call: OnnxCall, left: Labelled, right: Labelled, needed: set[str]) -> Labelled:
     (a, ours), (b, theirs) = (
         _summed(left, {*needed, *right[1]}),
         _summed(right, {*needed, *left[1]}),
@@ -119,7 +119,7 @@ def _contracted(call: Call, left: Labelled, right: Labelled, needed: set[str]) -
 
 
 @translates("Det")
-def _det(call: Call, x: Term) -> Term:
+def _det(call: OnnxCall, x: Term) -> Term:
     size = int(x.shape[-1])
     if size > _LARGEST_DETERMINANT:
         raise NotImplementedError(f"its matrices have over {_LARGEST_DETERMINANT} rows")

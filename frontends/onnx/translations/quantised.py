@@ -8,7 +8,7 @@ from eggfuse.egraph.operators.declare import axis_of
 from eggfuse.egraph.ops.promotion import arithmetic_dtype
 from eggfuse.egraph.term import Term
 from eggfuse.frontends.onnx.elements import Element, element, narrowed
-from eggfuse.frontends.onnx.table import Call, moves
+from eggfuse.frontends.onnx.table import OnnxCall, moves
 from eggfuse.frontends.onnx.translations.products import matmul
 from eggfuse.frontends.onnx.translations.windows import conv, per_channel
 from eggfuse.runtime.types import DType
@@ -44,7 +44,7 @@ def _saturated(steps: Term, zero: Term | None, to: Element) -> Term:
 
 @moves("DequantizeLinear")
 def _dequantize(
-    call: Call,
+    call: OnnxCall,
     q: Term,
     scale: Term,
     zero: Term | None = None,
@@ -59,7 +59,7 @@ def _dequantize(
 
 @moves("QuantizeLinear")
 def _quantize(
-    call: Call,
+    call: OnnxCall,
     x: Term,
     scale: Term,
     zero: Any = None,
@@ -81,7 +81,7 @@ def _quantize(
 
 
 @moves("DynamicQuantizeLinear")
-def _dynamic_quantize(call: Call, x: Term) -> list[Term]:
+def _dynamic_quantize(call: OnnxCall, x: Term) -> list[Term]:
     low, high = x.amin().minimum(0), x.amax().maximum(0)
     scale = ops.where(high.eq(low), 1, (high - low) / 255)
     zero = (0 - low / scale).clamp(0, 255).round()
@@ -89,7 +89,9 @@ def _dynamic_quantize(call: Call, x: Term) -> list[Term]:
 
 
 @moves("MatMulInteger")
-def _matmul_integer(call: Call, a: Term, b: Term, a_zero: Any = None, b_zero: Any = None) -> Term:
+def _matmul_integer(
+    call: OnnxCall, a: Term, b: Term, a_zero: Any = None, b_zero: Any = None
+) -> Term:
     if a.dtype.is_float or b.dtype.is_float:
         raise NotImplementedError(f"the types {call.element(0)} and {call.element(3)} are floats")
     right = _centred(b, b_zero, DType.int32, -1)
@@ -102,20 +104,20 @@ def _matmul_integer(call: Call, a: Term, b: Term, a_zero: Any = None, b_zero: An
 
 @moves("ConvInteger")
 def _conv_integer(
-    call: Call, x: Term, w: Term, x_zero: Any = None, w_zero: Any = None, **options: Any
+    call: OnnxCall, x: Term, w: Term, x_zero: Any = None, w_zero: Any = None, **options: Any
 ) -> Term:
     image, filters = _centred(x, x_zero, DType.int32, 1), _centred(w, w_zero, DType.int32, 0)
     return conv(call, image, filters, **options)
 
 
-def _requantised(call: Call, sums: Term, scale: Term, y_scale: Term, y_zero: Term) -> Term:
+def _requantised(call: OnnxCall, sums: Term, scale: Term, y_scale: Term, y_zero: Term) -> Term:
     step, zero = (_spread(each, DType.float32, sums, -2) for each in (y_scale, y_zero))
     steps = sums.to(DType.float32) * (scale / step)
     return _saturated(steps, None if _is_absent(y_zero) else zero, call.result)
 
 
 @moves("QLinearMatMul")
-def _qlinear_matmul(call: Call, *operands: Term) -> Term:
+def _qlinear_matmul(call: OnnxCall, *operands: Term) -> Term:
     a, a_scale, a_zero, b, b_scale, b_zero, y_scale, y_zero = operands
     if call.result.held.is_float:
         raise NotImplementedError(f"a result of {call.result} has no translation")
@@ -124,7 +126,7 @@ def _qlinear_matmul(call: Call, *operands: Term) -> Term:
 
 
 @moves("QLinearConv")
-def _qlinear_conv(call: Call, *operands: Term, **options: Any) -> Term:
+def _qlinear_conv(call: OnnxCall, *operands: Term, **options: Any) -> Term:
     x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, *bias = operands
     sums = _conv_integer(call, x, w, x_zero, w_zero, **options)
     sums = sums + per_channel(bias[0], sums) if bias else sums

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from eggfuse.egraph import ops, regions
 from eggfuse.egraph.term import Term
-from eggfuse.frontends.onnx.table import Call, choice, translates
+from eggfuse.frontends.onnx.table import OnnxCall, choice, translates
 from eggfuse.frontends.onnx.translations.control import stepped
 
 Activation = Callable[[Term], Term]
@@ -84,7 +84,7 @@ def _activation(name: str, parameters: Sequence[Iterator[float]]) -> Activation:
 
 
 def _direction(
-    call: Call, cell: Any, fed: Term, initial: list[Term], lengths: Term | None, backwards: bool
+    call: OnnxCall, cell: Any, fed: Term, initial: list[Term], lengths: Term | None, backwards: bool
 ) -> list[Term]:
     def step(state: list[Term], time: Term) -> list[Term]:
         new = cell(regions.row(fed, time), *state)
@@ -101,7 +101,7 @@ def _direction(
 def _recurrent(
     cell: Callable[..., list[Term]],
     usual: Sequence[str],
-    call: Call,
+    call: OnnxCall,
     x: Term,
     w: Term,
     r: Term,

@@ -10,7 +10,7 @@ from eggfuse.egraph.operators.declare import axis_of, require
 from eggfuse.egraph.operators.reductions import reduce
 from eggfuse.egraph.ops.shapes import coordinate
 from eggfuse.egraph.term import Term
-from eggfuse.frontends.onnx.table import Call, translates
+from eggfuse.frontends.onnx.table import OnnxCall, translates
 from eggfuse.runtime import dims
 from eggfuse.runtime.types import DType
 
@@ -52,7 +52,7 @@ _REDUCTIONS: dict[str, Callable[[Over, Term, list[int]], Term]] = {
 
 def _reduce(
     compute: Callable[[Over, Term, list[int]], Term],
-    call: Call,
+    call: OnnxCall,
     x: Term,
     axes: Any = None,
     *,
@@ -76,7 +76,7 @@ for _name, _compute in _REDUCTIONS.items():
 
 def _position(
     find: Callable[..., Term],
-    call: Call,
+    call: OnnxCall,
     x: Term,
     *,
     axis: int,
@@ -92,7 +92,7 @@ translates("ArgMax")(functools.partial(_position, ops.argmax))
 translates("ArgMin")(functools.partial(_position, ops.argmin))
 
 
-def _along(compute: Callable[[Term, int], Term], call: Call, x: Term, *, axis: int) -> Term:
+def _along(compute: Callable[[Term, int], Term], call: OnnxCall, x: Term, *, axis: int) -> Term:
     """Before opset 13, the axis stood for itself and all those after it."""
     if call.version < 13:
         return compute(x.flatten(axis), axis_of(axis, x.ndim)).reshape(x.shape)
@@ -117,7 +117,7 @@ translates("Hardmax")(functools.partial(_along, _hardmax))
 
 
 def _cumulative(
-    scan: Callable[..., Term], unit: int, call: Call, x: Term, axis: Term, **options: int
+    scan: Callable[..., Term], unit: int, call: OnnxCall, x: Term, axis: Term, **options: int
 ) -> Term:
     along = axis_of(call.number(axis), x.ndim)
     x = x.flip([along]) if options["reverse"] else x
@@ -131,7 +131,7 @@ translates("CumProd")(functools.partial(_cumulative, ops.cumprod, 1))
 
 
 @translates("LogCumSumExp")
-def _log_cum_sum_exp(call: Call, x: Term, *, axis: int) -> Term:
+def _log_cum_sum_exp(call: OnnxCall, x: Term, *, axis: int) -> Term:
     """Each round doubles the span that an element covers. No one shift would suit all prefixes."""
     after = [0, 0] * (x.ndim - 1 - axis_of(axis, x.ndim))
     for round in range((int(x.shape[axis]) - 1).bit_length()):
@@ -142,7 +142,7 @@ def _log_cum_sum_exp(call: Call, x: Term, *, axis: int) -> Term:
 
 
 @translates("TopK")
-def _top_k(call: Call, x: Term, k: Any, *, axis: int, largest: int = 1, sorted: int = 1) -> Any:
+def _top_k(call: OnnxCall, x: Term, k: Any, *, axis: int, largest: int = 1, sorted: int = 1) -> Any:
     count = call.number(k)
     require(call.known.at_most(count, x.shape[axis]), "k is larger than the axis")
     return list(call.aten("topk", x, count, axis, bool(largest), True, result=x.type))

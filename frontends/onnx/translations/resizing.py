@@ -13,7 +13,7 @@ from eggfuse.egraph.operators.sources import iota
 from eggfuse.egraph.ops.sampling import cubic_weight, filtered
 from eggfuse.egraph.term import Term
 from eggfuse.frontends.onnx.symbolic import exact_ratio
-from eggfuse.frontends.onnx.table import Call, choice, translates
+from eggfuse.frontends.onnx.table import OnnxCall, choice, translates
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim
 from eggfuse.runtime.types import DType
@@ -143,7 +143,7 @@ def _blended(
 
 @translates("Resize", "Upsample")
 def _resize(
-    call: Call,
+    call: OnnxCall,
     x: Term,
     *operands: Term | None,
     mode: str,

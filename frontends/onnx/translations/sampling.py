@@ -9,7 +9,7 @@ from eggfuse.egraph import ops
 from eggfuse.egraph.ops import sampling
 from eggfuse.egraph.ops.shapes import coordinate
 from eggfuse.egraph.term import Term
-from eggfuse.frontends.onnx.table import Call, choice, translates
+from eggfuse.frontends.onnx.table import OnnxCall, choice, translates
 from eggfuse.frontends.onnx.translations.windows import geometry, per_channel
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim
@@ -18,7 +18,7 @@ from eggfuse.runtime.types import DType
 
 @translates("GridSample")
 def _grid_sample(
-    call: Call, x: Term, grid: Term, *, align_corners: int, mode: str, padding_mode: str
+    call: OnnxCall, x: Term, grid: Term, *, align_corners: int, mode: str, padding_mode: str
 ) -> Term:
     filters = {
         "nearest": sampling.nearest_taps,
@@ -44,7 +44,7 @@ def _grid_sample(
 
 @translates("RoiAlign")
 def _roi_align(
-    call: Call,
+    call: OnnxCall,
     x: Term,
     boxes: Term,
     images: Term,
@@ -80,7 +80,7 @@ def _roi_align(
 
 @translates("DeformConv")
 def _deform_conv(
-    call: Call,
+    call: OnnxCall,
     x: Term,
     w: Term,
     offset: Term,
@@ -112,7 +112,7 @@ def _deform_conv(
 
 
 @translates("AffineGrid")
-def _affine_grid(call: Call, theta: Term, size: Term, *, align_corners: int) -> Term:
+def _affine_grid(call: OnnxCall, theta: Term, size: Term, *, align_corners: int) -> Term:
     image = call.numbers(size)[2:]
     columns = [ops.full(image, 1, dtype=DType.float64)]
     for axis, extent in enumerate(image):

@@ -4,7 +4,7 @@ from eggfuse.egraph import ops
 from eggfuse.egraph.operators.declare import axis_of, with_extent
 from eggfuse.egraph.operators.sources import iota
 from eggfuse.egraph.term import Term
-from eggfuse.frontends.onnx.table import Call, translates
+from eggfuse.frontends.onnx.table import OnnxCall, translates
 from eggfuse.frontends.torch.aten import Complex
 from eggfuse.runtime.types import DType, TensorType
 
@@ -13,7 +13,7 @@ _UNSCALED, _OVER_LENGTH = 0, 2  # ATen's names for them
 
 @translates("DFT")
 def _dft(
-    call: Call,
+    call: OnnxCall,
     x: Term,
     dft_length: Term | int | None = None,
     axis: Term | int = -2,
@@ -45,7 +45,7 @@ def _dft(
 
 @translates("STFT")
 def _stft(
-    call: Call,
+    call: OnnxCall,
     x: Term,
     frame_step: Term,
     window: Term | None = None,
@@ -62,7 +62,7 @@ def _stft(
 
 @translates("MelWeightMatrix")
 def _mel_weight_matrix(
-    call: Call, bins: Term, length: Term, rate: Term, *hertz: Term, output_datatype: int
+    call: OnnxCall, bins: Term, length: Term, rate: Term, *hertz: Term, output_datatype: int
 ) -> Term:
     count, size = call.number(bins), call.number(length)
     low, high = (2595 * (1 + edge.to(DType.float64) / 700).log10() for edge in hertz)

@@ -8,19 +8,19 @@ from eggfuse.egraph import ops
 from eggfuse.egraph.operators import indexing, sources
 from eggfuse.egraph.operators.declare import axes_of, axis_of, broadcast_shapes, require
 from eggfuse.egraph.term import Term
-from eggfuse.frontends.onnx.table import Call, Tensors, choice, moves
+from eggfuse.frontends.onnx.table import OnnxCall, Tensors, choice, moves
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim, Shape
 from eggfuse.runtime.types import DType
 
 
 @moves("Identity")
-def _identity(call: Call, x: Term | Tensors | None) -> Any:
+def _identity(call: OnnxCall, x: Term | Tensors | None) -> Any:
     return x
 
 
 @moves("Reshape")
-def _reshape(call: Call, x: Term, shape: Term, *, allowzero: int = 0) -> Term:
+def _reshape(call: OnnxCall, x: Term, shape: Term, *, allowzero: int = 0) -> Term:
     wanted = call.numbers(shape)
     for axis, extent in enumerate(wanted):
         if not call.known.at_most(1, extent):
@@ -39,12 +39,12 @@ def _reshaped(x: Term, shape: Shape) -> Term:
 
 
 @moves("Flatten")
-def _flatten(call: Call, x: Term, *, axis: int) -> Term:
+def _flatten(call: OnnxCall, x: Term, *, axis: int) -> Term:
     return x.reshape((dims.product(x.shape[:axis]), dims.product(x.shape[axis:])))
 
 
 @moves("Squeeze")
-def _squeeze(call: Call, x: Term, axes: Any = None) -> Term:
+def _squeeze(call: OnnxCall, x: Term, axes: Any = None) -> Term:
     def is_single(axis: int) -> bool:
         return call.known.at_most(x.shape[axis], 1) and call.known.at_most(1, x.shape[axis])
 
@@ -54,30 +54,30 @@ def _squeeze(call: Call, x: Term, axes: Any = None) -> Term:
 
 
 @moves("Unsqueeze")
-def _unsqueeze(call: Call, x: Term, axes: Any) -> Term:
+def _unsqueeze(call: OnnxCall, x: Term, axes: Any) -> Term:
     rank = x.ndim + len(added := call.numbers(axes))
     new, old = axes_of(added, rank), iter(x.shape)
     return x.reshape([1 if axis in new else next(old) for axis in range(rank)])
 
 
 @moves("Transpose")
-def _transpose(call: Call, x: Term, *, perm: Sequence[int] | None = None) -> Term:
+def _transpose(call: OnnxCall, x: Term, *, perm: Sequence[int] | None = None) -> Term:
     return x.T if perm is None else x.permute(perm)
 
 
 @moves("Expand")
-def _expand(call: Call, x: Term, shape: Term) -> Term:
+def _expand(call: OnnxCall, x: Term, shape: Term) -> Term:
     x, like = call.known.aligned(x, ops.full(call.numbers(shape), 0))
     whole = broadcast_shapes(x.shape, like.shape)
     return sources.full(**{**x.attrs, "shape": whole}) if x.op is sources.full else x.expand(whole)
 
 
 @moves("Tile")
-def _tile(call: Call, x: Term, repeats: Term) -> Term:
+def _tile(call: OnnxCall, x: Term, repeats: Term) -> Term:
     return x.repeat(call.numbers(repeats))
 
 
-def joined(call: Call, pieces: Sequence[Term], axis: int) -> Term:
+def joined(call: OnnxCall, pieces: Sequence[Term], axis: int) -> Term:
     first = pieces[0]
     for other in set(range(first.ndim)) - {axis_of(axis, first.ndim)}:
         pieces = [call.known.respelled(x, other, first.shape[other]) for x in pieces]
@@ -85,11 +85,11 @@ def joined(call: Call, pieces: Sequence[Term], axis: int) -> Term:
 
 
 @moves("Concat")
-def _concat(call: Call, *pieces: Term, axis: int) -> Term:
+def _concat(call: OnnxCall, *pieces: Term, axis: int) -> Term:
     return joined(call, pieces, axis)
 
 
-def pieces_of(call: Call, x: Term, axis: int, lengths: Sequence[Dim]) -> list[Term]:
+def pieces_of(call: OnnxCall, x: Term, axis: int, lengths: Sequence[Dim]) -> list[Term]:
     x = call.known.respelled(x, axis, dims.total(lengths))
     require(dims.total(lengths) == x.shape[axis], "the lengths do not add up")
     starts = itertools.accumulate(lengths, initial=0)
@@ -97,7 +97,7 @@ def pieces_of(call: Call, x: Term, axis: int, lengths: Sequence[Dim]) -> list[Te
 
 
 @moves("Split")
-def _split(call: Call, x: Term, split: Any = None, *, axis: int, num_outputs: int = 0) -> Any:
+def _split(call: OnnxCall, x: Term, split: Any = None, *, axis: int, num_outputs: int = 0) -> Any:
     count, extent = num_outputs or len(call.outputs), x.shape[axis]
     most = dims.ceildiv(extent, count)
     ends = [most * n if call.known.at_most(most * n, extent) else extent for n in range(count)]
@@ -107,7 +107,7 @@ def _split(call: Call, x: Term, split: Any = None, *, axis: int, num_outputs: in
 
 @moves("Slice")
 def _slice(
-    call: Call, x: Term, starts: Any, ends: Any, axes: Any = None, steps: Any = None
+    call: OnnxCall, x: Term, starts: Any, ends: Any, axes: Any = None, steps: Any = None
 ) -> Term:
     firsts, at_most = call.numbers(starts), call.known.at_most
 
@@ -132,7 +132,9 @@ def _slice(
 
 
 @moves("Pad")
-def _pad(call: Call, x: Term, pads: Any, value: Any = None, axes: Any = None, *, mode: str) -> Term:
+def _pad(
+    call: OnnxCall, x: Term, pads: Any, value: Any = None, axes: Any = None, *, mode: str
+) -> Term:
     amounts, at_most = call.numbers(pads), call.known.at_most
     named = axes_of(call.numbers(axes, range(x.ndim)), x.ndim)
     require(len(amounts) == 2 * len(named), "needs two amounts for each axis")
@@ -177,13 +179,13 @@ def _extended(x: Term, axis: int, before: Dim, after: Dim, mode: str) -> Term:
 
 
 @moves("Trilu")
-def _trilu(call: Call, x: Term, k: Term | None = None, *, upper: int) -> Term:
+def _trilu(call: OnnxCall, x: Term, k: Term | None = None, *, upper: int) -> Term:
     diagonal: Any = 0 if k is None else call.known.folded(k.reshape(()))
     return ops.triu(x, diagonal) if upper else ops.tril(x, diagonal)
 
 
 @moves("DepthToSpace")
-def _depth_to_space(call: Call, x: Term, *, blocksize: int, mode: str = "DCR") -> Term:
+def _depth_to_space(call: OnnxCall, x: Term, *, blocksize: int, mode: str = "DCR") -> Term:
     (n, c, h, w), b = x.shape, blocksize
     forms = {
         "DCR": ((b, b, c // b**2), (0, 3, 4, 1, 5, 2)),
@@ -194,7 +196,7 @@ def _depth_to_space(call: Call, x: Term, *, blocksize: int, mode: str = "DCR") -
 
 
 @moves("SpaceToDepth")
-def _space_to_depth(call: Call, x: Term, *, blocksize: int, mode: str = "DCR") -> Term:
+def _space_to_depth(call: OnnxCall, x: Term, *, blocksize: int, mode: str = "DCR") -> Term:
     (n, c, h, w), b = x.shape, blocksize
     order = choice("mode", mode, {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)})
     blocks = x.reshape((n, c, h // b, b, w // b, b))

@@ -9,7 +9,7 @@ from eggfuse.egraph.operators import contractions, indexing, reductions
 from eggfuse.egraph.operators.declare import require
 from eggfuse.egraph.operators.sources import iota
 from eggfuse.egraph.term import Term
-from eggfuse.frontends.onnx.table import Call, choice, moves, translates
+from eggfuse.frontends.onnx.table import OnnxCall, choice, moves, translates
 from eggfuse.frontends.torch.aten.transposed import conv_transpose
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim, Shape
@@ -51,7 +51,7 @@ def per_channel(values: Term, like: Term) -> Term:
 
 @translates("Conv")
 def conv(
-    call: Call,
+    call: OnnxCall,
     x: Term,
     w: Term,
     bias: Term | None = None,
@@ -67,7 +67,7 @@ def conv(
 
 @translates("ConvTranspose")
 def _conv_transpose(
-    call: Call,
+    call: OnnxCall,
     x: Term,
     w: Term,
     bias: Term | None = None,
@@ -117,7 +117,7 @@ def _pooling(
 
 
 @translates("AveragePool")
-def _average_pool(call: Call, x: Term, *, count_include_pad: int = 0, **options: Any) -> Term:
+def _average_pool(call: OnnxCall, x: Term, *, count_include_pad: int = 0, **options: Any) -> Term:
     shape, asked = _pooling(x, **options)
     extents, uncounted = [], []
     for n, (before, after), (_, most) in zip(x.shape[2:], shape["padding"], asked, strict=True):
@@ -135,7 +135,7 @@ def _average_pool(call: Call, x: Term, *, count_include_pad: int = 0, **options:
 
 
 @translates("MaxPool")
-def _max_pool(call: Call, x: Term, *, storage_order: int = 0, **options: Any) -> list[Term]:
+def _max_pool(call: OnnxCall, x: Term, *, storage_order: int = 0, **options: Any) -> list[Term]:
     shape, _ = _pooling(x, **options)
     top = reductions.pool(x, kind="max", **shape)
     if not call.wants(1):
@@ -155,12 +155,12 @@ def _max_pool(call: Call, x: Term, *, storage_order: int = 0, **options: Any) ->
 
 
 @translates("LpPool")
-def _lp_pool(call: Call, x: Term, *, p: int, **options: Any) -> Term:
+def _lp_pool(call: OnnxCall, x: Term, *, p: int, **options: Any) -> Term:
     shape, _ = _pooling(x, **options)
     return reductions.pool(x.abs() ** p, kind="sum", **shape) ** (1 / p)
 
 
-def _global(pool: Any, call: Call, x: Term, *, p: int = 1) -> Term:
+def _global(pool: Any, call: OnnxCall, x: Term, *, p: int = 1) -> Term:
     result: Term = pool(x.abs() ** p if pool is ops.sum else x, tuple(range(2, x.ndim)), True)
     return result ** (1 / p)
 
@@ -172,7 +172,13 @@ translates("GlobalLpPool")(functools.partial(_global, ops.sum))
 
 @moves("MaxUnpool")
 def _max_unpool(
-    call: Call, x: Term, places: Term, shape: Term | None = None, *, kernel_shape: Ints, **rest: Any
+    call: OnnxCall,
+    x: Term,
+    places: Term,
+    shape: Term | None = None,
+    *,
+    kernel_shape: Ints,
+    **rest: Any,
 ) -> Term:
     stride, _, padding = geometry(x.shape[2:], tuple(kernel_shape), **rest).values()
     axes = zip(x.shape[2:], kernel_shape, stride, padding, strict=True)
@@ -183,7 +189,7 @@ def _max_unpool(
 
 
 @translates("Col2Im")
-def _col2im(call: Call, x: Term, image_shape: Term, block_shape: Term, **options: Any) -> Term:
+def _col2im(call: OnnxCall, x: Term, image_shape: Term, block_shape: Term, **options: Any) -> Term:
     image, block = call.numbers(image_shape), call.numbers(block_shape)
     stride, dilation, padding = geometry(image, block, **options).values()
     count, rank = dims.product(image), len(image)
@@ -199,7 +205,7 @@ def _col2im(call: Call, x: Term, image_shape: Term, block_shape: Term, **options
 
 @translates("CausalConvWithState")
 def _causal_conv(
-    call: Call,
+    call: OnnxCall,
     x: Term,
     w: Term,
     bias: Term | None = None,

@@ -18,6 +18,6 @@ from eggfuse.frontends.torch.aten import (  # noqa: F401  (importing one enrols 
     views,
 )
 from eggfuse.frontends.torch.aten.spectral import Complex
-from eggfuse.frontends.torch.aten.table import Call, InTraining, translate
+from eggfuse.frontends.torch.aten.table import AtenCall, InTraining, translate
 
-__all__ = ["Call", "Complex", "InTraining", "translate"]
+__all__ = ["AtenCall", "Complex", "InTraining", "translate"]

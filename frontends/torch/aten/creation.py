@@ -6,40 +6,40 @@ from eggfuse.egraph import ops
 from eggfuse.egraph.operators.sources import iota
 from eggfuse.egraph.ops.shapes import coordinate
 from eggfuse.egraph.term import Term
-from eggfuse.frontends.torch.aten.table import Call, translates
+from eggfuse.frontends.torch.aten.table import AtenCall, translates
 from eggfuse.runtime.types import DType
 
 
-def _filled(call: Call, value: Any) -> Term:
+def _filled(call: AtenCall, value: Any) -> Term:
     return ops.full(call.result.shape, value, dtype=call.result.dtype)
 
 
 @translates("zeros", "zeros_like", "new_zeros", "zero", "empty", "empty_like", "new_empty")
 @translates("empty_permuted", "empty_strided", "new_empty_strided")
-def _zeros(call: Call, *_: Any, **__: Any) -> Term:
+def _zeros(call: AtenCall, *_: Any, **__: Any) -> Term:
     return _filled(call, 0)
 
 
 @translates("ones", "ones_like", "new_ones")
-def _ones(call: Call, *_: Any, **__: Any) -> Term:
+def _ones(call: AtenCall, *_: Any, **__: Any) -> Term:
     return _filled(call, 1)
 
 
 @translates("full", "full_like", "new_full", "scalar_tensor")
-def _full(call: Call, *arguments: Any, **_: Any) -> Term:
+def _full(call: AtenCall, *arguments: Any, **_: Any) -> Term:
     if isinstance(value := arguments[-1], Term):
         return value.to(call.result.dtype).expand(call.result.shape)
     return _filled(call, value)
 
 
 @translates("eye")
-def _eye(call: Call, *_: Any, **__: Any) -> Term:
+def _eye(call: AtenCall, *_: Any, **__: Any) -> Term:
     dtype, shape = call.result
     return coordinate(shape, 0).eq(coordinate(shape, 1)).to(dtype)
 
 
 @translates("arange")
-def _arange(call: Call, *bounds: Any, **_: Any) -> Term:
+def _arange(call: AtenCall, *bounds: Any, **_: Any) -> Term:
     start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
     values = iota(length=call.result.shape[0])
     if call.result.dtype.is_float:
@@ -51,10 +51,10 @@ def _arange(call: Call, *bounds: Any, **_: Any) -> Term:
 
 
 @translates("_assert_async")
-def _assert(call: Call, condition: Term, message: str = "an assertion failed") -> None:
+def _assert(call: AtenCall, condition: Term, message: str = "an assertion failed") -> None:
     call.raises(RuntimeError, message, condition.logical_not())
 
 
 @translates("_assert_tensor_metadata")
-def _checked_by_capture(call: Call, *_: Any, **__: Any) -> None:
+def _checked_by_capture(call: AtenCall, *_: Any, **__: Any) -> None:
     return None

@@ -5,7 +5,7 @@ from typing import Any
 from eggfuse.egraph import ops
 from eggfuse.egraph.ops.promotion import promoted
 from eggfuse.egraph.term import Term
-from eggfuse.frontends.torch.aten.table import Call, InTraining, as_in_ops, same_as, translates
+from eggfuse.frontends.torch.aten.table import AtenCall, InTraining, as_in_ops, same_as, translates
 from eggfuse.frontends.torch.aten.transposed import conv_transpose
 from eggfuse.runtime.types import DType
 
@@ -15,17 +15,17 @@ same_as(ops.addmm, "baddbmm.default", "addmv")
 
 
 @translates("_int_mm.default")
-def _int_mm(call: Call, a: Term, b: Term) -> Term:
+def _int_mm(call: AtenCall, a: Term, b: Term) -> Term:
     return ops.matmul(ops.to(a, DType.int32), ops.to(b, DType.int32))
 
 
 @translates("addbmm")
-def _addbmm(call: Call, bias: Term, a: Term, b: Term, **scales: Any) -> Term:
+def _addbmm(call: AtenCall, bias: Term, a: Term, b: Term, **scales: Any) -> Term:
     return ops.addmm(bias, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **scales)
 
 
 @translates("bilinear")
-def _bilinear(call: Call, a: Term, b: Term, weight: Term, bias: Term | None) -> Term:
+def _bilinear(call: AtenCall, a: Term, b: Term, weight: Term, bias: Term | None) -> Term:
     """In PyTorch's order, as the outer product of the two inputs could overflow."""
 
     def compute(a: Term, b: Term, w: Term) -> Term:
@@ -37,7 +37,7 @@ def _bilinear(call: Call, a: Term, b: Term, weight: Term, bias: Term | None) -> 
 
 
 @translates("convolution")
-def _convolution(call: Call, x: Term, weight: Term, bias: Term | None, *geometry: Any) -> Term:
+def _convolution(call: AtenCall, x: Term, weight: Term, bias: Term | None, *geometry: Any) -> Term:
     rank = weight.ndim - 2
     stride, padding, dilation = (list(each) * (rank // len(each)) for each in geometry[:3])
     transposed, _, groups = geometry[3:]
@@ -55,7 +55,7 @@ def _convolution(call: Call, x: Term, weight: Term, bias: Term | None, *geometry
 
 @translates("scaled_dot_product_attention")
 def _attention(
-    call: Call,
+    call: AtenCall,
     q: Term,
     k: Term,
     v: Term,

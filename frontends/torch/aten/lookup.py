@@ -7,13 +7,13 @@ from eggfuse.egraph import ops
 from eggfuse.egraph.operators import indexing
 from eggfuse.egraph.term import Term
 from eggfuse.frontends.torch import pieces
-from eggfuse.frontends.torch.aten.table import Call, translates
+from eggfuse.frontends.torch.aten.table import AtenCall, translates
 from eggfuse.runtime.dims import Dim
 from eggfuse.runtime.types import DType
 
 
 def checked(
-    call: Call, index: Term, extent: Dim, error: type[Exception], wraps: bool = False
+    call: AtenCall, index: Term, extent: Dim, error: type[Exception], wraps: bool = False
 ) -> Term:
     """`index` as int64. If it `wraps`, a negative one counts from the end."""
     if index.dtype not in (DType.int32, DType.int64):
@@ -25,12 +25,12 @@ def checked(
 
 
 @translates("embedding")
-def _embedding(call: Call, table: Term, indices: Term, *_: Any) -> Term:
+def _embedding(call: AtenCall, table: Term, indices: Term, *_: Any) -> Term:
     return ops.embedding(checked(call, indices, table.shape[0], IndexError), table)
 
 
 @translates("index_select")
-def _index_select(call: Call, x: Term, dim: int, index: Term) -> Term:
+def _index_select(call: AtenCall, x: Term, dim: int, index: Term) -> Term:
     x = x if x.shape else x.reshape(1)
     # PyTorch's error type depends on which of its kernels runs.
     error = IndexError if dim % x.ndim == 0 else RuntimeError
@@ -39,7 +39,7 @@ def _index_select(call: Call, x: Term, dim: int, index: Term) -> Term:
 
 
 @translates("select.int")
-def _select(call: Call, x: Term, dim: int, index: Dim | Term) -> Term:
+def _select(call: AtenCall, x: Term, dim: int, index: Dim | Term) -> Term:
     if not isinstance(index, Term):
         return pieces.selected(x, dim, index)
     place = checked(call, index, x.shape[dim], IndexError, wraps=True)
@@ -47,7 +47,7 @@ def _select(call: Call, x: Term, dim: int, index: Dim | Term) -> Term:
 
 
 @translates("gather")
-def _gather(call: Call, x: Term, dim: int, index: Term, **_: Any) -> Term:
+def _gather(call: AtenCall, x: Term, dim: int, index: Term, **_: Any) -> Term:
     if 0 in index.shape:
         return ops.full(index.shape, 0, dtype=x.dtype)
     x, index = (each if each.shape else each.reshape(1) for each in (x, index))
@@ -56,7 +56,7 @@ def _gather(call: Call, x: Term, dim: int, index: Term, **_: Any) -> Term:
 
 
 @translates("index.Tensor", "_unsafe_index.Tensor")
-def _index(call: Call, x: Term, indices: Sequence[Term | None]) -> Term:
+def _index(call: AtenCall, x: Term, indices: Sequence[Term | None]) -> Term:
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     axes = list(given)
     positions = [checked(call, given[axis], x.shape[axis], IndexError, wraps=True) for axis in axes]

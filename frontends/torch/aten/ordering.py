@@ -9,7 +9,7 @@ from eggfuse.egraph.operators import indexing, ordering
 from eggfuse.egraph.ops.promotion import arithmetic_dtype, promoted, result_dtype
 from eggfuse.egraph.ops.shapes import coordinate
 from eggfuse.egraph.term import Term
-from eggfuse.frontends.torch.aten.table import Call, as_in_ops, same_as, translates
+from eggfuse.frontends.torch.aten.table import AtenCall, as_in_ops, same_as, translates
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim
 from eggfuse.runtime.types import DType
@@ -46,7 +46,7 @@ same_as(_sorted, "sort.default", "sort.stable")
 same_as(lambda x, k, dim, largest, _: _sorted(x, dim, largest, k), "topk")
 
 
-def _ranked(call: Call, x: Term, dim: int, rank: Term) -> list[Term]:
+def _ranked(call: AtenCall, x: Term, dim: int, rank: Term) -> list[Term]:
     """The value and the place of the element that has `rank` others before it in its row."""
     pair = _sorted(x, dim)
     if x.shape:
@@ -56,11 +56,11 @@ def _ranked(call: Call, x: Term, dim: int, rank: Term) -> list[Term]:
 
 
 @translates("kthvalue")
-def _kthvalue(call: Call, x: Term, k: int, dim: int, _: bool) -> list[Term]:
+def _kthvalue(call: AtenCall, x: Term, k: int, dim: int, _: bool) -> list[Term]:
     return _ranked(call, x, dim, ops.full((), k - 1))
 
 
-def _median(skips_nan: bool, call: Call, x: Term, dim: int | None = None, *_: Any) -> Any:
+def _median(skips_nan: bool, call: AtenCall, x: Term, dim: int | None = None, *_: Any) -> Any:
     """The lower of two middle elements; or else the first NaN, which sorts after the numbers."""
     if dim is None:
         if 0 in x.shape:
@@ -78,7 +78,7 @@ translates("nanmedian")(functools.partial(_median, True))
 
 @translates("searchsorted")
 def _searchsorted(
-    call: Call,
+    call: AtenCall,
     rows: Term,
     x: Any,
     *,
@@ -107,12 +107,12 @@ def _searchsorted(
 
 
 @translates("bucketize")
-def _bucketize(call: Call, x: Any, boundaries: Term, **options: Any) -> Term:
+def _bucketize(call: AtenCall, x: Any, boundaries: Term, **options: Any) -> Term:
     return _searchsorted(call, boundaries, x, **options)
 
 
 @translates("isin")
-def _isin(call: Call, x: Any, among: Any, *, invert: bool = False, **_: Any) -> Term:
+def _isin(call: AtenCall, x: Any, among: Any, *, invert: bool = False, **_: Any) -> Term:
     dtype = result_dtype(x, among)
     x, among = ops.to(x, dtype), ops.to(among, dtype)
     among = among.reshape(among.type.elements)

@@ -9,7 +9,7 @@ from eggfuse.egraph import ops
 from eggfuse.egraph.operators import elementwise
 from eggfuse.egraph.ops.promotion import promoted
 from eggfuse.egraph.term import Term
-from eggfuse.frontends.torch.aten.table import Call, InTraining, as_in_ops, same_as, translates
+from eggfuse.frontends.torch.aten.table import AtenCall, InTraining, as_in_ops, same_as, translates
 from eggfuse.runtime.types import DType
 
 as_in_ops("""
@@ -38,13 +38,13 @@ same_as(lambda a, b, alpha=1: ops.sub(b, a, alpha=alpha), "rsub")
 
 
 @translates("angle")
-def _angle(call: Call, x: Term) -> Term:
+def _angle(call: AtenCall, x: Term) -> Term:
     x = x.to(call.result.dtype)
     return x.where(x.isnan(), ops.zeros_like(x).masked_fill(x < 0, math.pi))
 
 
 @translates("round.decimals")
-def _round_to(call: Call, x: Term, *, decimals: int) -> Term:
+def _round_to(call: AtenCall, x: Term, *, decimals: int) -> Term:
     unit = 10.0 ** abs(decimals)
     if decimals < 0:
         return promoted(lambda x: (x / unit).round() * unit, x)
@@ -52,7 +52,7 @@ def _round_to(call: Call, x: Term, *, decimals: int) -> Term:
 
 
 @translates("pow.Tensor_Tensor", "pow.Scalar")
-def _pow(call: Call, base: Any, exponent: Term) -> Term:
+def _pow(call: AtenCall, base: Any, exponent: Term) -> Term:
     if call.result.dtype.is_float:
         return ops.pow(base, exponent)
     square, exponent = ops.to(base, call.result.dtype), exponent.to(call.result.dtype)
@@ -65,16 +65,16 @@ def _pow(call: Call, base: Any, exponent: Term) -> Term:
 
 
 @translates("add.Scalar")
-def _add_scalar(call: Call, a: Term, b: Any, alpha: Any) -> Term:
+def _add_scalar(call: AtenCall, a: Term, b: Any, alpha: Any) -> Term:
     return ops.add(a, b, alpha=alpha)
 
 
 @translates("sub.Scalar")
-def _sub_scalar(call: Call, a: Term, b: Any, alpha: Any) -> Term:
+def _sub_scalar(call: AtenCall, a: Term, b: Any, alpha: Any) -> Term:
     return ops.sub(a, b, alpha=alpha)
 
 
-def _dividing(divide: Callable[..., Term], call: Call, a: Any, b: Any, **options: Any) -> Term:
+def _dividing(divide: Callable[..., Term], call: AtenCall, a: Any, b: Any, **options: Any) -> Term:
     if not call.result.dtype.is_float and call.result.elements != 0:
         call.raises(RuntimeError, "ZeroDivisionError", ops.to(b, call.result.dtype).eq(0))
     return divide(a, b, **options)
@@ -85,29 +85,29 @@ for _name in ("div", "floor_divide", "fmod", "remainder"):
 
 
 @translates("to", "_to_copy", "type_as", "prims:convert_element_type")
-def _convert(call: Call, x: Term, *_: Any, **__: Any) -> Term:
+def _convert(call: AtenCall, x: Term, *_: Any, **__: Any) -> Term:
     return ops.to(x, call.result.dtype)
 
 
 @translates("copy", "fill")
-def _overwrite(call: Call, x: Term, source: Any, *_: Any) -> Term:
+def _overwrite(call: AtenCall, x: Term, source: Any, *_: Any) -> Term:
     return ops.to(source, x.dtype).expand(x.shape)
 
 
 @translates("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
-def _dropout(call: Call, x: Term, rate: float, train: bool) -> Term:
+def _dropout(call: AtenCall, x: Term, rate: float, train: bool) -> Term:
     if train and rate > 0:
         raise InTraining("Dropout")
     return x
 
 
 @translates("native_dropout")
-def _masked_dropout(call: Call, x: Term, rate: float, train: bool | None) -> tuple[Term, Term]:
+def _masked_dropout(call: AtenCall, x: Term, rate: float, train: bool | None) -> tuple[Term, Term]:
     return _dropout(call, x, rate, train is not False), ops.full(x.shape, True, dtype=DType.bool)
 
 
 @translates("rrelu")
-def _rrelu(call: Call, x: Term, lower: float, upper: float, train: bool, _: Any) -> Term:
+def _rrelu(call: AtenCall, x: Term, lower: float, upper: float, train: bool, _: Any) -> Term:
     if train:
         raise InTraining("RReLU")
     return ops.leaky_relu(x, (lower + upper) / 2)

@@ -7,7 +7,7 @@ from eggfuse.egraph import ops, regions
 from eggfuse.egraph.operators.sources import iota
 from eggfuse.egraph.term import Term
 from eggfuse.frontends.torch import assumptions
-from eggfuse.frontends.torch.aten.table import Call, InTraining, translates
+from eggfuse.frontends.torch.aten.table import AtenCall, InTraining, translates
 
 _MOST_UNROLLED = 32  # steps of one layer in one direction
 
@@ -34,7 +34,7 @@ def _gru(fed: Term, recurred: Term, state: State) -> State:
 
 
 def _direction(
-    call: Call,
+    call: AtenCall,
     cell: Cell,
     x: Term,
     state: State,
@@ -66,7 +66,7 @@ def _direction(
 
 def _recurrent(
     cell: Cell,
-    call: Call,
+    call: AtenCall,
     x: Term,
     initial: Term | Sequence[Term],
     weights: Sequence[Term],

@@ -13,7 +13,7 @@ from eggfuse.egraph.operators.sources import iota
 from eggfuse.egraph.ops.promotion import arithmetic_dtype, promoted
 from eggfuse.egraph.ops.sampling import cubic_weight, filtered
 from eggfuse.egraph.term import Term
-from eggfuse.frontends.torch.aten.table import Call, translates
+from eggfuse.frontends.torch.aten.table import AtenCall, translates
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim, Shape
 from eggfuse.runtime.errors import UnsupportedError
@@ -123,7 +123,7 @@ def _antialiased(reach: int, weight: Callable[[Term], Term], x: Term, along: _Ax
     return filtered(x, along.axis, places, weights, places < end)
 
 
-def _axes(call: Call, x: Term, scales: Any, corners: bool, dtype: DType) -> list[_Axis]:
+def _axes(call: AtenCall, x: Term, scales: Any, corners: bool, dtype: DType) -> list[_Axis]:
     """Innermost first."""
     if len(scales) == 1 and not isinstance(scales[0], float):  # as a list, or none at all
         scales = scales[0] or [None] * (x.ndim - 2)
@@ -135,7 +135,7 @@ def _axes(call: Call, x: Term, scales: Any, corners: bool, dtype: DType) -> list
 
 def _blending(
     resample: Callable[[Term, _Axis], Term],
-    call: Call,
+    call: AtenCall,
     x: Term,
     _: Any,
     corners: bool,
@@ -147,7 +147,7 @@ def _blending(
     return promoted(lambda x: functools.reduce(resample, axes, x), x)
 
 
-def _nearest(exact: bool, call: Call, x: Term, _: Any, *scales: Any) -> Term:
+def _nearest(exact: bool, call: AtenCall, x: Term, _: Any, *scales: Any) -> Term:
     is_second = _takes_second_kernel(call, x)
     dtype = DType.float64 if x.dtype is DType.float64 else DType.float32
     for along in _axes(call, x, scales, False, dtype):
@@ -174,7 +174,7 @@ def _nearest_places(exact: bool, along: _Axis) -> tuple[Term, Term]:
     return first.to(DType.float32).floor(), second.floor()
 
 
-def _takes_second_kernel(call: Call, x: Term) -> Term:
+def _takes_second_kernel(call: AtenCall, x: Term) -> Term:
     """The two pick different pixels, even by more than rounding, so the choice is followed."""
     is_second = ops.to(False, DType.bool)
     with contextlib.suppress(UnsupportedError):  # the strides are not known

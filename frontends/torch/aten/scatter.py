@@ -11,7 +11,7 @@ from eggfuse.egraph.ops.shapes import coordinate, slice_axis
 from eggfuse.egraph.term import Term
 from eggfuse.frontends.torch import pieces
 from eggfuse.frontends.torch.aten.lookup import checked
-from eggfuse.frontends.torch.aten.table import Call, translates
+from eggfuse.frontends.torch.aten.table import AtenCall, translates
 from eggfuse.frontends.torch.strides import places
 from eggfuse.runtime import dims
 from eggfuse.runtime.types import DType
@@ -51,7 +51,7 @@ def _with_an_axis(x: Term) -> Term:
 
 @translates("scatter", "scatter_reduce")
 def _scatter(
-    call: Call,
+    call: AtenCall,
     x: Term,
     dim: int,
     index: Term,
@@ -76,13 +76,13 @@ def _scatter(
 
 
 @translates("scatter_add")
-def _scatter_add(call: Call, x: Term, dim: int, index: Term, source: Term) -> Term:
+def _scatter_add(call: AtenCall, x: Term, dim: int, index: Term, source: Term) -> Term:
     return _scatter(call, x, dim, index, source, "sum")
 
 
 @translates("index_copy", "index_reduce")
 def _index_reduce(
-    call: Call,
+    call: AtenCall,
     x: Term,
     dim: int,
     index: Term,
@@ -98,27 +98,29 @@ def _index_reduce(
 
 
 @translates("index_add")
-def _index_add(call: Call, x: Term, dim: int, index: Term, source: Term, *, alpha: Any = 1) -> Term:
+def _index_add(
+    call: AtenCall, x: Term, dim: int, index: Term, source: Term, *, alpha: Any = 1
+) -> Term:
     scaled = source if alpha == 1 else source * ops.to(alpha, x.dtype)
     return _index_reduce(call, x, dim, index, scaled, "sum")
 
 
 @translates("index_fill")
-def _index_fill(call: Call, x: Term, dim: int, index: Term, value: Any) -> Term:
+def _index_fill(call: AtenCall, x: Term, dim: int, index: Term, value: Any) -> Term:
     target = _with_an_axis(x)
     indices = [*[None] * (dim % target.ndim), _with_an_axis(index)]
     return _index_put(call, target, indices, ops.to(value, x.dtype), False).reshape(x.shape)
 
 
 @translates("put")
-def _put(call: Call, x: Term, index: Term, source: Term, accumulate: bool) -> Term:
+def _put(call: AtenCall, x: Term, index: Term, source: Term, accumulate: bool) -> Term:
     flat, index, source = (each.reshape(each.type.elements) for each in (x, index, source))
     return _index_put(call, flat, [index], source, accumulate).reshape(x.shape)
 
 
 @translates("index_put", "_unsafe_index_put")
 def _index_put(
-    call: Call, x: Term, indices: Sequence[Term | None], values: Term, accumulate: bool
+    call: AtenCall, x: Term, indices: Sequence[Term | None], values: Term, accumulate: bool
 ) -> Term:
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     axes, values = list(given), values.to(x.dtype)
@@ -153,7 +155,7 @@ def _index_put(
 
 
 @translates("masked_scatter")
-def _masked_scatter(call: Call, x: Term, mask: Term, source: Term) -> Term:
+def _masked_scatter(call: AtenCall, x: Term, mask: Term, source: Term) -> Term:
     shape, elements = call.result.shape, call.result.elements
     mask = mask.expand(shape)
     taken = mask.reshape(elements).cumsum(0)
@@ -167,7 +169,7 @@ def _masked_scatter(call: Call, x: Term, mask: Term, source: Term) -> Term:
 
 @translates("slice_scatter")
 def _slice_scatter(
-    call: Call, x: Term, part: Term, dim: int, start: Any, end: Any, step: int
+    call: AtenCall, x: Term, part: Term, dim: int, start: Any, end: Any, step: int
 ) -> Term:
     if part.shape[dim] == 0:
         return x
@@ -180,7 +182,7 @@ def _slice_scatter(
 
 
 @translates("select_scatter")
-def _select_scatter(call: Call, x: Term, part: Term, dim: int, index: int | Term) -> Term:
+def _select_scatter(call: AtenCall, x: Term, part: Term, dim: int, index: int | Term) -> Term:
     if isinstance(index, Term):
         place = checked(call, index.reshape(1), x.shape[dim], IndexError, wraps=True)
         return _scattered(x, dim, place, part.to(x.dtype).unsqueeze(dim))
@@ -188,7 +190,9 @@ def _select_scatter(call: Call, x: Term, part: Term, dim: int, index: int | Term
 
 
 @translates("diagonal_scatter")
-def _diagonal_scatter(call: Call, x: Term, part: Term, offset: int, dim1: int, dim2: int) -> Term:
+def _diagonal_scatter(
+    call: AtenCall, x: Term, part: Term, offset: int, dim1: int, dim2: int
+) -> Term:
     row, column = coordinate(x.shape, dim1), coordinate(x.shape, dim2)
     others = [axis for axis in range(x.ndim) if axis not in (dim1 % x.ndim, dim2 % x.ndim)]
     picked = indexing.gather(
@@ -199,7 +203,7 @@ def _diagonal_scatter(call: Call, x: Term, part: Term, offset: int, dim1: int, d
 
 @translates("as_strided_scatter")
 def _as_strided_scatter(
-    call: Call, x: Term, part: Term, shape: Any, strides: Any, offset: Any
+    call: AtenCall, x: Term, part: Term, shape: Any, strides: Any, offset: Any
 ) -> Term:
     memory, count = call.memory(), part.type.elements
     index = places(shape, strides, memory.offset if offset is None else offset)

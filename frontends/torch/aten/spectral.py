@@ -12,7 +12,7 @@ from typing import Any
 from eggfuse.egraph import ops
 from eggfuse.egraph.operators.sources import iota
 from eggfuse.egraph.term import Term
-from eggfuse.frontends.torch.aten.table import Call, same_as, translate, translates
+from eggfuse.frontends.torch.aten.table import AtenCall, same_as, translate, translates
 from eggfuse.runtime.dims import Dim
 from eggfuse.runtime.types import DType
 
@@ -54,7 +54,7 @@ def _times(a: Any, b: Any) -> Complex:
     return Complex(a.real * b.real - a.imag * b.imag, a.real * b.imag + a.imag * b.real)
 
 
-def _partwise(name: str, call: Call, x: Any, *args: Any, **kwargs: Any) -> Any:
+def _partwise(name: str, call: AtenCall, x: Any, *args: Any, **kwargs: Any) -> Any:
     """For operators that treat both parts alike, and take a tensor or a list of them first."""
     halves = []
     for part in ("real", "imag"):
@@ -74,7 +74,7 @@ for _name in """
     translates(f"complex:{_name}")(functools.partial(_partwise, _name))
 
 
-def _summed(combine: Callable[..., Term], call: Call, a: Any, b: Any) -> Complex:
+def _summed(combine: Callable[..., Term], call: AtenCall, a: Any, b: Any) -> Complex:
     a, b = _complex(a), _complex(b)
     result = Complex(combine(a.real, b.real), combine(a.imag, b.imag))
     return result.map(lambda part: part.to(call.result.dtype))
@@ -93,7 +93,7 @@ same_as(lambda x: x.imag.atan2(x.real), "complex:angle")
 
 
 @translates("complex:abs")
-def _abs(call: Call, x: Complex) -> Term:
+def _abs(call: AtenCall, x: Complex) -> Term:
     if x.real.dtype is not DType.float32:
         return ops.hypot(x.real, x.imag)
     real, imag = x.real.to(DType.float64), x.imag.to(DType.float64)  # no square can overflow
@@ -102,12 +102,12 @@ def _abs(call: Call, x: Complex) -> Term:
 
 
 @translates("complex:complex")
-def _join(call: Call, real: Term, imag: Term) -> Complex:
+def _join(call: AtenCall, real: Term, imag: Term) -> Complex:
     return Complex(real, imag).map(lambda part: part.expand(call.result.shape))
 
 
 @translates("complex:to", "complex:_to_copy", "complex:prims:convert_element_type")
-def _convert(call: Call, x: Any, *_: Any, **__: Any) -> Complex:
+def _convert(call: AtenCall, x: Any, *_: Any, **__: Any) -> Complex:
     """A conversion to a real type fails the importer's check of the result, and falls back."""
     return _complex(x).map(lambda part: part.to(call.result.dtype))
 
@@ -116,14 +116,14 @@ same_as(lambda size, angle: Complex(size * angle.cos(), size * angle.sin()), "co
 
 
 @translates("complex:div.Tensor")
-def _divide(call: Call, x: Any, divisor: Any) -> Complex:
+def _divide(call: AtenCall, x: Any, divisor: Any) -> Complex:
     if isinstance(divisor, Complex | complex):
         raise NotImplementedError("the divisor is complex")
     return _complex(x).map(lambda part: part / divisor)
 
 
 @translates("complex:constant_pad_nd")
-def _pad(call: Call, x: Complex, padding: Any, value: Any) -> Complex:
+def _pad(call: AtenCall, x: Complex, padding: Any, value: Any) -> Complex:
     return Complex(x.real.pad(padding, value=value.real), x.imag.pad(padding, value=value.imag))
 
 
@@ -179,7 +179,7 @@ def _normalized(x: Complex, lengths: Sequence[Dim], mode: int) -> Complex:
 
 
 @translates("complex:_fft_r2c", "complex:_fft_c2c")
-def _fft(call: Call, x: Any, axes: Sequence[int], mode: int, flag: bool) -> Complex:
+def _fft(call: AtenCall, x: Any, axes: Sequence[int], mode: int, flag: bool) -> Complex:
     """`flag` is for half of a real signal's terms, or for a complex one's forward transform."""
     shape, forward = _complex(x).real.shape, flag or isinstance(x, Term)
     for axis in reversed(axes):
@@ -188,7 +188,9 @@ def _fft(call: Call, x: Any, axes: Sequence[int], mode: int, flag: bool) -> Comp
 
 
 @translates("complex:_fft_c2r")
-def _inverse_real_fft(call: Call, x: Complex, axes: Sequence[int], mode: int, size: Dim) -> Term:
+def _inverse_real_fft(
+    call: AtenCall, x: Complex, axes: Sequence[int], mode: int, size: Dim
+) -> Term:
     *others, last = axes
     for axis in others:
         x = _along(x, axis, x.real.shape[axis], forward=False)
@@ -204,7 +206,7 @@ def _inverse_real_fft(call: Call, x: Complex, axes: Sequence[int], mode: int, si
 
 @translates("stft.default", "complex:stft.default")
 def _stft(
-    call: Call,
+    call: AtenCall,
     x: Any,
     size: int,
     hop: int | None,

@@ -8,7 +8,7 @@ from typing import Any
 from eggfuse.egraph import ops
 from eggfuse.egraph.ops.promotion import arithmetic_dtype
 from eggfuse.egraph.term import Term
-from eggfuse.frontends.torch.aten.table import Call, as_in_ops, same_as, translates
+from eggfuse.frontends.torch.aten.table import AtenCall, as_in_ops, same_as, translates
 
 as_in_ops("""
     all amax amin any argmax argmin log_softmax.int mean prod rms_norm softmax.int std.correction
@@ -41,12 +41,14 @@ same_as(functools.partial(_with_mean, ops.std), "std_mean.correction")
 
 
 @translates("aminmax")
-def _aminmax(call: Call, x: Term, *, dim: Any = None, keepdim: bool = False) -> list[Term]:
+def _aminmax(call: AtenCall, x: Term, *, dim: Any = None, keepdim: bool = False) -> list[Term]:
     return [x.amin(dim, keepdim), x.amax(dim, keepdim)]
 
 
 @translates("native_layer_norm")
-def _layer_norm(call: Call, x: Term, shape: Any, weight: Any, bias: Any, eps: float) -> list[Term]:
+def _layer_norm(
+    call: AtenCall, x: Term, shape: Any, weight: Any, bias: Any, eps: float
+) -> list[Term]:
     axes, wide = range(-len(shape), 0), x.to(arithmetic_dtype(x.dtype))
     moments = wide.mean(axes, True), (wide.var(axes, correction=0, keepdim=True) + eps).rsqrt()
     saved = [each.to(call.results[1].dtype) for each in moments]
@@ -54,7 +56,7 @@ def _layer_norm(call: Call, x: Term, shape: Any, weight: Any, bias: Any, eps: fl
 
 
 @translates("_cdist_forward")
-def _cdist(call: Call, a: Term, b: Term, p: float, _: Any) -> Term:
+def _cdist(call: AtenCall, a: Term, b: Term, p: float, _: Any) -> Term:
     gaps = (a.unsqueeze(-2) - b.unsqueeze(-3)).abs()
     if p == 0 or 0 in gaps.shape:
         return gaps.ceil().minimum(1).sum(-1)
@@ -63,7 +65,7 @@ def _cdist(call: Call, a: Term, b: Term, p: float, _: Any) -> Term:
 
 @translates("batch_norm")
 def _batch_norm(
-    call: Call,
+    call: AtenCall,
     x: Term,
     weight: Any,
     bias: Any,
@@ -81,7 +83,14 @@ def _batch_norm(
 
 @translates("instance_norm")
 def _instance_norm(
-    call: Call, x: Term, weight: Any, bias: Any, mean: Any, variance: Any, fresh: bool, *rest: Any
+    call: AtenCall,
+    x: Term,
+    weight: Any,
+    bias: Any,
+    mean: Any,
+    variance: Any,
+    fresh: bool,
+    *rest: Any,
 ) -> Term:
     _, eps, _ = rest
     if not fresh:
@@ -91,7 +100,14 @@ def _instance_norm(
 
 @translates("_native_batch_norm_legit_no_training")
 def _frozen_batch_norm(
-    call: Call, x: Term, weight: Any, bias: Any, mean: Term, variance: Term, _: float, eps: float
+    call: AtenCall,
+    x: Term,
+    weight: Any,
+    bias: Any,
+    mean: Term,
+    variance: Term,
+    _: float,
+    eps: float,
 ) -> list[Term]:
     unused = [ops.full(each.shape, 0, dtype=each.dtype) for each in call.results[1:]]
     return [ops.batch_norm(x, mean, variance, weight, bias, eps=eps), *unused]

@@ -18,7 +18,7 @@ from eggfuse.runtime.types import TensorType
 
 
 @dataclass
-class Call:
+class AtenCall:
     """What a translation knows about the call, beyond its arguments."""
 
     results: list[TensorType]  # as PyTorch inferred them; of a complex one, its real part's
@@ -63,14 +63,14 @@ def _enrol(names: Sequence[str], takes_call: bool, function: F) -> F:
 def translates(*names: str) -> Callable[[F], F]:
     """A name is one overload (`max.dim`), or stands for all that are not listed (`add`).
 
-    The function takes the Call, every positional argument of the schema, and the keyword arguments
+    The function takes the call, every positional argument of the schema, and the keyword arguments
     that were given. It raises NotImplementedError to leave a use to a decomposition or to PyTorch.
     """
     return functools.partial(_enrol, names, True)
 
 
 def same_as(function: Callable[..., Any], *names: str) -> None:
-    """Like `translates`, for a function that needs no Call."""
+    """Like `translates`, for a function that needs no AtenCall."""
     _enrol(names, False, function)
 
 
@@ -79,7 +79,7 @@ def as_in_ops(names: str) -> None:
         same_as(getattr(ops, name.partition(".")[0]), name)
 
 
-def translate(name: str, call: Call, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def translate(name: str, call: AtenCall, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Raises NotImplementedError if the table has nothing for this use. Other errors are bugs."""
     entry = _TABLE.get(name) or _TABLE.get(name.partition(".")[0])
     if entry is None:

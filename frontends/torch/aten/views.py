@@ -10,7 +10,7 @@ from eggfuse.egraph.operators.sources import iota
 from eggfuse.egraph.ops.shapes import slice_axis
 from eggfuse.egraph.term import Term
 from eggfuse.frontends.torch import assumptions, pieces
-from eggfuse.frontends.torch.aten.table import Call, as_in_ops, same_as, translates
+from eggfuse.frontends.torch.aten.table import AtenCall, as_in_ops, same_as, translates
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim
 
@@ -29,12 +29,12 @@ same_as(lambda x: x, "alias", "clone", "contiguous", "detach", "lift_fresh", "li
 
 @translates("view.default", "reshape", "_unsafe_view", "flatten", "unflatten")
 @translates("unsqueeze", "view_as", "reshape_as", "ravel", "_reshape_alias")
-def _reshape(call: Call, x: Term, *_: Any) -> Term:
+def _reshape(call: AtenCall, x: Term, *_: Any) -> Term:
     return x.reshape(call.result.shape)
 
 
 @translates("squeeze")
-def _squeeze(call: Call, x: Term, dim: int | Sequence[int] | None = None) -> Term:
+def _squeeze(call: AtenCall, x: Term, dim: int | Sequence[int] | None = None) -> Term:
     named = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
     for axis in named if x.shape else ():
         if not isinstance(x.shape[axis], int):  # at size 1, the axis would go
@@ -43,12 +43,12 @@ def _squeeze(call: Call, x: Term, dim: int | Sequence[int] | None = None) -> Ter
 
 
 @translates("expand", "expand_as", "broadcast_to")
-def _expand(call: Call, x: Term, *_: Any, **__: Any) -> Term:
+def _expand(call: AtenCall, x: Term, *_: Any, **__: Any) -> Term:
     return x.expand(call.result.shape)
 
 
 @translates("split", "split_with_sizes", "chunk", "unsafe_split", "unsafe_chunk")
-def _split(call: Call, x: Term, _: Any, dim: int) -> list[Term]:
+def _split(call: AtenCall, x: Term, _: Any, dim: int) -> list[Term]:
     lengths = [piece.shape[dim] for piece in call.results]
     call.assumptions += assumptions.equal(dims.total(lengths), x.shape[dim])
     starts = itertools.accumulate(lengths, initial=0)
@@ -56,22 +56,22 @@ def _split(call: Call, x: Term, _: Any, dim: int) -> list[Term]:
 
 
 @translates("tensor_split.sections")
-def _split_evenly(call: Call, x: Term, sections: int, dim: int) -> list[Term]:
+def _split_evenly(call: AtenCall, x: Term, sections: int, dim: int) -> list[Term]:
     return _split(call, x, sections, dim)
 
 
 @translates("unbind")
-def _unbind(call: Call, x: Term, dim: int) -> list[Term]:
+def _unbind(call: AtenCall, x: Term, dim: int) -> list[Term]:
     return [x.select(dim, place) for place in range(len(call.results))]
 
 
 @translates("repeat_interleave.self_int")
-def _repeat_interleave(call: Call, x: Term, repeats: int, dim: int | None, **_: Any) -> Term:
+def _repeat_interleave(call: AtenCall, x: Term, repeats: int, dim: int | None, **_: Any) -> Term:
     return ops.repeat_interleave(x.flatten() if dim is None else x, repeats, dim or 0)
 
 
 @translates("roll")
-def _roll(call: Call, x: Term, shifts: Sequence[Dim], axes: Sequence[int]) -> Term:
+def _roll(call: AtenCall, x: Term, shifts: Sequence[Dim], axes: Sequence[int]) -> Term:
     if 0 in x.shape or not x.shape:
         return x
     if not axes:
@@ -86,7 +86,7 @@ def _roll(call: Call, x: Term, shifts: Sequence[Dim], axes: Sequence[int]) -> Te
 
 
 @translates("diagonal.default")
-def _diagonal(call: Call, x: Term, offset: int, dim1: int, dim2: int) -> Term:
+def _diagonal(call: AtenCall, x: Term, offset: int, dim1: int, dim2: int) -> Term:
     axes = dim1 % x.ndim, dim2 % x.ndim
     order = [*axes, *(axis for axis in range(x.ndim) if axis not in axes)]
     along = iota(length=call.result.shape[-1])
@@ -95,6 +95,6 @@ def _diagonal(call: Call, x: Term, offset: int, dim1: int, dim2: int) -> Term:
 
 
 @translates("as_strided", "as_strided_copy")
-def _as_strided(call: Call, x: Term, shape: Any, strides: Any, offset: Dim | None) -> Term:
+def _as_strided(call: AtenCall, x: Term, shape: Any, strides: Any, offset: Dim | None) -> Term:
     memory = call.memory()
     return memory.view(tuple(shape), strides, memory.offset if offset is None else offset)

@@ -26,7 +26,7 @@ class Task(NamedTuple):
 
 
 @dataclass
-class Step:
+class PipelineStep:
     """The last step of a block drains it: its biases and finishes come in pairs."""
 
     loads: list[Task] = field(default_factory=list)
@@ -93,7 +93,7 @@ class Walk:
         self._columns = ceil_div(layer.width, product.width)
         self._depth = ceil_div(layer.depth, product.depth)
 
-    def steps(self) -> Iterator[Step]:
+    def steps(self) -> Iterator[PipelineStep]:
         for block in self._blocks():
             slot, _ = self._result.take(block)
             if self._layer.is_sum:
@@ -117,8 +117,8 @@ class Walk:
             sums = (_under(pool[0], lines), _under(pool[1], rows)) if pool else (lines, rows)
             yield _Block(group, image, (lines, rows), sums, each)
 
-    def _multiply(self, block: _Block, depth: range, result: Slot) -> Step:
-        layer, product, step = self._layer, self._product, Step()
+    def _multiply(self, block: _Block, depth: range, result: Slot) -> PipelineStep:
+        layer, product, step = self._layer, self._product, PipelineStep()
         held = [axis.held(len(each)) for axis, each in zip(layer.axes, block.sums, strict=True)]
         left, present = self._left.take((block.group, block.image, block.sums, depth))
         near = product.left.buffer.steps(held[0], held[1], len(depth))
@@ -191,7 +191,7 @@ class Walk:
             address = self._image.left + start + (block.group * layer.depth + first) * size
             yield part(lines, rows, address, down.gap * across.size * pixel, across.gap * pixel)
 
-    def _load_right(self, step: Step, region: Region, slot: Slot) -> None:
+    def _load_right(self, step: PipelineStep, region: Region, slot: Slot) -> None:
         """An array that holds its own weights cannot take them during the step before."""
         tasks = step.work if self._product.grid else step.loads
         tasks.append(Task(self._product.right.emit(region), (slot,)))
@@ -219,16 +219,16 @@ class Walk:
             *shape, address, layer.results[1] * pixel, pixel, size, slot[1], **near, lanes=lanes
         )
 
-    def _add(self, block: _Block, slot: Slot) -> Step:
+    def _add(self, block: _Block, slot: Slot) -> PipelineStep:
         add, size = self._operations.add, self._product.operand_dtype.size
         if add is None:
             return self._add_on_array(block, slot)
         operands = ((self._image.left, False), (self._image.right, True))
         regions = [(self._results(block, base, size, slot), adds) for base, adds in operands]
-        return Step(work=[Task(add.emit(*each), (slot,)) for each in regions])
+        return PipelineStep(work=[Task(add.emit(*each), (slot,)) for each in regions])
 
-    def _add_on_array(self, block: _Block, result: Slot) -> Step:
-        product, image, step = self._product, self._image, Step()
+    def _add_on_array(self, block: _Block, result: Slot) -> PipelineStep:
+        product, image, step = self._product, self._image, PipelineStep()
         rows, blocks = len(block.sums[1]), len(block.columns)
         left, _ = self._left.take(block)
         near, sums = (each.steps(1, rows, blocks) for each in (left[0], product.result))
@@ -262,7 +262,7 @@ class Walk:
         step.work.append(Task(product.emit(products), (left, right, result)))
         return step
 
-    def _drain(self, block: _Block, slot: Slot, step: Step) -> None:
+    def _drain(self, block: _Block, slot: Slot, step: PipelineStep) -> None:
         layer, product, image = self._layer, self._product, self._image
         whole = self._results(block, image.result, layer.dtype.size, slot)
         (lines, rows), window = block.sums, None

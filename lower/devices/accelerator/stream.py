@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from eggfuse.lower.devices.accelerator.blocks import Slot, Step, Task
+from eggfuse.lower.devices.accelerator.blocks import PipelineStep, Slot, Task
 from eggfuse.lower.devices.accelerator.errors import DescriptionError
 from eggfuse.lower.devices.accelerator.isa import (
     WORD_BITS,
@@ -26,7 +26,7 @@ from eggfuse.runtime.types import Array
 _LOADS_END = 0.85
 
 
-def build(isa: InstructionSet, operations: Operations, steps: Iterable[Step]) -> Array:
+def build(isa: InstructionSet, operations: Operations, steps: Iterable[PipelineStep]) -> Array:
     product = operations.product
     buffers = product.left.buffer, product.right.buffer, product.result
     if all(each.memory.interlocked for each in buffers):
@@ -47,12 +47,14 @@ def build(isa: InstructionSet, operations: Operations, steps: Iterable[Step]) ->
     return np.concatenate(stream.words)
 
 
-def _periods(steps: Iterable[Step]) -> Iterator[tuple[Step, Step, Step]]:
-    padded = [Step(), Step(), *steps, Step(), Step()]
+def _periods(
+    steps: Iterable[PipelineStep],
+) -> Iterator[tuple[PipelineStep, PipelineStep, PipelineStep]]:
+    padded = [PipelineStep(), PipelineStep(), *steps, PipelineStep(), PipelineStep()]
     return zip(padded, padded[1:], padded[2:], strict=False)
 
 
-def _without_repeats(steps: Iterable[Step]) -> Iterator[Step]:
+def _without_repeats(steps: Iterable[PipelineStep]) -> Iterator[PipelineStep]:
     """Drops settings that change nothing. Each kind of task must keep to settings of its own."""
     latest: dict[tuple[str, Instruction], bytes] = {}
 
@@ -64,7 +66,7 @@ def _without_repeats(steps: Iterable[Step]) -> Iterator[Step]:
         return changes
 
     for step in steps:
-        yield Step(
+        yield PipelineStep(
             **{
                 kind: [Task([c for c in x.commands if is_needed(kind, c)], x.slots) for x in tasks]
                 for kind, tasks in vars(step).items()
@@ -72,7 +74,9 @@ def _without_repeats(steps: Iterable[Step]) -> Iterator[Step]:
         )
 
 
-def _mixed(isa: InstructionSet, before: Step, now: Step, after: Step) -> Array:
+def _mixed(
+    isa: InstructionSet, before: PipelineStep, now: PipelineStep, after: PipelineStep
+) -> Array:
     """Spreads each kind of task over the period, since one full queue stalls them all."""
     share = 1 / (len(before.finishes) + any(each.commands for each in before.biases) or 1)
     lead = 1 - share * len(before.finishes)

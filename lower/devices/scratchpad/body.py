@@ -37,10 +37,10 @@ class Body(DeviceEvaluator):
         self._tiling, self._box, self._buffers = tiling, box, buffers
         self._arrangement = arrangement = tiling.arrangement
         self._unrolling = {
-            axis: int(estimator.unrolling(node, tiling.cuts[axis].length, tiling.registers))
+            axis: int(estimator.unrolling(node, tiling.tiled[axis].length, tiling.registers))
             for node, axis in arrangement.reductions.items()
         }
-        is_whole = tiling.cuts[arrangement.vector].tiles == 1
+        is_whole = tiling.tiled[arrangement.vector].tiles == 1
         self._recomputed = arrangement.recomputed if is_whole else None
         if recomputed := self._recomputed:
             step = arrangement.reductions[recomputed.reduction][0]
@@ -95,7 +95,7 @@ class Body(DeviceEvaluator):
                 yield points
                 return
             axis, width = axes[0], self._tiling.width(axes[0])
-            last = dims.ceildiv(self._tiling.cuts[axis].length, width) - 1
+            last = dims.ceildiv(self._tiling.tiled[axis].length, width) - 1
             trips = dims.ceildiv(self._box.positions(axis), width) if last != 0 else 1
             offsets = [lane(width)] if axis in arrangement.in_lanes else range(width)
             with b.loop(0, trips, last) as counter:
@@ -117,7 +117,7 @@ class Body(DeviceEvaluator):
         values: dict[Symbol, Dim] = {}
         for axis in self._arrangement.axes:
             if not dims.symbols(index).isdisjoint(axis):
-                within = dims.unflatten(point[axis[0]], self._tiling.cuts[axis].extents)
+                within = dims.unflatten(point[axis[0]], self._tiling.tiled[axis].extents)
                 values |= {v: self._box.start(v) + at for v, at in zip(axis, within, strict=True)}
         return place(index, values)
 
@@ -185,7 +185,7 @@ class Body(DeviceEvaluator):
         peeled = unrolled // 2 if is_long(node) and dims.interval(count)[0] >= unrolled else 0
         rounds, rest = count // unrolled - bool(peeled), count % unrolled
         if (
-            axis.size % unrolled == self._tiling.cuts[axis].length % unrolled == 0
+            axis.size % unrolled == self._tiling.tiled[axis].length % unrolled == 0
             and len(axis) == 1
         ):
             rest = 0

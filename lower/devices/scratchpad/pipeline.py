@@ -91,7 +91,7 @@ class _Pipeline:
             return
         tile, tiles = (
             digits[tiling.split] * tiling.cores + self._core,
-            tiling.cuts[tiling.split].tiles,
+            tiling.tiled[tiling.split].tiles,
         )
         for _ in b.only_if(b.holds(tiles - 1 - tile)):
             yield Box.of(tiling, {**digits, tiling.split: here(b, tile, tiles)})
@@ -155,7 +155,7 @@ class _Pipeline:
 
     def _hand_out(self, step: Dim) -> None:
         for stream in self._shared:
-            words = math.prod(self._tiling.cuts[axis].length for axis in stream.axes)
+            words = math.prod(self._tiling.tiled[axis].length for axis in stream.axes)
             for _ in self._when_new(stream, step):
                 source, target = self._shared_buffer(stream, step), self._buffer(stream, step)
                 self._mover.copy(source, target, words, _HANDOUTS)

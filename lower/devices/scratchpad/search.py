@@ -22,7 +22,7 @@ from eggfuse.lower.devices.scratchpad.cluster import (
 )
 from eggfuse.lower.devices.scratchpad.cost import Estimator
 from eggfuse.lower.devices.scratchpad.staging import Arrangement, Stream
-from eggfuse.lower.devices.scratchpad.tiling import Cut, RegisterTile, Sizes, Tiling, ceil
+from eggfuse.lower.devices.scratchpad.tiling import RegisterTile, Sizes, TiledAxis, Tiling, ceil
 from eggfuse.lower.devices.scratchpad.transfers import LONGEST_LIST
 from eggfuse.lower.schedule.addresses import Nest
 from eggfuse.runtime import dims
@@ -99,7 +99,7 @@ class _Search:
         if not (count := picks.shape[1]):
             return None
         many = self._tiling(picks, self._registers(picks))
-        lengths = {axis: cut.length for axis, cut in many.cuts.items()}
+        lengths = {axis: cut.length for axis, cut in many.tiled.items()}
         each, once = self._estimator.computing(lengths, many.registers)
         if np.min(each * many.steps * self._filled(many)) >= limit * many.cores:
             return None
@@ -130,11 +130,11 @@ class _Search:
     def _tiling(self, picks: Array, registers: RegisterTile) -> Tiling:
         """`picks` says, for each axis that is cut, which option each candidate takes."""
         arrangement = self._arrangement
-        cuts = {axis: Cut.of(axis, axis.shape) for axis in (Nest(), *arrangement.axes)}
+        tiled = {axis: TiledAxis.of(axis, axis.shape) for axis in (Nest(), *arrangement.axes)}
         for (axis, options), chosen in zip(self._options.items(), picks, strict=True):
-            cuts[axis] = Cut.of(axis, tuple(options[chosen].T))
+            tiled[axis] = TiledAxis.of(axis, tuple(options[chosen].T))
         order = arrangement.result.axes
-        return Tiling(arrangement, self._cluster.cores, self._without, cuts, registers, order)
+        return Tiling(arrangement, self._cluster.cores, self._without, tiled, registers, order)
 
     def _registers(self, picks: Array) -> RegisterTile:
         """The best for each candidate's rows and vectors."""
@@ -182,7 +182,7 @@ class _Search:
         """What the short tiles at the edges save, where a core takes them in turn with others."""
         filled = 1
         for axis in (each for each in self._options if each != tiling.split):
-            cut, width = tiling.cuts[axis], tiling.width(axis)
+            cut, width = tiling.tiled[axis], tiling.width(axis)
             rounds = ceil(cut.length, width)
             saved = (cut.length * cut.tiles - axis.size) // width
             filled = filled * (1 - saved / (rounds * cut.tiles) * (tiling.share > 1))
@@ -212,6 +212,8 @@ def _one(many: Tiling, at: int) -> Tiling:
     def pick(sizes: Sizes) -> Sizes:
         return (sizes[at] if np.ndim(sizes) else np.asarray(sizes)).item()
 
-    cuts = {axis: Cut.of(axis, tuple(map(pick, cut.extents))) for axis, cut in many.cuts.items()}
+    tiled = {
+        axis: TiledAxis.of(axis, tuple(map(pick, cut.extents))) for axis, cut in many.tiled.items()
+    }
     registers = RegisterTile(*map(pick, many.registers))
-    return dataclasses.replace(many, cuts=cuts, registers=registers, keeps=pick(many.keeps))
+    return dataclasses.replace(many, tiled=tiled, registers=registers, keeps=pick(many.keeps))

@@ -39,7 +39,7 @@ def where(condition: Sizes, chosen: Sizes, otherwise: Sizes) -> Sizes:
     return chosen if condition else otherwise
 
 
-class Cut(NamedTuple):
+class TiledAxis(NamedTuple):
     """An axis in tiles: along its variables some ones, one that is cut, and then whole ones."""
 
     extents: tuple[Sizes, ...]
@@ -48,9 +48,9 @@ class Cut(NamedTuple):
     tiles: Sizes
 
     @staticmethod
-    def of(axis: Nest, extents: tuple[Sizes, ...]) -> Cut:
+    def of(axis: Nest, extents: tuple[Sizes, ...]) -> TiledAxis:
         grid = tuple(map(ceil, axis.shape, extents))
-        return Cut(extents, grid, math.prod(extents), math.prod(grid))
+        return TiledAxis(extents, grid, math.prod(extents), math.prod(grid))
 
 
 class RegisterTile(NamedTuple):
@@ -63,7 +63,7 @@ class Tiling:
     arrangement: Arrangement
     cores: int
     without: frozenset[Technique]
-    cuts: Mapping[Nest, Cut]  # of every axis, and of the empty one
+    tiled: Mapping[Nest, TiledAxis]  # of every axis, and of the empty one
     registers: RegisterTile
     order: tuple[Nest, ...]
     # The cores take equal runs of the steps, or else go in step, each with its own tile of
@@ -81,11 +81,11 @@ class Tiling:
     def radices(self) -> dict[Nest, Sizes]:
         """Outermost first."""
         every = [axis for axis in (*self.order, self.arrangement.depth) if axis]
-        return {a: ceil(self.cuts[a].tiles, self.cores if a == self.split else 1) for a in every}
+        return {a: ceil(self.tiled[a].tiles, self.cores if a == self.split else 1) for a in every}
 
     @property
     def chunks(self) -> Sizes:
-        return self.cuts[self.arrangement.depth].tiles
+        return self.tiled[self.arrangement.depth].tiles
 
     @functools.cached_property
     def steps(self) -> Sizes:
@@ -124,12 +124,12 @@ class Tiling:
     @property
     def strips(self) -> Sizes:
         """The parts in which the result's tile is stored, each as soon as its rows are done."""
-        arrangement, cuts = self.arrangement, self.cuts
+        arrangement, tiled = self.arrangement, self.tiled
         if len(arrangement.rows) != 1 or not self.overlaps:
             return 1
-        is_large = self.registers.rows * cuts[arrangement.vector].length >= _LEAST_STRIP
-        strips = ceil(cuts[arrangement.rows].length, self.registers.rows)
-        return where(is_large & (cuts[arrangement.batch].length == 1), strips, 1)
+        is_large = self.registers.rows * tiled[arrangement.vector].length >= _LEAST_STRIP
+        strips = ceil(tiled[arrangement.rows].length, self.registers.rows)
+        return where(is_large & (tiled[arrangement.batch].length == 1), strips, 1)
 
     # Buffers
 
@@ -137,7 +137,7 @@ class Tiling:
         """False if it can use the buffer of the stream that it equals."""
         if stream not in self.arrangement.equals:
             return True
-        return sum(self.cuts[axis].tiles > 1 for axis in self.arrangement.equals[stream][1]) > 0
+        return sum(self.tiled[axis].tiles > 1 for axis in self.arrangement.equals[stream][1]) > 0
 
     def is_shared(self, stream: Stream) -> bool:
         return bool(self.split) and self.split not in stream.axes
@@ -167,7 +167,7 @@ class Tiling:
         pitches, words = {}, 1
         for axis in reversed(stream.axes):
             pitches[axis] = words
-            words = words * (self.cuts[axis].length if stream.recipe else self._reach(axis))
+            words = words * (self.tiled[axis].length if stream.recipe else self._reach(axis))
         return pitches
 
     def words(self, stream: Stream) -> Sizes:
@@ -182,13 +182,13 @@ class Tiling:
 
     def _reach(self, axis: Nest) -> Sizes:
         ahead = axis in self.arrangement.reductions.values()  # a loop loads its next step early
-        return ceil(self.cuts[axis].length, self.width(axis)) * self.width(axis) + ahead
+        return ceil(self.tiled[axis].length, self.width(axis)) * self.width(axis) + ahead
 
     def outline(self) -> list[str]:
         arrangement, depth = self.arrangement, self.arrangement.depth
 
         def tiles(axis: Nest) -> str:
-            return outline.span(axis, self.cuts[axis].length, "tiles")
+            return outline.span(axis, self.tiled[axis].length, "tiles")
 
         def inner(axis: Nest) -> str:
             unit = "vectors" if axis in arrangement.in_lanes else "bundles"
@@ -229,10 +229,10 @@ class Tiling:
 
     def __str__(self) -> str:
         arrangement = self.arrangement
-        lengths = [str(self.cuts[axis].length) for axis in arrangement.result.axes]
+        lengths = [str(self.tiled[axis].length) for axis in arrangement.result.axes]
         parts = [f"tiles of {' x '.join(lengths) or 1}"]
         if self.chunks > 1:
-            parts[0] += f", {self.cuts[arrangement.depth].length} deep"
+            parts[0] += f", {self.tiled[arrangement.depth].length} deep"
         if arrangement.vector in arrangement.in_lanes:
             parts.append(f"vectors along {arrangement.vector.size}")
         if any(axis in arrangement.in_lanes for axis in arrangement.reductions.values()):

@@ -27,7 +27,7 @@ class Moving(NamedTuple):
 def moving(cluster: Cluster, tiling: Tiling, stream: Stream) -> Moving:
     extents: dict[Symbol, Sizes] = {}
     for axis in stream.axes:
-        extents |= zip(axis, tiling.cuts[axis].extents, strict=True)
+        extents |= zip(axis, tiling.tiled[axis].extents, strict=True)
 
     def run_along(variables: list[Symbol]) -> Sizes:
         """The longest run of neighbouring elements that these variables make, innermost first."""
@@ -37,8 +37,8 @@ def moving(cluster: Cluster, tiling: Tiling, stream: Stream) -> Moving:
             run = where(going, run * extents[variable], run)
         return run
 
-    cuts = [tiling.cuts[axis] for axis in stream.axes]
-    words = math.prod(a.size / cut.tiles for a, cut in zip(stream.axes, cuts, strict=True))
+    tiled = [tiling.tiled[axis] for axis in stream.axes]
+    words = math.prod(a.size / cut.tiles for a, cut in zip(stream.axes, tiled, strict=True))
     port, engine, strided = cluster.main_port, cluster.engine, stream.in_far_order
     burst, run = port.burst // stream.element_bytes, run_along(strided)
     ragged = stream.guards or any(n % burst for n in stream.strides.values() if n > burst)
@@ -50,7 +50,8 @@ def moving(cluster: Cluster, tiling: Tiling, stream: Stream) -> Moving:
     # The port serves all the tiles, but the engine of the core with the largest is the last to end.
     depth = tiling.arrangement.depth
     largest = math.prod(
-        a.size / c.tiles if a == depth else c.length for a, c in zip(stream.axes, cuts, strict=True)
+        a.size / c.tiles if a == depth else c.length
+        for a, c in zip(stream.axes, tiled, strict=True)
     )
     beats = largest / dense * ceil(dense * WORD, engine.burst)
     loops = math.prod(extents[v] for v in extents if v not in stream.strides)
@@ -82,7 +83,7 @@ def predict(
 ) -> tuple[Sizes, Sizes]:
     """The cycles, and the bytes of main memory. `computing` is for an average step."""
     share, split, latency = tiling.share, tiling.split, cluster.main_port.latency
-    cores = tiling.cuts[split].tiles / tiling.radices[split] if split else tiling.steps / share
+    cores = tiling.tiled[split].tiles / tiling.radices[split] if split else tiling.steps / share
     step = computing + _STEP + bool(split) * (cluster.barrier_cycles + _STEP)
     loads, fetches, counts = {}, {}, {}
     fetching, traffic, head = 1, 0, _Load()  # the first is the share of steps that fetch

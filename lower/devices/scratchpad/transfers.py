@@ -31,8 +31,8 @@ class Box(NamedTuple):
     def of(tiling: Tiling, tiles: Mapping[Nest, Dim]) -> "Box":
         spans = {}
         for axis, tile in tiles.items():
-            places = dims.unflatten(tile, tiling.cuts[axis].grid)
-            for variable, at, size in zip(axis, places, tiling.cuts[axis].extents, strict=True):
+            places = dims.unflatten(tile, tiling.tiled[axis].grid)
+            for variable, at, size in zip(axis, places, tiling.tiled[axis].extents, strict=True):
                 spans[variable] = at * size, dims.minimum(size, extent(variable) - at * size)
         return Box(spans)
 
@@ -129,7 +129,7 @@ class Mover:
         sizes: dict[Symbol, int] = {}
         near: dict[Symbol, int] = {}
         for axis, pitch in self._tiling.pitches(stream).items():
-            extents = self._tiling.cuts[axis].extents
+            extents = self._tiling.tiled[axis].extents
             sizes |= zip(axis, extents, strict=True)
             near |= {v: pitch * math.prod(extents[at + 1 :]) for at, v in enumerate(axis)}
         return sizes, near
@@ -197,8 +197,8 @@ class Mover:
             moved = {**point, **{v: point[v] + low for v, (low, _) in spans.items()}}
             far, (start, dimensions) = b.offset(tensor, index(stream.address, moved)), region(spans)
             if stream.recipe is None:
-                turned = [each._replace(far=each.near, near=each.far) for each in dimensions]
-                b.effect("copy", start, far, b.index(channel), *self._shape(turned, WORD, WORD))
+                swapped = [each._replace(far=each.near, near=each.far) for each in dimensions]
+                b.effect("copy", start, far, b.index(channel), *self._shape(swapped, WORD, WORD))
             else:
                 mode = "copy" if stream.element_bytes == WORD else "widen"
                 shape = self._shape(dimensions, stream.element_bytes, WORD)

@@ -121,7 +121,7 @@ class RoutineWriter:
         hidden = [at for at in program.at_home(Home.OUTPUT) if at not in self._direct]
         sizes = [
             8 * len(abi.Job),
-            8 * len(abi.Step) * len(self._launches),
+            8 * len(abi.StepField) * len(self._launches),
             8 * (len(program.buffers) + len(program.sizes)),
             8 * self._row * (program.threads + 1),
             scratch * program.threads,
@@ -201,12 +201,12 @@ class RoutineWriter:
         starts = itertools.accumulate(map(len, lists), initial=0)
         for number, (step, start) in enumerate(zip(self._launches, starts, strict=False)):
             fields = {
-                abi.Step.FUNCTION: cast(b, symbol(b, self.prefix + step.function)),
-                abi.Step.TASKS: b.index(step.tasks),
-                abi.Step.ARGUMENTS: cast(b, b.offset(table, start)),
+                abi.StepField.FUNCTION: cast(b, symbol(b, self.prefix + step.function)),
+                abi.StepField.TASKS: b.index(step.tasks),
+                abi.StepField.ARGUMENTS: cast(b, b.offset(table, start)),
             }
-            for field in abi.Step:
-                b.store(steps, number * len(abi.Step) + field, fields[field])
+            for field in abi.StepField:
+                b.store(steps, number * len(abi.StepField) + field, fields[field])
 
     def _copy_out(self, b: Builder, result: Result, base: Value, staging: Value, to: Value) -> None:
         """C has no views, so a result that shares memory with another is a copy."""
