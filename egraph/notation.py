@@ -1,8 +1,8 @@
 """Spells a kernel's results in index notation, for people to read.
 
-    y[i0, i1] = t0[i0, i1] / sum(t0[i0, i3] for i3 < 64)
-    t0[i0, i1] = exp(x0[i0, i1] - t1[i0])
-    t1[i0] = max(x0[i0, i2] for i2 < 64)
+    y[i0, i1] = v0[i0, i1] / sum(v0[i0, i3] for i3 < 64)
+    v0[i0, i1] = exp(x0[i0, i1] - v1[i0])
+    v1[i0] = max(x0[i0, i2] for i2 < 64)
 
 A value that is used twice is named, even at different indices, and so is part of a long line.
 """
@@ -174,7 +174,7 @@ class _Speller:
         number = self._numbers.setdefault(value, len(self._numbers))
         shown = self._uses[value.node][1]
         order = sorted(range(len(at)), key=lambda place: _numbers([shown[place]]))
-        return _Text(_element(f"t{number}", [at[place].name for place in order]))
+        return _Text(_element(f"v{number}", [at[place].name for place in order]))
 
     def _body(self, formula: Formula, node: Node, known: Guards) -> _Text:
         """`known` guards hold here, and so need no mention."""

@@ -11,12 +11,19 @@ Block: TypeAlias = "str | Sequence[Block]"
 
 
 def lines(*blocks: Block) -> list[str]:
-    """A line that ends in a colon encloses the rest of its block. Empty ones are left out."""
-    found, indent = [], ""
+    """A line that ends in a colon encloses the rest of its block. Empty ones are left out.
+
+    Lines that are indented already, as another outline's are, keep their places below the last
+    that was not.
+    """
+    found, indent, last = [], "", ""
     for block in filter(None, blocks):
-        if isinstance(block, str):
+        if isinstance(block, str) and block.startswith(" "):
+            found.append(last + block)
+            indent = last
+        elif isinstance(block, str):
             found.append(indent + block)
-            indent += "  " * block.endswith(":")
+            last, indent = indent, indent + "  " * block.endswith(":")
         else:
             found += [indent + line for line in lines(*block)]
     return found

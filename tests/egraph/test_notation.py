@@ -37,7 +37,7 @@ def run(lines, arrays, shapes):
     heads = {}
     for line in lines:
         line = re.sub(r"(?: for|,) (i\d+) < (\d+)(?=[,)])", r" for \1 in range(\2)", line)
-        line = re.sub(r"\b([ty]\d*)\b(?!\[)", r"\1[]", line).replace("[", "(").replace("]", ")")
+        line = re.sub(r"\b([vy]\d*)\b(?!\[)", r"\1[]", line).replace("[", "(").replace("]", ")")
         head, body = line.split(" = ")
         name, index = head[:-1].split("(", 1)
         variables = sorted(set(re.findall(r"i\d+", index)), key=index.find)
