@@ -25,6 +25,7 @@ class Setting:
     weight_bytes: int
     in_cache: bool = False  # whether activations are known to be in L2, whatever their size
     counters: frozenset[Symbol] = frozenset()  # number the tiles of a nest around the kernel
+    stages: dict[object, "Schedule | None"] = field(default_factory=dict)  # that nests share
     _formulas: dict[Term, Formula] = field(default_factory=dict)
 
     def formula(self, kernel: Kernel) -> Formula:

@@ -21,6 +21,7 @@ from eggfuse.runtime.dims import Dim
 
 _MOST_STAGES = 24
 _MOST_BANDED = 6  # stages, where tiling could only save some trips to memory
+_BANDS_TRIED = 3  # as some lengths cut through a stage's own tiles
 _TALL = (32, 64)  # tiles, where fewer rows would fit the cache but would starve a product
 _CHUNKS = (256, 1024)
 _MASKED_CHUNK, _MASKED_TILE = 128, 64  # small enough to follow the edge of a mask
@@ -45,7 +46,12 @@ def propose(kernel: Kernel, setting: Setting) -> Schedule | None:
     may = must or _is_masked(kernel) or _may_hold(kernel, terms, setting)
     found = None
     if may and setting.machine.uses(Technique.TILING) and all(0 not in x.shape for x in terms):
-        found = _best(_Search(kernel, setting))
+        inner = (x for x in terms if x.op.role > Role.VIEW and x is not kernel.body)
+        cache = setting.machine.l2_bytes
+        if any(x.op is contractions.attention for x in terms) or any(
+            at_large(x.type.bytes) >= cache for x in inner
+        ):
+            found = _best(_Search(kernel, setting))
     return (found or _HOPELESS)._replace(decisive=True) if must else found
 
 
@@ -93,6 +99,8 @@ def _best(search: "_Search") -> Schedule | None:
             if held <= search.most_scratch:
                 share = held * search.setting.threads / search.size
                 ranked.append((pricing.cycles(nest, tiles, False) * (1 + 4 * share), nest, tiles))
+        if ranked and not search.is_wide:
+            break  # such chains are many, and little is to be won on each
     for _, nest, tiles in sorted(ranked, key=lambda each: each[0]):
         with contextlib.suppress(Unbounded):
             is_ragged = any(len(axis.pieces) > 1 for axis in nest.axes)
@@ -114,15 +122,17 @@ class _Search:
         self._anchor = max(sizes, key=sizes.__getitem__, default=kernel.body)
         self.size = sizes.get(self._anchor, 0)
         self._live = sum(sorted(sizes.values())[-2:])  # a stage's operand and its result
-        self._is_wide = _is_masked(kernel) or (
+        self.is_wide = _is_masked(kernel) or (
             Scheduling.STREAM in kernel.allows and _bulges(self._anchor, kernel, setting)
         )
-        self.most_scratch = self.size / BULGE if self._is_wide else 4 * self._cache
+        self.most_scratch = self.size / BULGE
+        if not self.is_wide:
+            self.most_scratch = min(4 * self._cache, 0.75 * self._live)
 
     def nests(self) -> Iterator[Nest]:
         if not self._inner or len(self._inner) > _MOST_STAGES:
             return
-        if self._is_wide:
+        if self.is_wide:
             yield from self._streams()
         elif self._leaves_the_cache():
             yield from self._bands()
@@ -166,8 +176,8 @@ class _Search:
 
         lengths = {max(min(round(ideal), extent // 2), 1)}
         lengths.update(n for n in range(1, min(extent // 2, int(8 * ideal)) + 1) if extent % n == 0)
-        length = min(sorted(lengths), key=misfit)
-        yield self._nest([*outer, _tiled(main, length, len(outer))], unit * length)
+        for length in sorted(sorted(lengths), key=misfit)[:_BANDS_TRIED]:
+            yield self._nest([*outer, _tiled(main, length, len(outer))], unit * length)
 
     @staticmethod
     def _outermost(

@@ -19,6 +19,8 @@ from eggfuse.runtime import dims
 from eggfuse.runtime.abi import CACHE_LINE
 from eggfuse.runtime.dims import Dim, Shape, Symbol
 
+_GENERATORS = (ordering.propose, contraction.propose, loops.propose)
+
 
 class Piece(NamedTuple):
     """The tiles of an axis that have one length: the whole ones, or the last."""
@@ -296,10 +298,12 @@ class Nest:
         return Part(stage.tensor, kernel, self._schedule(kernel), spare)
 
     def _schedule(self, kernel: Kernel) -> Schedule:
-        found = best_of(
-            (ordering.propose, contraction.propose, loops.propose), kernel, self.setting
-        )
-        if found is None:
+        setting = self.setting
+        weights = setting.bandwidth(setting.weight_bytes)
+        key = kernel, setting.machine, setting.in_cache, weights, setting.counters
+        if key not in setting.stages:
+            setting.stages[key] = best_of(_GENERATORS, kernel, setting)
+        if (found := setting.stages[key]) is None:
             raise Unbounded
         return found
 
