@@ -1,6 +1,7 @@
 """Each elementwise primitive as loop IR, with what it costs."""
 
 import math
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,6 +17,9 @@ Emit = Callable[..., Value]
 
 _LIBRARY_CYCLES = 30
 _CAST_CYCLES = 0.5
+
+# For kernels alone, not the language: it is right only up to 0, and gives no subnormals.
+exp_of_negative = dataclasses.replace(op.exp, name="exp_of_negative")
 
 
 class Primitive(NamedTuple):
@@ -118,6 +122,7 @@ _ON_ANY: dict[Operator, Primitive] = {
     **{each: _round_to(dtype) for dtype, each in op.ROUND_TO.items()},
 }
 _ON_FLOAT32: dict[Operator, Primitive] = {
+    exp_of_negative: Primitive(transcendental.exp_of_negative, 6),
     op.exp: Primitive(transcendental.exp, 7),
     op.log: Primitive(transcendental.log, 10),
     op.erf: Primitive(transcendental.erf, 9),

@@ -6,7 +6,6 @@ chunk then subtracts its own maximum, merging rescales by the gap between maxima
 factors are applied once, at the end.
 """
 
-import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -15,13 +14,16 @@ import numpy as np
 
 from eggfuse.egraph.operators import contractions, elementwise, indexing, reductions, sources
 from eggfuse.egraph.term import Role, Term, subterms
+from eggfuse.lower.ir.primitives import exp_of_negative
 from eggfuse.lower.schedule.nests.bounds import Run, Unbounded
 from eggfuse.lower.schedule.nests.stages import Stage, placeholder, plain, reduced_axes, sliced
 from eggfuse.rules.algebra.axes import along
+from eggfuse.runtime import dims
+from eggfuse.runtime.dims import Dim
 from eggfuse.runtime.types import DType
 
-# Sums are merged in it, so that neither their error nor their range depends on the count of chunks.
 _WIDE = DType.float64
+_MOST_NARROW = 64  # chunks; more are merged in the wide type, so that the error stays as it is
 
 Spread = Callable[[Term], Term]
 
@@ -52,13 +54,14 @@ def split(
     roots: Sequence[Term],
     reduced: Mapping[Term, int],
     carried: Mapping[Term, int],
+    extent: Dim,
     longest: int,
     rescales: bool,
 ) -> Split:
     """`reduced` gives heavy terms with their keys in `reduced_axes`, and `carried` some of the
     terms that have the axis. A chunk is at most `longest`.
     """
-    splitter = _Splitter(reduced, dict(carried), longest, rescales)
+    splitter = _Splitter(reduced, dict(carried), extent, longest, rescales)
     for term in subterms(roots):
         splitter.visit(term)
     results = [splitter.final[root] for root in roots]
@@ -78,11 +81,13 @@ def _chunk(term: Term, axis: int, chunk: Run) -> Term:
 
 class _Splitter:
     def __init__(
-        self, reduced: Mapping[Term, int], axes: dict[Term, int], longest: int, rescales: bool
+        self, reduced: Mapping[Term, int], axes: dict[Term, int], extent: Dim, longest: int, rescales: bool
     ) -> None:
         self._reduced, self._axes, self._rescales = reduced, axes, rescales
-        # So that a chunk's sum of weighted values stays within the range of the values.
-        self._headroom = 2.0 ** math.ceil(math.log2(longest))
+        most = dims.interval(extent)[1]
+        self._widens = most > _MOST_NARROW * longest
+        # So that a sum of weighted values stays within the range of the values.
+        self._headroom = 2.0 ** math.ceil(math.log2(longest if self._widens else most))
         self._late: set[Term] = set()  # known only once every chunk has been seen
         self.final: dict[Term, Term] = {}
         self.accumulators: dict[Term, Accumulator] = {}
@@ -115,7 +120,7 @@ class _Splitter:
         spread: Spread | None = None,
     ) -> Term:
         if term not in self.accumulators:
-            dtype = _WIDE if kind == "sum" and term.dtype.is_float else term.dtype
+            dtype = _WIDE if kind == "sum" and term.dtype.is_float and self._widens else term.dtype
             tensor = placeholder(f"total{len(self.accumulators)}", term.to(dtype))
             self.accumulators[term] = Accumulator(tensor, kind, partial, peak, spread)
         return self.accumulators[term].tensor
@@ -145,6 +150,10 @@ class _Splitter:
             return x if term.op is contractions.matmul else x.reshape(term.shape)
 
         total = self._accumulate(term, kind, partial, peak, lambda x: collapsed(spread(x)))
+        # An infinite exponent leaves NaN in the sum. That of the powers alone must be infinite.
+        total = total.to(_WIDE)
+        if term.op is reductions.reduce and _is_positive(operand):
+            total = total.where(collapsed(spread(peak)).ne(math.inf), math.inf)
         return (total * collapsed(factor)).to(term.dtype)
 
     def _factors(self, term: Term, axis: int, weighted: bool) -> _Factors:
@@ -199,7 +208,7 @@ class _Splitter:
 
         def local(run: Run) -> Term:
             own = _finite(self.accumulators[largest].partial(run))
-            return (x - own).exp() * (1 / self._headroom)
+            return exp_of_negative(x - own) * (1 / self._headroom)
 
         factor = (_finite(peak) - self.final[shift]).exp().to(_WIDE) * self._headroom
         return _Factors(local, factor, peak, lambda x: x)
@@ -262,6 +271,12 @@ def _is_peak(shift: Term, x: Term, axis: int) -> bool:
     return is_maximum and shift.operands[0] is x and axis in shift.attrs["axes"]
 
 
+def _is_positive(term: Term) -> bool:
+    while term.op.role is Role.VIEW:
+        (term,) = term.operands
+    return term.op is elementwise.exp
+
+
 def _counts(index: Term) -> bool:
     while index.op.role is Role.VIEW and index.operands:
         (index,) = index.operands
@@ -279,22 +294,20 @@ def emptying(accumulators: Sequence[Accumulator]) -> list[Stage]:
     ]
 
 
-def merging(accumulators: Sequence[Accumulator], partials: Sequence[Term]) -> list[Stage]:
-    """Stages that update each accumulator in place. The maxima go last, as the sums read them."""
+def merged(
+    accumulators: Sequence[Accumulator], partials: Sequence[Term]
+) -> tuple[dict[Term, Term], list[Term]]:
+    """Each accumulator's next value, in an order in which they can be updated in place; and the
+    terms in those that are worth computing only once.
+    """
     partial_of = {each.tensor: x for each, x in zip(accumulators, partials, strict=True)}
-    stages: list[Stage] = []
-
-    @functools.cache
-    def weights(peak: Term) -> list[Term]:
-        sides = peak, partial_of[peak]
-        for side in sides:
-            body = (_finite(side) - _finite(elementwise.maximum(*sides))).exp().to(_WIDE)
-            stages.append(plain(placeholder(f"weight{len(stages)}", body), body))
-        return [stage.tensor for stage in stages[-2:]]
-
+    updates, weights = {}, []
     for tensor, kind, _, peak, spread in sorted(accumulators, key=lambda each: not each.peak):
         old, new = tensor, partial_of[tensor].to(tensor.dtype)
         if peak and spread:
-            old, new = (x * spread(by) for x, by in zip((old, new), weights(peak), strict=True))
-        stages.append(plain(tensor, reductions.COMBINE[kind](old, new)))
-    return stages
+            sides = peak, partial_of[peak]
+            gaps = (_finite(side) - _finite(elementwise.maximum(*sides)) for side in sides)
+            weights += [exp_of_negative(gap).to(tensor.dtype) for gap in gaps]
+            old, new = old * spread(weights[-2]), new * spread(weights[-1])
+        updates[tensor] = reductions.COMBINE[kind](old, new)
+    return updates, weights

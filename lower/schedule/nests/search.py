@@ -284,7 +284,7 @@ class _Search:
                 reduced[stage.heavy] = ~axes[0]
         roots = [root for root, _ in self._results]
         rescales = Scheduling.RESCALE in self._kernel.allows
-        split = partials.split(roots, reduced, carried, length, rescales)
+        split = partials.split(roots, reduced, carried, extent, length, rescales)
         places = [_place(root, members, extent) for root in roots]
         for root, final, place in zip(roots, split.results, places, strict=True):
             # A value that is computed twice might be rounded in two ways, and differ from itself.

@@ -213,8 +213,7 @@ class Nest:
         merge = None
         if chunked.groups > 1:
             others = {stages.placeholder(f"other {x}", x): kept[x] for x in totals}
-            updates = partials.merging(accumulators, list(others))
-            merge = self._phase(f"{name}m", updates, {**kept, **others})
+            merge = self._merging(f"{name}m", list(others), {**kept, **others}, {})
         before = self._phase(f"{name}b", partials.emptying(accumulators), kept)
         return Tile(piece, before, chunks, merge, after)
 
@@ -228,20 +227,28 @@ class Nest:
         assert self.chunked
         accumulators = self.chunked.split.accumulators
         sums = [each.partial(piece.run) for each in accumulators]
-        # One cut takes both, so that they share their stages. The merges read the partial results.
-        inner, last = stages.cut([result for result, _ in wanted.values()], "c", sums)
-        made = {stage.value: stage.tensor for stage in inner}
-        updates = partials.merging(accumulators, [made[each] for each in sums])
-        buffers, results = _in_results(wanted, last)
-        phase = self._phase(name, [*inner, *last, *updates], {**kept, **buffers}, results)
+        phase = self._merging(name, sums, kept, wanted)
         if wanted or Scheduling.SKIP not in self.kernel.allows:
             return Chunk(piece, phase, None)
-        boxed = (bounds.part_of(each, phase.buffers[made[each]].box) for each in sums)
+        boxed = map(bounds.part_of, sums, (kept[each.tensor].box for each in accumulators))
         formulas = list(map(self.setting.formula_of, boxed))
         if (test := masks.test_of(formulas, name, self.setting.counters)) is None:
             return Chunk(piece, phase, None)
         verdict = stages.plain(stages.placeholder("discarded", test.discarded), test.discarded)
         return Chunk(piece, phase, (test, self._phase(f"{name}t", [verdict], {})))
+
+    def _merging(
+        self, name: str, sums: Sequence[Term], given: Mapping[Term, Buffer], wanted: "_Wanted"
+    ) -> Phase:
+        """Merges partial results as they are computed, and computes the results that are wanted."""
+        assert self.chunked
+        updates, weights = partials.merged(self.chunked.split.accumulators, sums)
+        roots = [result for result, _ in wanted.values()]
+        inner, last = stages.cut([*roots, *((x, ROW_MAJOR) for x in updates.values())], "c", weights)
+        own, merges = last[: len(roots)], last[len(roots) :]
+        merges = [stage._replace(tensor=x) for stage, x in zip(merges, updates, strict=True)]
+        buffers, results = _in_results(wanted, own)
+        return self._phase(name, [*inner, *own, *merges], {**given, **buffers}, results)
 
     def _phase(
         self,
