@@ -94,7 +94,7 @@ class _Program(torch.nn.Module):
     def __init__(self, random: Random, keys: Tensor | None) -> None:
         super().__init__()
         self.keys = None if keys is None else torch.nn.Parameter(keys)
-        self.fill = random.choice([-math.inf, 0.0])
+        self.fill = random.choice([-math.inf, -1e9, torch.finfo().min, 0.0, 0.0])
         heads = _EXPONENTIAL if self.fill else _LINEAR
         self.heads = {
             name: heads[name] for name in random.sample(list(heads), random.choice([1, 1, 2]))

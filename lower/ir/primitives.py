@@ -1,7 +1,7 @@
 """Each elementwise primitive as loop IR, with what it costs."""
 
-import math
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 

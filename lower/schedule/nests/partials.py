@@ -81,7 +81,12 @@ def _chunk(term: Term, axis: int, chunk: Run) -> Term:
 
 class _Splitter:
     def __init__(
-        self, reduced: Mapping[Term, int], axes: dict[Term, int], extent: Dim, longest: int, rescales: bool
+        self,
+        reduced: Mapping[Term, int],
+        axes: dict[Term, int],
+        extent: Dim,
+        longest: int,
+        rescales: bool,
     ) -> None:
         self._reduced, self._axes, self._rescales = reduced, axes, rescales
         most = dims.interval(extent)[1]

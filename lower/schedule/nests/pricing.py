@@ -20,6 +20,16 @@ def _repeats(axis: Tiles, piece: Piece, every: bool) -> float:
     return piece.repeats if every else dims.example(axis.extent) / axis.length
 
 
+def _left(nest: Nest, every: bool) -> float:
+    """The share of chunks that a mask is taken to leave, since no price may read a weight.
+
+    The price is for a causal one. Nests are compared on a band, which suits both well enough.
+    """
+    assert nest.chunked
+    edge = sum(axis.length for axis in nest.axes[-2:]) / dims.example(nest.chunked.tiles.extent)
+    return min(0.5 + edge / 2 if every else 0.1 + edge, 1)
+
+
 def _phases(nest: Nest, tiles: Sequence[Tile], every: bool) -> Iterator[tuple[Phase, float]]:
     """Each, with how often it runs."""
     groups = nest.chunked.groups if nest.chunked else 1
@@ -27,12 +37,12 @@ def _phases(nest: Nest, tiles: Sequence[Tile], every: bool) -> Iterator[tuple[Ph
         count: float = math.prod(dims.example(size) for size in nest.grid[:-1])
         count *= _repeats(nest.parallel[-1].tiles, tile.piece, every) if tile.piece else 1
         yield tile.before, count * groups
-        for piece, phase, tested in tile.chunks:
+        for piece, phase, tests, verdicts in tile.chunks:
             assert nest.chunked
             chunks = count * _repeats(nest.chunked.tiles, piece, every)
-            yield phase, chunks * (tested[0].left if tested else 1)
-            if tested:
-                yield tested[1], chunks
+            left = _left(nest, every) if tests and tests.is_pattern else 1
+            yield phase, chunks * left
+            yield from zip(verdicts, (chunks * len(verdicts), chunks * (1 - left)), strict=False)
         if tile.merge:
             yield tile.merge, count * groups
         yield tile.after, count
@@ -92,7 +102,7 @@ def schedule(nest: Nest, tiles: Sequence[Tile]) -> Schedule:
     if chunked:
         ways.append(f"chunks of {chunked.tiles.length}")
         ways += ["rescaled sums"] * any(each.peak for each in chunked.split.accumulators)
-        ways += ["masked chunks skipped"] * any(chunk.test for chunk in tiles[0].chunks)
+        ways += ["masked chunks skipped"] * any(chunk.tests for chunk in tiles[0].chunks)
     inside = [part.schedule.method for phase in whole for part in phase.parts]
     method = f"stages share {', '.join(ways)}: " + "; ".join(
         [each for each in inside if not each.startswith("loops")] or inside[:1]
@@ -127,7 +137,7 @@ def _outline(nest: Nest, tile: Tile) -> list[str]:
         f"empty {totals}",
         [
             f"for the reduced axis < {axis.extent} in chunks of {axis.length}:",
-            "unless the mask discards the chunk:" * bool(chunk.test),
+            "unless the mask discards the chunk:" * bool(chunk.tests),
             *_stages(chunk.phase),
         ],
     ]

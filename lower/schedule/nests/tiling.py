@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from eggfuse.egraph.alternatives import ROW_MAJOR, Layout, Scheduling
+from eggfuse.egraph.operators import sources
 from eggfuse.egraph.term import Role, Term, subterms
 from eggfuse.extract.plan import Kernel
 from eggfuse.lower.machine import PAGE_BYTES
@@ -18,6 +19,9 @@ from eggfuse.lower.schedule.schedule import Schedule, Setting, best_of
 from eggfuse.runtime import dims
 from eggfuse.runtime.abi import CACHE_LINE
 from eggfuse.runtime.dims import Dim, Shape, Symbol
+from eggfuse.runtime.types import DType
+
+TURN = dims.symbol("chunk.turn", 0, 1)  # the chunks that were deferred have the second
 
 _GENERATORS = (ordering.propose, contraction.propose, loops.propose)
 
@@ -128,7 +132,8 @@ class Phase(NamedTuple):
 class Chunk(NamedTuple):
     piece: Piece
     phase: Phase
-    test: tuple[masks.Test, Phase] | None  # if that holds, the chunk adds nothing
+    tests: masks.Tests | None = None
+    verdicts: Sequence[Phase] = ()  # that it is to be skipped on this turn; and if it was deferred
 
 
 class Tile(NamedTuple):
@@ -229,13 +234,23 @@ class Nest:
         sums = [each.partial(piece.run) for each in accumulators]
         phase = self._merging(name, sums, kept, wanted)
         if wanted or Scheduling.SKIP not in self.kernel.allows:
-            return Chunk(piece, phase, None)
-        boxed = map(bounds.part_of, sums, (kept[each.tensor].box for each in accumulators))
-        formulas = list(map(self.setting.formula_of, boxed))
-        if (test := masks.test_of(formulas, name, self.setting.counters)) is None:
-            return Chunk(piece, phase, None)
-        verdict = stages.plain(stages.placeholder("discarded", test.discarded), test.discarded)
-        return Chunk(piece, phase, (test, self._phase(f"{name}t", [verdict], {})))
+            return Chunk(piece, phase)
+        formulas = {
+            each.tensor: self.setting.formula_of(bounds.part_of(partial, kept[each.tensor].box))
+            for each, partial in zip(accumulators, sums, strict=True)
+        }
+        peak, (first, *others) = None, {each.peak or each.tensor for each in accumulators}
+        if not others and len(accumulators) > 1:
+            peak = formulas[first], bounds.part_of(first, kept[first].box).amin()
+        tests = masks.tests_of(list(formulas.values()), peak, self.setting.counters)
+        if tests is None:
+            return Chunk(piece, phase)
+        skips = [tests.discarded]
+        if tests.deferred and tests.negligible:
+            is_second = sources.full(value=TURN, dtype=DType.int64, shape=()) > 0
+            skips = [tests.discarded | (tests.deferred ^ is_second), tests.negligible]
+        verdicts = ([stages.plain(stages.placeholder("skip", x), x)] for x in skips)
+        return Chunk(piece, phase, tests, [self._phase(f"{name}t", x, kept) for x in verdicts])
 
     def _merging(
         self, name: str, sums: Sequence[Term], given: Mapping[Term, Buffer], wanted: "_Wanted"
@@ -244,7 +259,9 @@ class Nest:
         assert self.chunked
         updates, weights = partials.merged(self.chunked.split.accumulators, sums)
         roots = [result for result, _ in wanted.values()]
-        inner, last = stages.cut([*roots, *((x, ROW_MAJOR) for x in updates.values())], "c", weights)
+        inner, last = stages.cut(
+            [*roots, *((x, ROW_MAJOR) for x in updates.values())], "c", weights
+        )
         own, merges = last[: len(roots)], last[len(roots) :]
         merges = [stage._replace(tensor=x) for stage, x in zip(merges, updates, strict=True)]
         buffers, results = _in_results(wanted, own)

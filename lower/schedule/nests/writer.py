@@ -8,7 +8,7 @@ from eggfuse.egraph.term import Role, Term
 from eggfuse.extract.plan import further_result
 from eggfuse.lower.ir.code import MAIN, Type, Value
 from eggfuse.lower.schedule.nests import memory
-from eggfuse.lower.schedule.nests.tiling import Buffer, Chunk, Nest, Phase, Piece, Tile, Tiles
+from eggfuse.lower.schedule.nests.tiling import TURN, Buffer, Chunk, Nest, Phase, Piece, Tile, Tiles
 from eggfuse.lower.schedule.signature import Signature
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim, Symbol
@@ -72,22 +72,34 @@ class Writer:
         }
 
     def _chunks(self, axis: Tiles, chunks: Sequence[Chunk], group: Dim, totals: Pointers) -> None:
-        b, signature = self._b, self._signature
+        b = self._b
         first, stop = ((group + end) * axis.count // self._groups for end in (0, 1))
-        with b.loop(first, stop, axis.count - 1) as counter:
-            self._count(axis, counter)
-            for piece, phase, tested in chunks:
-                for _ in self._within(piece):
-                    self._bind(phase.values)
-                    is_live = b.constant(True, DType.bool)
-                    if tested:
-                        test, verdict = tested
-                        tables = {x: signature.operand(each) for x, each in test.tables.items()}
-                        signature.internal.update(tables)
-                        (discarded,) = self._run(verdict, {}).values()
-                        is_live = b.op("xor", b.load(discarded), True)
-                    for _ in b.only_if(is_live):
-                        self._run(phase, totals)
+        for turn in b.range(max(len(chunk.verdicts) or 1 for chunk in chunks)):
+            self._bind(dict.fromkeys(dims.symbols(TURN), turn))
+            with b.loop(first, stop, axis.count - 1) as counter:
+                self._count(axis, counter)
+                for chunk in chunks:
+                    for _ in self._within(chunk.piece):
+                        self._bind(chunk.phase.values)
+                        for _ in b.only_if(self._is_due(chunk, turn, totals)):
+                            self._run(chunk.phase, totals)
+
+    def _is_due(self, chunk: Chunk, turn: Dim, totals: Pointers) -> Value:
+        b, signature = self._b, self._signature
+        for table, recipe in chunk.tests.tables.items() if chunk.tests else ():
+            signature.internal[table] = signature.operand(recipe)
+
+        def passes(verdict: Phase) -> Value:
+            return b.op("xor", b.load(self._run(verdict, totals)[verdict.parts[0].tensor]), True)
+
+        if len(chunk.verdicts) < 2:  # it has just the first turn
+            return functools.reduce(
+                functools.partial(b.op, "and"), map(passes, chunk.verdicts), b.holds(-turn)
+            )
+        due = b.variable(passes(chunk.verdicts[0]))
+        for _ in b.only_if(b.op("and", due.get(), b.holds(turn - 1))):
+            due.set(passes(chunk.verdicts[1]))
+        return due.get()
 
     def _count(self, axis: Tiles, counter: Dim) -> None:
         self._bind(dict.fromkeys(dims.symbols(axis.counter), counter))

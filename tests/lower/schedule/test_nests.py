@@ -170,6 +170,8 @@ def documents(ids):
 MASKED = {
     "from arange": lambda m, q, v, ids: F.scaled_dot_product_attention(q, q, v, near(q.shape[-2])),
     "a buffer": lambda m, q, v, ids: F.scaled_dot_product_attention(q, q, v, m.keep),
+    "a finite fill": lambda m, q, v, ids: (q @ q.mT).masked_fill(~m.keep, -1e9).softmax(-1) @ v,
+    "a finite bias": lambda m, q, v, ids: (q @ q.mT - 1e4 * (1 - m.keep.float())).softmax(-1) @ v,
     "a factor": lambda m, q, v, ids: (q @ q.mT * m.keep) @ v,
     "by document": lambda m, q, v, ids: (q @ q.mT).relu().where(documents(ids), 0) @ v,
 }
@@ -193,6 +195,17 @@ def test_a_mask_that_changes_is_followed():
     assert "skipped" in methods(fast)
     model.keep.copy_(near(1100).flip(0))
     assert_agrees(fast, model, q, q + 1, q)
+
+
+@pytest.mark.parametrize("name", ["a finite fill", "a finite bias"])
+def test_scores_that_outweigh_a_finite_mask_count(name):
+    keep, q, v = near(1100), randn(1, 1100, 16).round(), randn(1, 1100, 16)
+    keep[700] = False  # so that this row attends to every key
+    model = Net(MASKED[name], keep=keep)
+    fast = compiled(model, q, v, q)
+    assert "skipped" in methods(fast)
+    q[0, 5], q[0, 1000] = 20, 40
+    assert_agrees(fast, model, q, v, q)
 
 
 def test_integers_that_wrap_do_not_pass_for_a_mask():
