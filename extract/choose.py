@@ -13,6 +13,7 @@ from eggfuse.extract.comparison import Change, Comparison
 from eggfuse.extract.groups import fusions
 from eggfuse.extract.overlap import HOST, balance
 from eggfuse.extract.plan import Alternative, CostModel, Kernel, Plan, Step, Stored
+from eggfuse.extract.recomputing import compared_with_itself
 from eggfuse.extract.solver.problem import Node, Problem, Unsolvable
 from eggfuse.extract.solver.search import solve
 from eggfuse.extract.streaming import Chosen, Streamer
@@ -82,6 +83,9 @@ def _plan(alternatives: Alternatives, costs: CostModel, solver: Solver, explaine
     order = in_order(roots, lambda place: chosen[place].operands if place in chosen else ())
     # A kernel with several results runs when the first of them is due.
     first = {id(chosen[place]): chosen[place] for place in order if place in chosen}
+    twice = {x for x in compared_with_itself(first.values()) if alternatives.classes[x].inlines}
+    if twice:
+        return _plan(alternatives.storing(twice), costs, solver, explained)
     main = {id(each): place for place, each in chosen.items() if place not in each.more}
     maker = _Steps(alternatives, Comparison(candidates, apart, roots) if explained else None)
     steps = []

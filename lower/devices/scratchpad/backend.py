@@ -10,6 +10,7 @@ from collections.abc import Iterable
 
 from eggfuse.egraph.term import Term, replace, subterms
 from eggfuse.extract.plan import Kernel, Plan
+from eggfuse.extract.recomputing import compares_a_sum
 from eggfuse.lower.activity import Launched, Placed
 from eggfuse.lower.devices.accelerator.host import multiply_adds
 from eggfuse.lower.devices.scratchpad.activity import COUNTERS, ClusterActivity
@@ -44,7 +45,7 @@ class ClusterBackend(NativeBackend):
         host = self._target.host
         if kernel.is_control or (0 in kernel.body.shape and not kernel.is_fallback):
             return 0
-        if kernel.watches:
+        if kernel.watches or compares_a_sum(kernel.terms):
             return math.inf
         if isinstance(proposal := self._proposal(kernel), Proposal):
             return (host.launch + proposal.cycles) / self._target.hertz

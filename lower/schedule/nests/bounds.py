@@ -98,12 +98,16 @@ class Bounds:
             box = self.boxes[stage.tensor]
             if stage.body.op.role is Role.WHOLE:
                 self._whole(stage.body, box)
-                continue
-            formula = self._setting.formula_of(part_of(stage.body, box))
-            variables = variables_of(formula)
-            for node in formula.nodes:
-                if isinstance(node, Read) and not node.parameter.is_constant:
-                    self._need(node.parameter, box_read(node, variables))
+            else:
+                self.read(stage.body, box)
+
+    def read(self, body: Term, box: Box) -> None:
+        """Notes what this box of the body needs of each tensor."""
+        formula = self._setting.formula_of(part_of(body, box))
+        variables = variables_of(formula)
+        for node in formula.nodes:
+            if isinstance(node, Read) and not node.parameter.is_constant:
+                self._need(node.parameter, box_read(node, variables))
 
     def settle(self, tensor: Term) -> None:
         """Fixes its box, once all of its readers have been seen."""

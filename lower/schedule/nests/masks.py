@@ -7,7 +7,7 @@ such chunks are deferred until the others are done, and tested then.
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from eggfuse.egraph import interpreter
@@ -87,11 +87,8 @@ def _absorbs(operator: Operator, place: int, value: float) -> bool:
     return value in (0, -math.inf) and (operator is both or (operator is first and place == 0))
 
 
-def _is_low(node: Node) -> bool:
-    """Whether it may be a finite fill, or its negation."""
-    if isinstance(node, Literal):
-        return bool(-_LOW <= abs(node.value) < math.inf)
-    return isinstance(node, Read) and node.dtype.is_float
+def _is_low(magnitude: float) -> bool:
+    return -_LOW <= magnitude < math.inf
 
 
 def _high(interval: Interval) -> Term:
@@ -162,12 +159,14 @@ class _Masks:
         reads = [x for x in self._formula.below(mask) if isinstance(x, Read) and x.dtype.is_float]
         if value == 0 and not all(x.parameter.is_constant for x in reads):
             return None
+        if value and not self._may_hold(mask, lambda literal: literal == math.inf):
+            return None
         found = self._mask(mask)
         return found and found.low.eq(value) & found.high.eq(value)
 
     def _below(self, node: Node, limit: Term, is_sure: bool) -> Term | None:
         if isinstance(node, Literal):
-            return scalar(node.value, DType.float64) < limit if _is_low(node) else None
+            return scalar(node.value, DType.float64) < limit if _is_low(-node.value) else None
         if not isinstance(node, Apply) or node not in self._heavy or not node.dtype.is_float:
             return None
         operands = node.operands
@@ -184,10 +183,19 @@ class _Masks:
             return None
         limit -= _high(found if node.op is op.add else Interval(-found.high, -found.low))
         test = None
-        if any(map(_is_low, self._formula.below(bias))) and self._mask(bias):
+        if self._may_hold(bias, _is_low) and self._mask(bias):
             unmasked = self._intervals.of(scores) if is_sure else None
             test = unmasked and _high(unmasked) < limit if is_sure else limit > 0
         return _either(test, self._below(scores, limit, is_sure))
+
+    def _may_hold(self, mask: Node, is_fill: Callable[[float], bool]) -> bool:
+        """Whether it reads a table along the chunk, or has a literal of such a magnitude."""
+        return any(
+            is_fill(abs(x.value))
+            if isinstance(x, Literal)
+            else isinstance(x, Read) and x.dtype.is_float and not self._chunk.isdisjoint(x.free)
+            for x in self._formula.below(mask)
+        )
 
     def _mask(self, node: Node) -> Interval | None:
         if node in self._heavy or self._chunk.isdisjoint(node.free):

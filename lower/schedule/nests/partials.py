@@ -3,7 +3,7 @@
 A sum may depend on an earlier reduction along the same axis, as softmax's does on a maximum, if its
 terms are `exp(x - r)`, for the maximum `r`, times factors that are the same along the axis. Each
 chunk then subtracts its own maximum, merging rescales by the gap between maxima, and `r` and the
-factors are applied once, at the end.
+factors are applied once, at the end. The place of a maximum or minimum is found in the same way.
 """
 
 import math
@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from eggfuse.egraph.operators import contractions, elementwise, indexing, reductions, sources
-from eggfuse.egraph.term import Role, Term, subterms
+from eggfuse.egraph.term import Role, Term, replace, subterms
 from eggfuse.lower.ir.primitives import exp_of_negative
 from eggfuse.lower.schedule.nests.bounds import Run, Unbounded
 from eggfuse.lower.schedule.nests.stages import Stage, placeholder, plain, reduced_axes, sliced
@@ -32,8 +32,9 @@ class Accumulator(NamedTuple):
     tensor: Term
     kind: str
     partial: Callable[[Run], Term]  # of one chunk
-    peak: Term | None = None  # the accumulator of the maximum that its exponents are relative to
+    peak: Term | None = None  # the accumulator of the extreme that it depends on
     spread: Spread | None = None  # from that one's shape to this one's
+    missing: Term | None = None  # if it is the place of that extreme: what stands for no place
 
 
 class Split(NamedTuple):
@@ -66,6 +67,7 @@ def split(
         splitter.visit(term)
     results = [splitter.final[root] for root in roots]
     read = set(subterms(results))
+    read.update(x.peak for x in splitter.accumulators.values() if x.peak and x.tensor in read)
     return Split([x for x in splitter.accumulators.values() if x.tensor in read], results)
 
 
@@ -123,11 +125,12 @@ class _Splitter:
         partial: Callable[[Run], Term],
         peak: Term | None = None,
         spread: Spread | None = None,
+        missing: Term | None = None,
     ) -> Term:
         if term not in self.accumulators:
             dtype = _WIDE if kind == "sum" and term.dtype.is_float and self._widens else term.dtype
             tensor = placeholder(f"total{len(self.accumulators)}", term.to(dtype))
-            self.accumulators[term] = Accumulator(tensor, kind, partial, peak, spread)
+            self.accumulators[term] = Accumulator(tensor, kind, partial, peak, spread, missing)
         return self.accumulators[term].tensor
 
     def _reduction(self, term: Term, number: int) -> Term:
@@ -138,6 +141,8 @@ class _Splitter:
                 term, kind, lambda run: term.with_operands(_chunk(*x, run) for x in operands)
             )
             return total.to(term.dtype)
+        if kind == "min" and len(reduced_axes(term)) == 1:
+            return self._place_of_extreme(term, *operands[0])
         is_plain_sum = kind == "sum" and len(reduced_axes(term)) == 1 and len(late) == 1
         if not is_plain_sum or not self._rescales or term.dtype is not DType.float32:
             raise Unbounded
@@ -160,6 +165,38 @@ class _Splitter:
         if term.op is reductions.reduce and _is_positive(operand):
             total = total.where(collapsed(spread(peak)).ne(math.inf), math.inf)
         return (total * collapsed(factor)).to(term.dtype)
+
+    def _place_of_extreme(self, term: Term, places: Term, axis: int) -> Term:
+        """The least of `where(x == extreme(x) | x != x, arange, beyond)`."""
+        if places.op is not elementwise.where:
+            raise Unbounded
+        hit, counted, missing = places.operands
+        extremes = [x for x in subterms([hit]) if x in self.accumulators and x in self._late]
+        extreme = extremes[-1] if extremes else hit
+        if extreme.op is not reductions.reduce or extreme.attrs["kind"] not in ("max", "min"):
+            raise Unbounded
+        (x,), numbers = extreme.operands, subterms([counted])[0]
+        tests = hit.operands if hit.op is elementwise.bitwise_or else [hit]
+        found = {(each.op, frozenset(each.operands)) for each in tests}
+        equal, nan = (elementwise.eq, frozenset((x, extreme))), (elementwise.ne, frozenset((x,)))
+        is_hit = found == {equal, nan} or (found == {equal} and not x.dtype.is_float)
+        is_along = extreme.attrs["axes"] == (axis,) and extreme.attrs["keep"]
+        if not (is_hit and is_along and x.shape == places.shape and _counts(counted)):
+            raise Unbounded
+        if missing.op is not sources.full or not dims.at_most(
+            numbers.shape[0], missing.attrs["value"]
+        ):
+            raise Unbounded
+        peak = self.accumulators[extreme]
+
+        def partial(run: Run) -> Term:
+            local = replace(places, {extreme: peak.partial(run)})
+            return term.with_operands([_chunk(local, axis, run)])
+
+        nowhere = sources.full(value=missing.attrs["value"], dtype=term.dtype, shape=())
+        return self._accumulate(
+            term, "min", partial, peak.tensor, lambda x: x.reshape(term.shape), nowhere
+        )
 
     def _factors(self, term: Term, axis: int, weighted: bool) -> _Factors:
         """If it may be `weighted`, one factor that varies along the axis can stay in the sum."""
@@ -307,9 +344,19 @@ def merged(
     """
     partial_of = {each.tensor: x for each, x in zip(accumulators, partials, strict=True)}
     updates, weights = {}, []
-    for tensor, kind, _, peak, spread in sorted(accumulators, key=lambda each: not each.peak):
+    kinds = {each.tensor: each.kind for each in accumulators}
+    for tensor, kind, _, peak, spread, missing in sorted(
+        accumulators, key=lambda each: not each.peak
+    ):
         old, new = tensor, partial_of[tensor].to(tensor.dtype)
-        if peak and spread:
+        if peak and spread and missing:
+            sides = peak, partial_of[peak]
+            best = reductions.COMBINE[kinds[peak]](*sides)
+            old, new = (
+                x.where(spread(side.eq(best) | side.ne(side)), missing)
+                for x, side in zip((old, new), sides, strict=True)
+            )
+        elif peak and spread:
             sides = peak, partial_of[peak]
             gaps = (_finite(side) - _finite(elementwise.maximum(*sides)) for side in sides)
             weights += [exp_of_negative(gap).to(tensor.dtype) for gap in gaps]

@@ -101,7 +101,9 @@ def schedule(nest: Nest, tiles: Sequence[Tile]) -> Schedule:
     ways = [f"tiles of {lengths}"] if nest.parallel else []
     if chunked:
         ways.append(f"chunks of {chunked.tiles.length}")
-        ways += ["rescaled sums"] * any(each.peak for each in chunked.split.accumulators)
+        ways += ["rescaled sums"] * any(
+            x.peak and not x.missing for x in chunked.split.accumulators
+        )
         ways += ["masked chunks skipped"] * any(chunk.tests for chunk in tiles[0].chunks)
     inside = [part.schedule.method for phase in whole for part in phase.parts]
     method = f"stages share {', '.join(ways)}: " + "; ".join(

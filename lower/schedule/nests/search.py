@@ -9,6 +9,7 @@ from eggfuse.egraph.operators import contractions, reductions, winograd
 from eggfuse.egraph.term import Role, Term, subterms
 from eggfuse.extract.holding import BULGE, LARGE_CACHES, at_large
 from eggfuse.extract.plan import Kernel
+from eggfuse.extract.recomputing import compares_a_sum
 from eggfuse.lower.machine import Technique
 from eggfuse.lower.schedule.nests import partials, pricing, stages
 from eggfuse.lower.schedule.nests.bounds import Unbounded
@@ -42,7 +43,7 @@ _HOPELESS = Schedule(math.inf, "", 0, _never, tuple, decisive=True)
 
 def propose(kernel: Kernel, setting: Setting) -> Schedule | None:
     terms = subterms(root for root, _ in kernel.results)
-    must = bool(kernel.more) or _has_stages(terms)
+    must = bool(kernel.more) or _has_stages(terms) or compares_a_sum(terms)
     may = must or _is_masked(kernel) or _may_hold(kernel, terms, setting)
     found = None
     if may and setting.machine.uses(Technique.TILING) and all(0 not in x.shape for x in terms):

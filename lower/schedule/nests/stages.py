@@ -110,12 +110,19 @@ def _epilogues(terms: Sequence[Term], readers: _Readers, alone: set[Term]) -> di
                 break
             waiting.remove(term)
             inside.append(term)
-            if not waiting and (not is_view or term in alone):  # a reader can do the rearranging
+            if not waiting and (not is_view or term in alone or _tiles_better(term, end)):
                 end = term
             waiting |= readers[term]
         taken.update(inside[: inside.index(end) + 1])
         ends[end] = heavy
     return ends
+
+
+def _tiles_better(view: Term, source: Term) -> bool:
+    """Axes that a view parts can be tiled apart, and rows that it joins can be tiled as one."""
+    ours, theirs = ([size for size in each.shape if size != 1] for each in (view, source))
+    joins_rows = view.op is indexing.reshape and view.operands[0] is source
+    return len(ours) > len(theirs) or (joins_rows and ours != theirs and ours[-1:] == theirs[-1:])
 
 
 def _stored(

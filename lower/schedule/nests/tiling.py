@@ -14,6 +14,7 @@ from eggfuse.lower.machine import PAGE_BYTES
 from eggfuse.lower.schedule import contraction, loops, ordering
 from eggfuse.lower.schedule.nests import bounds, masks, partials, stages
 from eggfuse.lower.schedule.nests.bounds import Bounds, Box, Run, Unbounded
+from eggfuse.lower.schedule.nests.partials import Accumulator
 from eggfuse.lower.schedule.nests.stages import Stage
 from eggfuse.lower.schedule.schedule import Schedule, Setting, best_of
 from eggfuse.runtime import dims
@@ -205,7 +206,7 @@ class Nest:
         pairs = zip(chunked.split.results, self.results, boxes, strict=True)
         wanted = {at: ((x, layout), tuple(box)) for at, (x, (_, layout), box) in enumerate(pairs)}
         late = {at: each for at, each in wanted.items() if chunked.axes[at] is None}
-        after = self._finish(name, late, totals)
+        after = self._finish(name, late, accumulators)
         kept = {x: after.buffers[x] for x in totals}
         chunks = []
         for number, own in enumerate(chunked.tiles.pieces[:count]):
@@ -222,7 +223,7 @@ class Nest:
         before = self._phase(f"{name}b", partials.emptying(accumulators), kept)
         return Tile(piece, before, chunks, merge, after)
 
-    def _finish(self, name: str, wanted: "_Wanted", totals: Sequence[Term]) -> Phase:
+    def _finish(self, name: str, wanted: "_Wanted", totals: Sequence[Accumulator]) -> Phase:
         inner, last = stages.cut([result for result, _ in wanted.values()], "t")
         return self._phase(name, [*inner, *last], *_in_results(wanted, last), totals)
 
@@ -240,7 +241,11 @@ class Nest:
             for each, partial in zip(accumulators, sums, strict=True)
         }
         peak, (first, *others) = None, {each.peak or each.tensor for each in accumulators}
-        if not others and len(accumulators) > 1:
+        if (
+            not others
+            and any(x.peak for x in accumulators)
+            and not any(x.missing for x in accumulators)
+        ):
             peak = formulas[first], bounds.part_of(first, kept[first].box).amin()
         tests = masks.tests_of(list(formulas.values()), peak, self.setting.counters)
         if tests is None:
@@ -273,13 +278,15 @@ class Nest:
         ordered: Sequence[Stage],
         given: Mapping[Term, Buffer],
         results: Mapping[Term, int] | None = None,
-        totals: Iterable[Term] = (),
+        totals: Iterable[Accumulator] = (),
     ) -> Phase:
         inferred = Bounds(name, self.setting, {x: each.box for x, each in given.items()})
         inferred.infer(ordered)
         buffers = dict(given)
-        for total in totals:
+        for total, _, _, peak, spread, _ in sorted(totals, key=lambda each: not each.peak):
             inferred.settle(total)
+            if peak and spread:
+                inferred.read(spread(peak).expand(total.shape), inferred.boxes[total])
             buffers[total] = self._buffer(inferred.boxes[total], ROW_MAJOR, total)
         whole = [stage for stage in ordered if stage.body.op.role is Role.WHOLE]
         dense = {x for stage in whole for x in (stage.tensor, *stage.body.operands)}

@@ -149,6 +149,39 @@ def test_a_shift_below_the_maximum_is_not_rescaled():
     compiled(visible, x, y, keep, randn(3001, 3))
 
 
+@pytest.mark.parametrize("name", BIASES)
+def test_the_place_of_an_extreme_is_the_first_in_any_chunk(searching, name):
+    fast, (x, y, _) = searching
+    assert_agrees(fast, places, x, y, BIASES[name].round())
+
+
+def places(x, y, bias):
+    scores = x @ y.T + bias
+    return scores.argmax(-1), scores.argmin(-1)
+
+
+@pytest.fixture(scope="module")
+def searching():
+    args = randn(40, 4).round(), randn(9001, 4).round(), randn(9001).round()  # with many ties
+    fast = compiled(places, *args)
+    assert "chunks" in methods(fast)
+    return fast, args
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(1, 40), (128, 20000)])
+@pytest.mark.parametrize("disable", [(), "stream_stages"])
+def test_what_is_compared_with_its_own_extreme_is_computed_once(rows, columns, disable):
+    """Computed twice, it might be rounded in two ways, and nothing would equal the extreme."""
+
+    def nearest(x, y):
+        return (x[:, None] - y).square().sum(-1).argmin(1), (x @ y.T).argmax(1)
+
+    fast = compiled(nearest, randn(rows, 64), randn(columns, 64), disable=disable)
+    kernels = fast.report.kernels
+    assert sum("matmul" in each.operators for each in kernels) == 1
+    assert all("stages" in x.method for x in kernels if {"sub", "eq"} <= set(x.operators))
+
+
 def test_a_long_sum_of_chunks_keeps_its_accuracy():
     def total(x, y):
         return (x @ y.T).relu().sum()
