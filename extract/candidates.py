@@ -22,6 +22,7 @@ from eggfuse.extract.limits import is_modest
 from eggfuse.extract.parts import Parts
 from eggfuse.extract.plan import CostModel, Kernel, copy_kernel
 from eggfuse.extract.sharing import Sharing
+from eggfuse.runtime import dims
 
 Place = tuple[int, Layout]
 
@@ -236,7 +237,7 @@ class Candidates:
                         self._fit(group, layout, scored)
             else:
                 slots.setdefault((group.kind, layout), (score, group))
-                if group.kind is Fused.POINTWISE and ranked[0][1].kind is Fused.CONTRACTION:
+                if group.kind is Fused.POINTWISE and _is_epilogue(ranked[0][1]):
                     self._epilogues.add(group)
         for score, group in slots.values():
             self._scores.setdefault(group, score)
@@ -432,6 +433,13 @@ class Candidates:
         if inner and inner[0].kind is not Fused.VIEW:
             return self._scores[inner[0]]
         return sum(self._charge((leaf, self._cheapest[leaf])) for leaf in group.leaves)
+
+
+def _is_epilogue(group: Group) -> bool:
+    """One that spreads a product over a larger tensor is not: it stores what need not exist."""
+    terms = (node.term for node in group.members.values())
+    sizes = [dims.example(x.type.elements) for x in terms if x.op.role is Role.CONTRACTION]
+    return group.kind is Fused.CONTRACTION and max(sizes) >= dims.example(group.body.type.elements)
 
 
 def _only_rearranges(group: Group) -> bool:
