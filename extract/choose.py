@@ -76,8 +76,11 @@ def _plan(alternatives: Alternatives, costs: CostModel, solver: Solver, explaine
         # The fastest plan may hold tensors that streaming does away with. If it holds any, so may
         # another form of the program, which only the solver can find.
         streamer, plans = Streamer(alternatives, roots, costs.price, cache), [apart]
-        if any(streamer.holding(*each) for each in apart.items()):
-            plans.insert(0, solved(lambda *each: each[1].cost + streamer.holding(*each)))
+        if held := streamer.held(apart):
+            frugal = solved(lambda *each: each[1].cost + streamer.holding(*each))
+            # A small example says too little of large calls to prefer a nest to such a form.
+            is_dynamic = not all(each.kernel.body.type.is_static for each in held)
+            plans = [frugal] if is_dynamic and not streamer.held(frugal) else [frugal, apart]
         pairs = [(each, streamer.streamed(each)) for each in plans]
         apart, chosen = min(pairs, key=lambda pair: streamer.cost(pair[1]))
     order = in_order(roots, lambda place: chosen[place].operands if place in chosen else ())

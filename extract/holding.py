@@ -9,6 +9,7 @@ LARGE_CACHES = 8  # a tensor is large once it would fill a core's own cache so m
 BULGE = 8  # it is held for nothing up to so many times the size of what it is made from
 _SECONDS_A_BYTE = 0.5e-9  # about what the system takes to supply fresh pages, and take them back
 _LARGE_SIZE = 1 << 16
+_LEAST_BYTES = 1 << 16  # or a tiny example would trade it all for a launch
 
 
 def at_large(size: Dim) -> int:
@@ -26,4 +27,4 @@ def holding(kernel: Kernel, cache_bytes: int) -> float:
         return 0
     operands = [at_large(x.type.bytes) for x in kernel.parameters if not x.is_constant]
     free = max(LARGE_CACHES * cache_bytes, BULGE * sum(operands))
-    return _SECONDS_A_BYTE * dims.example(size) * max(1 - free / large, 0)
+    return _SECONDS_A_BYTE * max(dims.example(size), _LEAST_BYTES) * max(1 - free / large, 0)

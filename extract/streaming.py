@@ -36,6 +36,10 @@ class Streamer:
     def holding(self, place: Place, candidate: Candidate) -> float:
         return 0 if place in self._roots else holding(candidate.kernel, self._cache_bytes)
 
+    def held(self, chosen: Chosen) -> list[Candidate]:
+        """The kernels whose results cost something to hold."""
+        return [each for place, each in chosen.items() if self.holding(place, each)]
+
     def cost(self, chosen: Chosen) -> float:
         """Of time and memory together."""
         own = ((place, each) for place, each in chosen.items() if place not in each.more)

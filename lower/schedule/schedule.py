@@ -11,6 +11,7 @@ from eggfuse.egraph.term import Term
 from eggfuse.extract.plan import Kernel
 from eggfuse.lower.machine import Machine
 from eggfuse.lower.schedule.signature import Signature
+from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim, Symbol
 
 _HOPPING = 2.5
@@ -77,6 +78,29 @@ class Schedule(NamedTuple):
     outline: Callable[[], Sequence[str]]  # the nest, as indented lines: made only for a report
     decisive: bool = False  # no later generator could do better, so none need be asked
     then: "Schedule | None" = None  # a launch that follows, once all of these tasks are done
+
+
+def versioned(guard: Dim, long: Schedule, short: Schedule) -> Schedule:
+    """The first at sizes where the guard is at least 0, and the second at others."""
+    assert not long.then and not short.then
+
+    def emit(signature: Signature) -> None:
+        b, task, streams = signature.builder, signature.task, signature.streams
+        for own, holds in ((short, -1 - guard), (long, guard)):
+            for _ in b.only_if(b.holds(dims.minimum(holds, own.tasks - 1 - task))):
+                with b.sealed():
+                    signature.task = b.name(b.variable(b.index(task)).get(), 0, own.tasks - 1)
+                    signature.streams = streams
+                    own.emit(signature)
+        signature.streams = streams
+
+    def outline() -> list[str]:
+        heads = ((f"if {guard} >= 0:", long), ("otherwise:", short))
+        return [line for head, own in heads for line in (head, *(f"  {x}" for x in own.outline()))]
+
+    usual = long if dims.example(guard) >= 0 else short
+    method = f"{short.method}; or if long, {long.method}"
+    return Schedule(usual.cycles, method, dims.maximum(long.tasks, short.tasks), emit, outline)
 
 
 Generator = Callable[[Kernel, Setting], Schedule | None]

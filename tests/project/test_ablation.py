@@ -21,11 +21,11 @@ def chain(q, k, v):
     return q @ k.mT @ v
 
 
-@pytest.mark.parametrize("make", [programs.last_token, programs.adapter, programs.upsampling])
+@pytest.mark.parametrize("make", [programs.last_token, programs.adapter, programs.all_pairs])
 def test_the_greedy_order_is_correct_and_not_predicted_to_win(make):
     written, _, inputs = make()
     _, ratio = ablation.measure(written, inputs, ["greedy"], threads=1, rounds=0)
-    assert ratio == "=" or float(ratio) >= 0.98  # it pays for no checks
+    assert ratio == "=" or float(ratio) >= 1
 
 
 @pytest.mark.parametrize("is_dear", [False, True])

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from eggfuse.egraph.formula import Read, extent
 from eggfuse.egraph.term import Role, Term, subterms
+from eggfuse.extract.holding import at_large
 from eggfuse.lower.schedule import outline
 from eggfuse.lower.schedule.nests import bounds, memory
 from eggfuse.lower.schedule.nests.tiling import Nest, Phase, Piece, Tile, Tiles
@@ -13,6 +14,8 @@ from eggfuse.lower.schedule.nests.writer import Writer
 from eggfuse.lower.schedule.schedule import Schedule, overlapped
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim
+
+_TYPICAL = 4096  # the length of a masked axis that has no fixed one
 
 
 def _repeats(axis: Tiles, piece: Piece, every: bool) -> float:
@@ -26,18 +29,20 @@ def _left(nest: Nest, every: bool) -> float:
     The price is for a causal one. Nests are compared on a band, which suits both well enough.
     """
     assert nest.chunked
-    edge = sum(axis.length for axis in nest.axes[-2:]) / dims.example(nest.chunked.tiles.extent)
-    return min(0.5 + edge / 2 if every else 0.1 + edge, 1)
+    edge, size = sum(axis.length for axis in nest.axes[-2:]), nest.chunked.tiles.extent
+    if every:
+        return min(0.5 + edge / 2 / dims.example(size), 1)
+    return min(0.1 + edge / min(at_large(size), max(dims.example(size), _TYPICAL)), 1)
 
 
 def _phases(nest: Nest, tiles: Sequence[Tile], every: bool) -> Iterator[tuple[Phase, float]]:
     """Each, with how often it runs."""
     groups = nest.chunked.groups if nest.chunked else 1
-    for tile in tiles:
+    for tile in tiles if every else tiles[:1]:
         count: float = math.prod(dims.example(size) for size in nest.grid[:-1])
         count *= _repeats(nest.parallel[-1].tiles, tile.piece, every) if tile.piece else 1
         yield tile.before, count * groups
-        for piece, phase, tests, verdicts in tile.chunks:
+        for piece, phase, tests, verdicts in tile.chunks if every else tile.chunks[:1]:
             assert nest.chunked
             chunks = count * _repeats(nest.chunked.tiles, piece, every)
             left = _left(nest, every) if tests and tests.is_pattern else 1

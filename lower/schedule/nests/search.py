@@ -11,11 +11,12 @@ from eggfuse.extract.holding import BULGE, LARGE_CACHES, at_large
 from eggfuse.extract.plan import Kernel
 from eggfuse.extract.recomputing import compares_a_sum
 from eggfuse.lower.machine import Technique
+from eggfuse.lower.schedule import attention, decoding
 from eggfuse.lower.schedule.nests import partials, pricing, stages
 from eggfuse.lower.schedule.nests.bounds import Unbounded
 from eggfuse.lower.schedule.nests.stages import HEAVY, Axes, Stage
 from eggfuse.lower.schedule.nests.tiling import Chunked, Nest, Parallel, Tiles
-from eggfuse.lower.schedule.schedule import Schedule, Setting
+from eggfuse.lower.schedule.schedule import Schedule, Setting, best_of, versioned
 from eggfuse.lower.schedule.signature import Signature
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim
@@ -42,18 +43,16 @@ _HOPELESS = Schedule(math.inf, "", 0, _never, tuple, decisive=True)
 
 
 def propose(kernel: Kernel, setting: Setting) -> Schedule | None:
-    terms = subterms(root for root, _ in kernel.results)
-    must = bool(kernel.more) or _has_stages(terms) or compares_a_sum(terms)
-    may = must or _is_masked(kernel) or _may_hold(kernel, terms, setting)
-    found = None
-    if may and setting.machine.uses(Technique.TILING) and all(0 not in x.shape for x in terms):
-        inner = (x for x in terms if x.op.role > Role.VIEW and x is not kernel.body)
-        cache = setting.machine.l2_bytes
-        if any(x.op is contractions.attention for x in terms) or any(
-            at_large(x.type.bytes) >= cache for x in inner
-        ):
-            found = _best(_Search(kernel, setting))
-    return (found or _HOPELESS)._replace(decisive=True) if must else found
+    terms = kernel.terms
+    if kernel.more or _has_stages(terms) or compares_a_sum(terms):
+        return (_best(kernel, setting) or _HOPELESS)._replace(decisive=True)
+    if (is_long := _long_and_masked(kernel)) is None:
+        return _best(kernel, setting) if _may_hold(kernel, terms, setting) else None
+    found = _best(kernel, setting, skipping=True)
+    if found is None or dims.at_most(0, is_long):
+        return found
+    short = best_of((attention.propose, decoding.propose), kernel, setting)
+    return short and versioned(is_long, found, short)._replace(decisive=True)
 
 
 def _has_stages(terms: Sequence[Term]) -> bool:
@@ -70,13 +69,15 @@ def _has_stages(terms: Sequence[Term]) -> bool:
     return False
 
 
-def _is_masked(kernel: Kernel) -> bool:
-    """Whether it is attention with a mask that might spare whole chunks of keys."""
+def _long_and_masked(kernel: Kernel) -> Dim | None:
+    """For attention whose mask might spare whole chunks: what is at least 0 at such sizes."""
     body = kernel.body
     if body.op is not contractions.attention or Scheduling.SKIP not in kernel.allows:
-        return False
-    is_long = dims.example(body.operands[1].shape[-2]) >= 4 * _MASKED_CHUNK
-    return is_long and any(x.ndim > 1 and 1 not in x.shape[-2:] for x in body.operands[3:])
+        return None
+    q, k, _, *masks = body.operands
+    is_long = dims.minimum(q.shape[-2] - _MASKED_TILE, k.shape[-2] - 4 * _MASKED_CHUNK)
+    has_pattern = any(x.ndim > 1 and 1 not in x.shape[-2:] for x in masks)
+    return is_long if has_pattern and at_large(is_long) >= 0 else None
 
 
 def _may_hold(kernel: Kernel, terms: Sequence[Term], setting: Setting) -> bool:
@@ -91,21 +92,35 @@ def _bulges(term: Term, kernel: Kernel, setting: Setting) -> bool:
     return at_large(term.type.bytes) >= least
 
 
-def _best(search: "_Search") -> Schedule | None:
-    ranked = []
+def _best(kernel: Kernel, setting: Setting, skipping: bool = False) -> Schedule | None:
+    """If `skipping`, only a nest that follows a mask's pattern will do."""
+    terms, machine = kernel.terms, setting.machine
+    if not machine.uses(Technique.TILING) or any(0 in x.shape for x in terms):
+        return None
+    inner = (x for x in terms if x.op.role > Role.VIEW and x is not kernel.body)
+    has_scores = any(x.op is contractions.attention for x in terms)
+    if not has_scores and all(at_large(x.type.bytes) < machine.l2_bytes for x in inner):
+        return None
+    search, ranked = _Search(kernel, setting, skipping), []
     for nest in search.nests():
         with contextlib.suppress(Unbounded):
-            tiles = nest.tiles(every=False)
+            # The example may be shorter than a tile, and both it and a long call must be fast.
+            is_dynamic = not skipping and any(dims.symbols(axis.extent) for axis in nest.axes)
+            tiles = nest.tiles(every=is_dynamic)
             held = at_large(pricing.scratch(nest, tiles))
-            if held <= search.most_scratch:
-                share = held * search.setting.threads / search.size
-                ranked.append((pricing.cycles(nest, tiles, False) * (1 + 4 * share), nest, tiles))
+            follows = any(chunk.tests and chunk.tests.is_pattern for chunk in tiles[0].chunks)
+            if held <= search.most_scratch and (follows or not skipping):
+                rank = pricing.cycles(nest, tiles, False)
+                if is_dynamic:
+                    rank = math.sqrt(rank * pricing.cycles(nest, tiles, True))
+                share = held * setting.threads / search.size
+                ranked.append((rank * (1 + 4 * share), nest, tiles, is_dynamic))
         if ranked and not search.is_wide:
             break  # such chains are many, and little is to be won on each
-    for _, nest, tiles in sorted(ranked, key=lambda each: each[0]):
+    for _, nest, tiles, is_whole in sorted(ranked, key=lambda each: each[0]):
         with contextlib.suppress(Unbounded):
-            is_ragged = any(len(axis.pieces) > 1 for axis in nest.axes)
-            return pricing.schedule(nest, nest.tiles(every=True) if is_ragged else tiles)
+            is_whole |= all(len(axis.pieces) == 1 for axis in nest.axes)
+            return pricing.schedule(nest, tiles if is_whole else nest.tiles(every=True))
     return None
 
 
@@ -114,7 +129,8 @@ def _power_of_two(most: float) -> int:
 
 
 class _Search:
-    def __init__(self, kernel: Kernel, setting: Setting) -> None:
+    def __init__(self, kernel: Kernel, setting: Setting, skipping: bool) -> None:
+        self._skipping = skipping
         self._kernel, self.setting, self._cache = kernel, setting, setting.machine.l2_bytes
         roots, layouts = zip(*kernel.results, strict=True)
         self._results = list(map(stages.unviewed, stages.spelled_out(roots), layouts))
@@ -123,7 +139,7 @@ class _Search:
         self._anchor = max(sizes, key=sizes.__getitem__, default=kernel.body)
         self.size = sizes.get(self._anchor, 0)
         self._live = sum(sorted(sizes.values())[-2:])  # a stage's operand and its result
-        self.is_wide = _is_masked(kernel) or (
+        self.is_wide = skipping or (
             Scheduling.STREAM in kernel.allows and _bulges(self._anchor, kernel, setting)
         )
         self.most_scratch = self.size / BULGE
@@ -213,7 +229,7 @@ class _Search:
                     shared.append(((extent, [x for x in places if x is not None]), members))
         axes = [axis for axis, _ in shared]
         members_of = {axis[1][0]: members for axis, members in shared}
-        if not _is_masked(self._kernel):
+        if not self._skipping:
             for parallel, live in self._tilings(axes, self.size, self._cache / 2, _TALL):
                 for layouts in self._layouts(parallel, members_of) if parallel else ():
                     yield self._nest(parallel, live, None, layouts)
@@ -249,7 +265,7 @@ class _Search:
     ) -> Iterator[tuple[list[Parallel], float, Chunked]]:
         threads, size, tried = self.setting.threads, at_large(extent), set()
         itemsize = self._anchor.dtype.size
-        options = [(length, self._cache / 4) for length in _CHUNKS if not _is_masked(self._kernel)]
+        options = [(length, self._cache / 4) for length in _CHUNKS if not self._skipping]
         if Scheduling.SKIP in self._kernel.allows:
             options.append((_MASKED_CHUNK, _MASKED_CHUNK * _MASKED_TILE * itemsize))
         for length, room in options:
@@ -262,6 +278,7 @@ class _Search:
             tried.add(key)
             tasks = math.prod(dims.example(each.tiles.count) for each in parallel)
             groups = math.ceil(_GROUPS_A_THREAD * threads / tasks) if tasks < threads else 1
+            groups = 1 if self._skipping else groups
             with contextlib.suppress(Unbounded):
                 split, places = self._split(extent, members, length)
                 tiles = Tiles("chunk", extent, length)

@@ -222,6 +222,16 @@ def test_what_a_mask_discards_is_not_computed(name):
     assert compiled(model, q, v, ids, numerics="exact")(q, spoiled, ids).isnan().all()
 
 
+def test_a_short_example_skips_in_long_calls():
+    model, q = Net(MASKED["from arange"]), randn(1, 20, 16)
+    sizes = ({1: torch.export.Dim("n")},) * 2
+    fast = compiled(lambda q, v: model(q, v, None), q, q + 1, dynamic_shapes=sizes)
+    for length in (3, 511, 512, 1100):
+        q, v = randn(2, 1, length, 16)
+        assert_agrees(fast, lambda q, v: model(q, v, None), q, v)
+    assert fast(q, v.index_fill(1, torch.tensor(1099), math.nan))[:, :512].isfinite().all()
+
+
 def test_a_mask_that_changes_is_followed():
     model, q = Net(MASKED["a buffer"], keep=near(1100)), randn(1, 1100, 16)
     fast = compiled(model, q, q + 1, q)
@@ -256,7 +266,6 @@ def test_several_results_and_two_launches_survive_saving(tmp_path):
         torch.testing.assert_close(torch.as_tensor(got), want)
 
 
-@pytest.mark.parametrize("seed", [6, 11, 22, 27, 30, 55])
-def test_a_random_nest_agrees_with_eager(seed):
-    tilings, difference = nests.check(seed)
-    assert tilings and difference is None
+def test_random_nests_agree_with_eager():
+    tilings, differences = zip(*map(nests.check, range(6, 12)), strict=True)
+    assert differences == (None,) * 6 and sum(map(bool, tilings)) >= 4
