@@ -114,7 +114,8 @@ def _best(kernel: Kernel, setting: Setting, skipping: bool = False) -> Schedule 
                 if is_dynamic:
                     rank = math.sqrt(rank * pricing.cycles(nest, tiles, True))
                 share = held * setting.threads / search.size
-                ranked.append((rank * (1 + 4 * share), nest, tiles, is_dynamic))
+                order = is_dynamic and not follows, rank * (1 + 4 * share)
+                ranked.append((order, nest, tiles, is_dynamic))
         if ranked and not search.is_wide:
             break  # such chains are many, and little is to be won on each
     for _, nest, tiles, is_whole in sorted(ranked, key=lambda each: each[0]):
