@@ -102,6 +102,7 @@ def rebuilt(rule: Equation, module: Any, tree: ast.Module, old: ast.AST, new: as
 
 def mutants(rule: Equation) -> Iterator[Mutant]:
     definition: Any = rule.sides if isinstance(rule, Rewrite) else type(rule)
+    definition = getattr(rule, "infer", definition)
     module = sys.modules[definition.__module__]
     tree = ast.parse(inspect.getsource(module))
     for node in sites(tree, definition.__qualname__.partition(".")[0]):

@@ -75,7 +75,7 @@ class Condition(NamedTuple):
     """It holds if any of its tests, each one bool, is true. They are tried in order."""
 
     tests: tuple[Term, ...]
-    about: Term | None = None  # it is void if further rewrites have done away with this term
+    is_of_range: bool = False  # it only asks that values stay clear of underflow
 
 
 class Checked(NamedTuple):

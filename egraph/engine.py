@@ -73,6 +73,8 @@ class EGraph:
         self._widths: list[int] = []
         self._run(*_PRELUDE)
         self.table("Watched", 1)
+        self.table("Joined", 2, "")
+        self._run("(rule ((= t (Term n)) (= id (Id t)) (!= n id)) ((Joined n id)) :ruleset match)")
         self.table("Equal", 2, "(union (Term c0) (Term c1))")
         self.table("OperatorRole", 2)
         self.table("Commutes", 1)
@@ -140,6 +142,10 @@ class EGraph:
             for row in self.rows(f"Found{width}"):
                 found[row[0]].append(row)
         return {query: map(self._match, rows) for query, rows in found.items()}
+
+    def joined(self) -> list[tuple[Term, Term]]:
+        """The terms that the last search found in older classes than before, with those classes."""
+        return [(self.terms[a], self.terms[b]) for a, b in self.rows("Joined")]
 
     def _could_match(self, node: Term) -> bool:
         wanted = node.attrs["head"].operators if node.op is ANY_OF else (node.op,)

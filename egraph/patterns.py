@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from eggfuse.egraph.term import Attributes, Operator, Role, Term, pattern
 
@@ -57,7 +57,8 @@ class HeadVariable:
         return pattern(ANY_OF, operands, {"head": self})
 
 
-class Match(NamedTuple):
+@dataclass(slots=True)
+class Match:
     """For each node of a pattern, a term of the class that it matched, and the e-node's head."""
 
     terms: Mapping[Term, Term]

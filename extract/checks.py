@@ -82,14 +82,7 @@ class _Checker:
     def price(self, term: Term) -> tuple[float, float]:
         """The seconds that an e-node's checks take, and those that its weights are deemed to."""
         checks = self._alternatives.checks[term]
-        # A later rewrite has mostly done away with what an earlier one's condition was about.
-        tested = [
-            (check, each)
-            for check in checks
-            for each in check.conditions
-            if check is checks[-1] or not each.about
-        ]
-        testing = sum(self._testing(*each) for each in tested)
+        testing = sum(self._testing(check, each) for check in checks for each in check.conditions)
         watching = self._watching * dims.example(term.type.elements)
         seconds = 0 if testing + watching < _NEGLIGIBLE else testing + watching + _JUMPING
         return seconds, sum(map(self._keeping, checks))
@@ -99,8 +92,7 @@ class _Checker:
         if condition.tests[0].is_constant:
             return 0
         class_of = self._alternatives.class_of
-        at_hand = [x for x in (*check.operands, condition.about) if x and x in class_of]
-        known = {class_of[x]: Stored(x) for x in at_hand}
+        known = {class_of[x]: Stored(x) for x in check.operands if x in class_of}
         try:
             return self._sides.side(condition.tests[0], known).plan.seconds
         except (Unavailable, UnsupportedError):
@@ -139,15 +131,14 @@ class _Checker:
             for check in self._alternatives.checks[term]
             for each in check.conditions
             if not each.tests[0].is_constant
-            for x in (*check.operands, each.about)
-            if x and not x.is_constant
+            for x in check.operands
+            if not x.is_constant
         ]
 
     def guarded(self, plan: Plan) -> tuple[Plan, set[Term]]:
         """Also the checked e-nodes for which no guard could be made."""
         class_of, checks = self._alternatives.class_of, self._alternatives.checks
         known = {class_of[x]: plan.stored[x] for x in plan.graph.inputs}
-        computed = {number for step in plan.steps for number in step.members}
         steps, stuck = [], set[Term]()
         for step in plan.steps:
             marked = [
@@ -157,7 +148,7 @@ class _Checker:
             ]
             if marked and 0 not in step.kernel.body.shape:
                 try:
-                    step = self._guarded(step, marked, known, computed)
+                    step = self._guarded(step, marked, known)
                 except (Unavailable, UnsupportedError):
                     stuck.update(marked)
             if not step.nested:
@@ -165,19 +156,12 @@ class _Checker:
             steps.append(step)
         return replace(plan, steps=tuple(steps)), stuck
 
-    def _guarded(
-        self, step: Step, marked: list[Term], known: Mapping[int, Stored], computed: set[int]
-    ) -> Step:
+    def _guarded(self, step: Step, marked: list[Term], known: Mapping[int, Stored]) -> Step:
         class_of, checks = self._alternatives.class_of, self._alternatives.checks
         if step.more:  # a plain form has one result
             raise Unavailable
         own = list(dict.fromkeys(each for term in marked for each in checks.get(term, ())))
-        conditions = [
-            each
-            for check in own
-            for each in check.conditions
-            if not each.about or class_of.get(each.about) in computed
-        ]
+        conditions = [each for check in own for each in check.conditions]
         result = class_of[step.result.term]
         # The step may compute a tensor that is stored already, in another layout.
         earlier = {number: each for number, each in known.items() if number != result}

@@ -14,6 +14,7 @@ from eggfuse.egraph.patterns import Head, Match, is_variable
 from eggfuse.egraph.term import Operator, Role, Term
 from eggfuse.rules.conditions import is_finite
 from eggfuse.rules.equation import Equation, operands_of
+from eggfuse.rules.inference import Visit, conclusion_of
 from eggfuse.rules.rule import Numerics
 
 Key = tuple[Operator, str, tuple[int, ...]]
@@ -35,6 +36,8 @@ class Derivation(NamedTuple):
 
     @property
     def needs_check(self) -> bool:
+        if (known := stays_in_range(self.matches)) is not None:
+            return not known
         return may_need_check(self.rule, self.added) and not self._only_moves_a_maximum()
 
     def _only_moves_a_maximum(self) -> bool:
@@ -69,6 +72,11 @@ class Derivation(NamedTuple):
 
 def may_need_check(rule: Equation, added: Sequence[Term] = ()) -> bool:
     return rule.numerics is Numerics.rounding and not (rule.keeps_range and rule.keeps_range(added))
+
+
+def stays_in_range(matches: Sequence[Match]) -> bool | None:
+    """Whether the right side is finite wherever the left is, if the rule has told of this one."""
+    return next((conclusion_of(x).keeps_range for x in matches if isinstance(x, Visit)), None)
 
 
 def _selects(head: Head | Term) -> bool:
@@ -106,6 +114,8 @@ def checks_of(
 
 
 def _matched(match: Match, class_of: Mapping[Term, int]) -> Iterator[Key]:
+    for term in conclusion_of(match).premises if isinstance(match, Visit) else ():
+        yield key_of(term.op, term.label, map(class_of.__getitem__, term.operands))
     for node, head in match.heads.items():
         children = (class_of[match.terms[operand]] for operand in node.operands)
         yield key_of(head.op, repr(tuple(head.attrs.values())), children)
@@ -116,7 +126,8 @@ def _own_check(found: Derivation, is_new: Callable[[Term], bool]) -> list[Checke
     rule, hidden = found.rule, [x for term in found.added for x in _hidden(term) if is_new(x)]
     if not hidden and not found.needs_check:
         return []
-    bound = [x for match in found.matches for x in operands_of(match)]
+    bound = [x for match in found.matches for x in _operands(match)]
+    bound += [x for x in hidden if x not in found.added]
     conditions = [each for match in found.matches for each in rule.conditions(match)]
     conditions += [Condition((is_finite(x),)) for x in dict.fromkeys(hidden)]
     if not conditions and not any(x.dtype.is_float for x in (found.left, *found.added)):
@@ -124,11 +135,17 @@ def _own_check(found: Derivation, is_new: Callable[[Term], bool]) -> list[Checke
     return [Checked(rule.name, tuple(conditions), tuple(dict.fromkeys(bound)))]
 
 
+def _operands(match: Match) -> Sequence[Term]:
+    return conclusion_of(match).operands if isinstance(match, Visit) else operands_of(match)
+
+
 def _hidden(term: Term) -> Sequence[Term]:
     """The operands in which an infinity or a NaN might leave no trace in the result."""
     operands = term.operands
     if term.op is elementwise.div:
         operands = operands[1:]
+    elif term.op.role is Role.ATTENTION:
+        operands = tuple(map(_unviewed, operands[:2]))
     elif term.dtype.is_float:
         selects = _selects(term) or "softmax" in term.op.name
         is_function = term.op.role in (Role.ELEMENTWISE, Role.OPAQUE) and term.op not in _PASSING_ON
@@ -136,7 +153,12 @@ def _hidden(term: Term) -> Sequence[Term]:
     return [x for x in operands if x.dtype.is_float and _rounds(x)]
 
 
-def _rounds(term: Term) -> bool:
+def _unviewed(term: Term) -> Term:
     while term.op.role is Role.VIEW and term.operands:
         (term,) = term.operands
-    return term.op.role >= Role.ELEMENTWISE and term.op.role is not Role.MOVE
+    return term
+
+
+def _rounds(term: Term) -> bool:
+    role = _unviewed(term).op.role
+    return role >= Role.ELEMENTWISE and role is not Role.MOVE

@@ -2,12 +2,14 @@
 
 import functools
 import math
+from collections.abc import Container, Sequence
 
 import numpy as np
 
 from eggfuse.egraph.alternatives import Condition
-from eggfuse.egraph.operators import contractions, elementwise
-from eggfuse.egraph.term import Role, Term, in_order
+from eggfuse.egraph.contraction import Network, Step
+from eggfuse.egraph.sum_product import Factor, Kind
+from eggfuse.egraph.term import Term
 from eggfuse.runtime import dims
 
 # The most that a rewrite may multiply a sum of magnitudes, and so the rounding error.
@@ -37,22 +39,32 @@ def products_stay_normal(a: Term, b: Term, divides: bool = False) -> Term | None
     return (_least(a) / b.abs().amax() if divides else _least(a) * _least(b)) >= _least_normal(a)
 
 
-def survives_underflow(product: Term, *outer: Term) -> Condition | Term | None:
-    """A new product loses nothing to underflow, or `outer` is too small to magnify the loss.
+def survives_underflow(
+    steps: Sequence[Step], found: Network, written: Container[frozenset[Factor]]
+) -> list[Condition]:
+    """The new products lose nothing to underflow, or what follows cannot magnify the loss.
 
-    The second test is on the factors of `outer`, which may never be computed itself.
+    Of those two tests, the one that reads less goes first.
     """
-    a, b = product.operands
-    if product.is_constant or not product.dtype.is_float:
-        return products_stay_normal(a, b, divides=product.op is elementwise.div)
+    inner = steps if found.scalars else steps[:-1]
+    new = [x for x in inner if x.result.factors not in written and found.dtype.is_float]
+    ahead = [x for x in new if x.result.tensor.term.is_constant]
+    tests = (products_stay_normal(x.a.tensor.term, x.b.tensor.term) for x in ahead)
+    conditions = [Condition((test,)) for test in tests if test]
+    if not (made := [x.result for x in new if x not in ahead]):
+        return conditions
+    products = [x.tensor.term for x in made]
+    later = [x.tensor.term for x in found.operands if any(not x.factors <= y.factors for y in made)]
+    later += [x.term.reciprocal() if x.kind is Kind.DIVISOR else x.term for x in found.scalars]
+    normal = functools.reduce(Term.__and__, [x.abs().amin() >= _least_normal(x) for x in products])
+    peaks = [x.abs().amax().clamp(min=1) for x in sorted(later, key=lambda x: x.stage)]
+    modest = functools.reduce(Term.__mul__, peaks) <= _LARGEST_FACTOR
 
-    def parts(x: Term) -> tuple[Term, ...]:
-        is_chain = x.op is contractions.matmul or x.op.role is Role.VIEW
-        return x.operands if is_chain and not x.is_constant else ()
+    def read(terms: Sequence[Term]) -> int:
+        return sum(dims.example(x.type.elements) for x in terms if not x.is_constant)
 
-    factors = [x for x in in_order(outer, parts) if not parts(x)]
-    modest = functools.reduce(Term.__and__, [x.abs().amax() <= _LARGEST_FACTOR for x in factors])
-    return Condition((product.abs().amin() >= _least_normal(product), modest), about=product)
+    both = (modest, normal) if read(later) < read(products) else (normal, modest)
+    return [*conditions, Condition(both, is_of_range=True)]
 
 
 def relative_sizes(w: Term, outputs: int) -> Term:

@@ -86,7 +86,8 @@ class Equation(Rule):
         return (self, self.reverse) if self.reverse else (self,)
 
     def spelling_of(self, match: Match) -> Patterns:
-        return next(each for each in self.spellings if all(root in match.terms for root in each))
+        """The last that it has, since a later spelling may hold an earlier one."""
+        return next(x for x in reversed(self.spellings) if all(root in match.terms for root in x))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -30,6 +30,7 @@ Softmax = Annotated[Head, reductions.softmax]
 Scale = Annotated[Head, elementwise.mul, elementwise.div]
 PlusOrMinus = Annotated[Head, elementwise.add, elementwise.sub]
 Rearrange = Annotated[Head, indexing.reshape, indexing.permute]
+View = Annotated[Head, indexing.reshape, indexing.permute, indexing.slice_]
 Grow = Annotated[Head, indexing.broadcast, indexing.pad]
 Summarise = Annotated[Head, reductions.reduce, reductions.pool]
 

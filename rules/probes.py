@@ -108,7 +108,7 @@ def _bindings(variables: Variables, p: Proposer, trial: int, cubes: bool) -> dic
     if planned:
         p.rank, alike, dtype = 2, True, DType.float16 if trial == 1 else DType.float32
     found: dict[str, Any] = {}
-    for name, (sort, symbol, _) in variables.items():
+    for name, (sort, symbol, *_) in variables.items():
         if isinstance(symbol, HeadVariable):
             found[name] = LazyHead(symbol, p)
         elif sort is Sort.TENSOR:

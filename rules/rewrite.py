@@ -150,7 +150,9 @@ def rewrite_of(
     if strangers := set(guarded) - set(variables):
         raise RuleError(f"its guard reads {_listed(strangers)}, which is not one of its variables")
     written = _written(sides, variables)
-    known = [written] if written else []
+    optional = [name for name, each in variables.items() if each.is_optional]
+    shorter = (_written(sides, variables, optional[at:]) for at in range(len(optional)))
+    known = [each for each in (*shorter, written) if each]
     found: list[probes.Probe] = []
     if written:
         operands = {x.attrs["name"] for x in subterms(written) if is_variable(x)}
@@ -176,10 +178,12 @@ def rewrite_of(
     return made, (_custom_operators(lefts), _custom_operators(_rights(found)))
 
 
-def _written(sides: Callable[..., Sides], variables: Variables) -> Patterns | None:
+def _written(
+    sides: Callable[..., Sides], variables: Variables, absent: Sequence[str] = ()
+) -> Patterns | None:
     """The left side on variables, if it can be built without knowing their types."""
     try:
-        result = sides(**{name: each.symbol for name, each in variables.items()})
+        result = sides(**{k: None if k in absent else x.symbol for k, x in variables.items()})
     except Exception as error:
         if probes.is_misspelling(error):
             raise

@@ -7,6 +7,7 @@ from random import Random
 from typing import Any
 
 from eggfuse.egraph.term import Term
+from eggfuse.rules.retired import SUCCESSORS
 from eggfuse.runtime.errors import OptionError, unknown
 
 
@@ -55,6 +56,12 @@ class Selection:
     left_out: dict[str, str]  # a rule's name, and why
 
 
+def unknown_rule(what: str, name: str, known: Iterable[str]) -> OptionError:
+    if name in SUCCESSORS:
+        return OptionError(f"Rule {name!r} is retired: {SUCCESSORS[name]!r} now does its work.")
+    return unknown(what, name, known)
+
+
 def each_rule(rules: Any) -> Iterator[Rule]:
     """The rules in a rule, a family, or any nesting of them."""
     if isinstance(rules, Rule):
@@ -76,7 +83,7 @@ def select(given: Iterable[Rule], disable: Iterable[str], numerics: Numerics) ->
     known, disabled = names | {rule.family for rule in rules}, list(disable)
     for name in disabled:
         if name not in known:
-            raise unknown("rule or family", name, known)
+            raise unknown_rule("rule or family", name, known)
     left_out = {}
     for rule in rules:
         if rule.name in disabled or rule.family in disabled:

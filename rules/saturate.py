@@ -8,13 +8,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from eggfuse.egraph.alternatives import ROW_MAJOR, Alternatives, EClass, ENode
+from eggfuse.egraph.analysis import Classes
 from eggfuse.egraph.engine import EGraph
 from eggfuse.egraph.graph import Graph, Origin
+from eggfuse.egraph.matching import fits
 from eggfuse.egraph.operators import elementwise, sources
-from eggfuse.egraph.patterns import ANY_OF, Head, Match
+from eggfuse.egraph.patterns import Head, Match
 from eggfuse.egraph.term import Role, Term
 from eggfuse.rules import BUILTIN, checks, placement
 from eggfuse.rules.equation import Equation
+from eggfuse.rules.inference import Inference
 from eggfuse.rules.rule import CHECKING, Checking, Rule
 from eggfuse.runtime import dims
 from eggfuse.runtime.errors import RuleError
@@ -57,6 +60,7 @@ class _Search:
     derivations: list[checks.Derivation] = field(default_factory=list)
     equals: dict[Term, set[Term]] = field(default_factory=dict)  # short of congruence
     built_by: dict[Term, str] = field(default_factory=dict)
+    descent: dict[Term, set[Equation]] = field(default_factory=dict)  # rules that leave it alone
     applied: Counter[str] = field(default_factory=Counter)
     spent: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     known: dict[tuple[Term, Term], str] = field(default_factory=dict)
@@ -73,6 +77,16 @@ class _Search:
             self.spent[rule.name] += price
             yield match
 
+    def spotted(self, rule: Equation, terms: Iterable[Term], classes: Classes) -> Iterator[Match]:
+        """The matches among these terms, for an inference or a pattern of one operator."""
+        for term in terms:
+            if isinstance(rule, Inference):
+                if term.op in rule.operators and rule not in self.descent.get(term, ()):
+                    yield rule.visit(term, classes)
+            elif fits(root := rule.patterns[0], term):
+                bound = dict(zip((*root.operands, root), (*term.operands, term), strict=True))
+                yield Match(bound, {root: Head(term.op, term.attrs)})
+
     def apply(self, rule: Equation, matches: Iterable[Match]) -> bool:
         """Whether the rule added anything."""
         fresh = [match for match in matches if not is_ahead(rule, match)]
@@ -88,13 +102,15 @@ class _Search:
             if self.checking and not self.checking.runs and _depends_on_values(rule, sources_):
                 continue
             self.known.setdefault((left, right), rule.name)
-            if self._must_stay_apart(rule, left, right):
+            if self._must_stay_apart(rule, left, right) and not checks.stays_in_range(sources_):
                 right = elementwise.watch(right)
             added = self.egraph.add([left, right])
             self.derivations.append(checks.Derivation(rule, left, right, sources_, added))
             self.egraph.union(left, right)
             for term in added:
                 self.built_by[term] = rule.name
+                own = [rule] * (isinstance(rule, Inference) and not rule.revisits)
+                self.descent[term] = {*own}.union(*(self.descent.get(x, ()) for x in term.operands))
                 if origin := self.origins.get(_forebear(term, left), self.origins.get(left)):
                     self.origins[term] = origin
             self.applied[rule.name] += 1
@@ -139,22 +155,12 @@ class _Search:
 def _depends_on_values(rule: Equation, matches: Iterable[Match]) -> bool:
     """Whether it needs more of a call's values than that they stay in range."""
     stated = (each for match in matches for each in rule.conditions(match))
-    return any(not each.about and not each.tests[0].is_constant for each in stated)
+    return any(not each.is_of_range and not each.tests[0].is_constant for each in stated)
 
 
 def is_ahead(rule: Equation, match: Match) -> bool:
     """What is computed ahead of the call is free, so its form does not matter."""
     return all(match.terms[root].is_constant for root in rule.spelling_of(match))
-
-
-def _spotted(rule: Equation, terms: Iterable[Term]) -> Iterator[Match]:
-    """The matches of a pattern of one operator."""
-    (root,) = rule.patterns
-    operators = root.attrs["head"].operators if root.op is ANY_OF else (root.op,)
-    for term in terms:
-        if term.op in operators and len(term.operands) == len(root.operands):
-            bound = dict(zip((*root.operands, root), (*term.operands, term), strict=True))
-            yield Match(bound, {root: Head(term.op, term.attrs)})
 
 
 def _forebear(term: Term, left: Term) -> Term:
@@ -178,7 +184,12 @@ def saturate(graph: Graph, rules: Sequence[Rule], budget: Budget | None = None) 
         checking = next((rule for rule in rules if isinstance(rule, Checking)), None)
         origins = dict(graph.origins)
         search = _Search(egraph, origins, allowance, budget.roomy_class, checking, written)
-        queries = {rule: list(map(egraph.watch, rule.spellings)) for rule in equations}
+        queries = {
+            rule: [] if isinstance(rule, Inference) else list(map(egraph.watch, rule.spellings))
+            for rule in equations
+        }
+        inferences = [rule for rule in equations if isinstance(rule, Inference)]
+        classes = Classes(graph.roots, [rule.analysis for rule in inferences])
         scopes = {rule: rule.scope(graph) for rule in equations if rule.scope}
         busy, iterations, last = equations, 0, budget.iterations
         # A form that needs no check must be found first, or it would inherit one from its twin.
@@ -188,22 +199,31 @@ def saturate(graph: Graph, rules: Sequence[Rule], budget: Budget | None = None) 
         while (busy or waiting) and iterations < last:
             is_early = bool(busy) and iterations < min(budget.iterations_unchecked, last - 1)
             found, busy = egraph.search(), []
+            classes.add(egraph.terms[len(classes) :])
+            for pair in egraph.joined():
+                classes.join(*pair)
+            changed = {each: classes.changed(each) for each in {x.analysis for x in inferences}}
             for rule, numbers in list(queries.items()):
                 fresh = [found[number] for number in numbers if number in found]
+                if isinstance(rule, Inference):
+                    fresh = [search.spotted(rule, changed[rule.analysis], classes)]
                 if is_early and rule in waiting:
                     waiting[rule] += fresh
                     continue
                 matches = itertools.chain(*waiting.pop(rule, ()), *fresh)
-                paid = search.charged(rule, matches, 1 / budget.matches_per_term)
+                price = 0 if isinstance(rule, Inference) else 1 / budget.matches_per_term
+                paid = search.charged(rule, matches, price)
                 before = len(egraph.terms)
                 if search.apply(rule, filter(scopes.get(rule), paid)):
                     busy.append(rule)
                 while rule.runs_on and (added := egraph.terms[before:]):
                     before = len(egraph.terms)
-                    paid = search.charged(rule, _spotted(rule, added), 1 / budget.matches_per_term)
+                    classes.add(egraph.terms[len(classes) :])
+                    paid = search.charged(rule, search.spotted(rule, added, classes), price)
                     search.apply(rule, filter(scopes.get(rule), paid))
-                for number in queries.pop(rule) if search.is_spent(rule) else ():
-                    egraph.unwatch(number)
+                if search.is_spent(rule):
+                    for number in queries.pop(rule):
+                        egraph.unwatch(number)
                     last = min(last, iterations + budget.iterations_after_a_stop)
             iterations += 1
         stopped = dict.fromkeys(r.name for r in equations if r in busy or search.is_spent(r))

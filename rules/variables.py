@@ -34,6 +34,7 @@ class Variable(NamedTuple):
     sort: Sort
     symbol: Term | HeadVariable  # what stands for it in a pattern
     native: bool  # annotated in the tensor language's own types
+    is_optional: bool = False  # annotated `Term | None`: the rule also has a pattern without it
 
     @property
     def is_attribute(self) -> bool:
@@ -56,6 +57,8 @@ def variables_of(sides: Callable[..., Any]) -> dict[str, Variable]:
         if origin is Annotated:
             head = HeadVariable(name, tuple(flat(annotation.__metadata__)))
             found[name] = Variable(Sort.HEAD, head, True)
+        elif annotation == Term | None:
+            found[name] = Variable(Sort.TENSOR, variable(name), True, True)
         else:
             is_tensor = annotation is Term or getattr(annotation, "__name__", "") == "Tensor"
             sort = Sort.TENSOR if is_tensor else _SORTS.get(origin or annotation, Sort.UNSTATED)
@@ -65,7 +68,7 @@ def variables_of(sides: Callable[..., Any]) -> dict[str, Variable]:
 
 def bound_by(match: Match, variables: Variables) -> dict[str, Any]:
     """The values that the pattern itself points at. Attributes are as operators hold them."""
-    bindings: dict[str, Any] = {}
+    bindings: dict[str, Any] = {name: None for name, x in variables.items() if x.is_optional}
     for node, term in match.terms.items():
         if is_variable(node):
             name = node.attrs["name"]

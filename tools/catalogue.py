@@ -5,6 +5,7 @@ from pathlib import Path
 from eggfuse.egraph.patterns import spell_pattern
 from eggfuse.rules import BUILTIN
 from eggfuse.rules.equation import Equation
+from eggfuse.rules.inference import Inference
 
 PAGE = Path(__file__).parent.parent / "docs" / "rules.md"
 MARK = "<!-- The rest is written by `make catalogue`. -->"
@@ -19,6 +20,7 @@ def catalogue() -> str:
             if rule.family == family:
                 patterns = rule.patterns if isinstance(rule, Equation) else ()
                 wanted = ", ".join(f"`{spell_pattern(each)}`" for each in patterns)
+                wanted = wanted.strip("`") if isinstance(rule, Inference) else wanted
                 summary = " ".join(rule.doc.partition("\n\n")[0].split()).replace("|", r"\|")
                 lines.append(f"| `{rule.name}` | {rule.numerics.name} | {wanted} | {summary} |")
     return "\n".join(lines)

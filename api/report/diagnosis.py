@@ -19,10 +19,11 @@ from eggfuse.frontends.torch.capture import capture
 from eggfuse.options import Options, check_options
 from eggfuse.rules import BUILTIN
 from eggfuse.rules.equation import Declined, Equation, Rewrite
-from eggfuse.rules.rule import Rule, each_rule
+from eggfuse.rules.inference import Inference
+from eggfuse.rules.rule import Rule, each_rule, unknown_rule
 from eggfuse.rules.saturate import Saturation, is_ahead
 from eggfuse.rules.variables import bound_by
-from eggfuse.runtime.errors import OptionError, UnsupportedError, unknown
+from eggfuse.runtime.errors import OptionError, UnsupportedError
 from eggfuse.search import cheapest, saturations
 
 
@@ -55,7 +56,7 @@ def why_not(
     if isinstance(rule, str):
         known = {x.name: x for x in (*BUILTIN, *check_options(**options).target.rules, *added)}
         if rule not in known:
-            raise unknown("rule", rule, known)
+            raise unknown_rule("rule", rule, known)
         rule = known[rule]
     if not isinstance(rule, Rule):
         raise OptionError(f"why_not takes a rule, or a built-in rule's name, not {rule!r}")
@@ -69,6 +70,11 @@ def why_not(
         return _by_cost(rule, searches, settings)
     if not isinstance(rule, Equation):
         return Diagnosis.of(rule, "never matched", "It has nothing to offer any tensor here.")
+    if isinstance(rule, Inference):
+        wanted = spell_pattern(rule.patterns[0])
+        return Diagnosis.of(
+            rule, "never matched", f"It looks for {wanted}, and found none to improve."
+        )
     return _by_matches(rule, searches[0].alternatives)
 
 

@@ -173,8 +173,8 @@ class _Builder:
             and draw.below(3) < 2 + native
         ):
             self._build(patterns)
-        for name, (sort, symbol, _) in rule.variables.items():
-            if name in self._bindings:
+        for name, (sort, symbol, _, is_optional) in rule.variables.items():
+            if name in self._bindings or is_optional:
                 continue
             if isinstance(symbol, HeadVariable):
                 self._bindings[name] = probes.LazyHead(symbol, self._p)

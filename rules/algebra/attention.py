@@ -1,20 +1,22 @@
 """Attention as one operator, however it is spelled, and as the operators that define it."""
 
-import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from random import Random
 
 import numpy as np
 
 from eggfuse.egraph import interpreter, ops
+from eggfuse.egraph.analysis import Classes
 from eggfuse.egraph.operators import contractions, elementwise
-from eggfuse.egraph.patterns import Head
 from eggfuse.egraph.term import Stage, Term
-from eggfuse.rules.algebra.scores import attended
-from eggfuse.rules.heads import Attention, Broadcast, Cast, Rearrange, Reshape, Softmax
-from eggfuse.rules.rewrite import Rewrite, Sides, in_range, rule
+from eggfuse.rules.algebra.growing import GROWTHS
+from eggfuse.rules.algebra.scores import SCORES, attended
+from eggfuse.rules.heads import Attention
+from eggfuse.rules.inference import Conclusion, inference
+from eggfuse.rules.rewrite import Sides, in_range, rule
 from eggfuse.rules.samples import given
 from eggfuse.runtime import dims
 from eggfuse.runtime.types import DType
@@ -40,83 +42,50 @@ def _weights(random: Random) -> Term:
     return scores.softmax(-1)
 
 
-def _in_written_order(rewrite: Rewrite) -> Rewrite:
+def _an_attention(random: Random) -> list[Term]:
+    weights, v = _weights(random), given("v", 3, 5, 7)
+    spellings = [
+        weights @ v,
+        weights.transpose(0, 1).flatten(0, 1) @ given("v", 6, 5, 7),
+        v.mT @ weights.mT,
+        ops.where(weights.isnan(), 0, weights) @ v,
+        weights.half().float() @ v,
+    ]
+    return [random.choice(spellings)]
+
+
+def _in_written_order(added: Sequence[Term]) -> bool:
     """Attention keeps the model's arithmetic, unless a temperature has moved onto the queries."""
-    scales = (elementwise.mul, elementwise.div)
-    return dataclasses.replace(
-        rewrite, keeps_range=lambda added: not any(term.op in scales for term in added)
-    )
+    return not any(term.op in (elementwise.mul, elementwise.div) for term in added)
 
 
-@_in_written_order
-@rule(
+@inference(
+    "a product of a softmax of a product",
+    SCORES,
+    contractions.matmul,
     family="fusion",
     numerics="rounding",
-    examples=lambda random: [_weights(random) @ given("v", 3, 5, 7)],
+    keeps_range=_in_written_order,
+    examples=_an_attention,
 )
-def fuse_attention(scores: Term, v: Term, softmax: Softmax) -> Sides:
-    """A softmax between two products, however scaled and masked, need not store its scores."""
-    return softmax(scores) @ v, lambda: attended(softmax(scores), v)
-
-
-@_in_written_order
-@rule(
-    family="fusion",
-    numerics="rounding",
-    examples=lambda random: [_weights(random).transpose(0, 1).flatten(0, 1) @ given("v", 6, 5, 7)],
-)
-def fuse_viewed_attention(weights: Term, v: Term, view: Rearrange) -> Sides:
-    """The same where the weights are rearranged first, as `bmm` and `einsum` have them."""
-    return view(weights) @ v, lambda: attended(view(weights), v)
-
-
-@_in_written_order
-@rule(
-    family="fusion",
-    numerics="rounding",
-    when=lambda weights: not weights.is_constant,
-    examples=lambda random: [given("v", 3, 7, 5) @ _weights(random).mT],
-)
-def fuse_transposed_attention(weights: Term, v: Term) -> Sides:
-    """The same with the values on the left."""
-
-    def fused() -> Term | None:
-        result = attended(weights.mT, v.mT)
-        return result and result.mT
-
-    return v @ weights, fused
-
-
-def _cleared(weights: Term) -> Term:
-    return ops.where(weights.isnan(), 0, weights)
-
-
-@rule(
-    family="fusion",
-    numerics="rounding",
-    examples=lambda random: [_cleared(_weights(random)) @ given("v", 3, 5, 7)],
-)
-def fuse_cleared_attention(scores: Term, v: Term, softmax: Softmax) -> Sides:
-    """The same where NaN weights become zeros, which is how ONNX spells a fully masked row."""
-
-    def fused() -> Term | None:
-        result = attended(softmax(scores), v)
-        if result is None or result.op is not contractions.attention:
-            return None
-        return result.op(*result.operands, **{**result.attrs, "zero_empty": True})
-
-    return _cleared(softmax(scores)) @ v, fused
-
-
-def _rounded_weights(random: Random) -> list[Term]:
-    return [_weights(random).half().float() @ given("v", 3, 5, 7)]
-
-
-@_in_written_order
-@rule(family="fusion", numerics="rounding", examples=_rounded_weights)
-def fuse_rounded_attention(weights: Term, v: Term, widen: Cast) -> Sides:
-    """The same in a half type, with every rounding kept."""
-    return widen(weights) @ v, lambda: attended(widen(weights), v)
+def fuse_attention(node: Term, classes: Classes) -> Iterator[Conclusion]:
+    """A softmax between two products need not store its scores, however scaled and masked."""
+    written = classes.oldest(node)
+    # What was attention from the start is another only if its queries have other features.
+    known = written.operands[0].shape[-1] if written.op is contractions.attention else None
+    for place, operand in enumerate(node.operands):
+        for path in classes.fact(SCORES, operand):
+            is_new = path.has_softmax and path.nodes[0].operands[0].shape[-1] != known
+            if weights := is_new and path.spelled(classes):
+                v = classes.oldest(node.operands[1 - place])
+                sides = (weights.mT, v.mT) if place else (weights, v)
+                if result := attended(*sides, zero_empty=path.is_cleared):
+                    # Where every NaN was cleared, those that no empty row explains are watched for.
+                    tests = (x.operands[0].op for x in path.nodes if x.op is elementwise.where)
+                    in_range = False if path.is_cleared and [*tests][-1] is elementwise.ne else None
+                    yield Conclusion(
+                        result.mT if place else result, path.nodes, keeps_range=in_range
+                    )
 
 
 @functools.lru_cache(maxsize=16)
@@ -160,76 +129,56 @@ def know_literal_mask(q: Term, k: Term, v: Term, mask: Term, attend: Attention) 
     return attend(q, k, v, mask), unmasked
 
 
-def _by_group(term: Term, attend: Head) -> Term | None:
-    q, repeated_k, repeated_v, *masks = term.operands
-    k, v = (x.operands[0].operands[0] for x in (repeated_k, repeated_v))
-    spread = repeated_k.operands[0].shape
-    if attend.causal or len(spread) != q.ndim + 1 or q.ndim < 3 or k.shape != v.shape:
-        return None
-    *batch, groups, sharing, keys, features = spread
-    queries = q.shape[-2]
-    if k.shape != (*batch, groups, 1, keys, features) or not dims.at_most(queries, _FEW_QUERIES):
-        return None
-    if not repeated_k.shape[:-2] == q.shape[:-2] == (*batch, groups * sharing):
-        return None
-    rows = (*batch, groups, sharing * queries)
-    masks = [
-        x if set(x.shape[-3:-1]) <= {1} else x.expand((*q.shape[:-1], keys)).reshape((*rows, keys))
-        for x in masks
-    ]
-    grouped = attend(q.reshape((*rows, features)), k.squeeze(-3), v.squeeze(-3), *masks)
-    return grouped.reshape(term.shape)
+def _by_group(x: Term, classes: Classes) -> Iterator[tuple[Term, Sequence[Term]]]:
+    """Keys or values with one head for each run of equal heads, and the e-nodes that show it."""
+    if x.shape[-3:-2] in ((), (1,)):
+        yield x.reshape((1,) * (3 - x.ndim) + x.shape), ()
+    for way in classes.fact(GROWTHS, x):
+        if len(way) == 2 and x.ndim >= 3:
+            source, (groups, sharing) = way[1].operands[0], ((1,) * 4 + way[1].shape)[-4:-2]
+            is_repeat = source.shape == (*x.shape[:-3], groups, 1, *x.shape[-2:])
+            if is_repeat and way[1].shape == (*x.shape[:-3], groups, sharing, *x.shape[-2:]):
+                yield source.squeeze(-3), way
 
 
-def _grouped_heads(random: Random, mask: Term | None = None) -> list[Term]:
+def _grouped_heads(random: Random) -> list[Term]:
     batch, groups, sharing, width = (random.randint(low, 4) for low in (1, 1, 2, 1))
     q = given("q", batch, groups * sharing, 3, width)
     k, v = (given(name, batch, groups, 6, width) for name in "kv")
-    return [ops.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)]
+    mask = random.choice([None, given("mask", random.choice([1, 3]), 6)])
+    return [ops.scaled_dot_product_attention(q, k, v, mask, enable_gqa=groups > 1)]
 
 
-@rule(family="algebra", examples=_grouped_heads)
-def group_heads(
-    q: Term, k: Term, v: Term, expand: Broadcast, merge: Reshape, attend: Attention
-) -> Sides:
+@inference("attention to repeated heads", GROWTHS, contractions.attention, examples=_grouped_heads)
+def group_heads(node: Term, classes: Classes) -> Iterator[Conclusion]:
     """Heads that share their keys and values are one head with more queries."""
-    written = attend(q, merge(expand(k)), merge(expand(v)))
-    return written, lambda: _by_group(written, attend)
+    q, keys, values, *masks = map(classes.oldest, node.operands)
+    if node.attrs["causal"] or q.ndim < 3 or not dims.at_most(q.shape[-2], _FEW_QUERIES):
+        return
+    *batch, heads, queries, features = q.shape
+    for (k, ours), (v, theirs) in itertools.product(
+        *(_by_group(x, classes) for x in (keys, values))
+    ):
+        groups, length = k.shape[-3:-1]
+        if groups == v.shape[-3] != heads and q.shape[:-1] == node.shape[:-1]:
+            rows = (*batch, groups, heads // groups * queries)
+            whole = [
+                x
+                if set(x.shape[-3:-1]) <= {1}
+                else x.expand((*q.shape[:-1], length)).reshape((*rows, length))
+                for x in masks
+            ]
+            grouped = node.with_operands([q.reshape((*rows, features)), k, v, *whole])
+            yield Conclusion(grouped.reshape(node.shape), [*ours, *theirs])
 
 
-@rule(
-    family="algebra",
-    examples=lambda random: _grouped_heads(random, given("mask", random.choice([1, 3]), 6)),
-)
-def group_masked_heads(
-    q: Term, k: Term, v: Term, mask: Term, expand: Broadcast, merge: Reshape, attend: Attention
+@rule(family="algebra")
+def split_attention(
+    q: Term, k: Term, v: Term, attend: Attention, mask: Term | None = None
 ) -> Sides:
-    """The same, with a mask."""
-    written = attend(q, merge(expand(k)), merge(expand(v)), mask)
-    return written, lambda: _by_group(written, attend)
-
-
-@rule(family="algebra")
-def split_attention(q: Term, k: Term, v: Term, attend: Attention) -> Sides:
     """With very few queries, separate kernels fill their vectors better."""
-    return attend(q, k, v), lambda: attend(q, k, v).defined()
+    written = attend(q, k, v, *[mask] if mask else [])
+    return written, lambda: written.defined()
 
 
-@rule(family="algebra")
-def split_masked_attention(q: Term, k: Term, v: Term, mask: Term, attend: Attention) -> Sides:
-    """The same, with a mask."""
-    return attend(q, k, v, mask), lambda: attend(q, k, v, mask).defined()
-
-
-RULES = (
-    fuse_attention,
-    fuse_viewed_attention,
-    fuse_transposed_attention,
-    fuse_cleared_attention,
-    fuse_rounded_attention,
-    know_literal_mask,
-    group_heads,
-    group_masked_heads,
-    split_attention,
-    split_masked_attention,
-)
+RULES = (fuse_attention, know_literal_mask, group_heads, split_attention)

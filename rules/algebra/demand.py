@@ -6,12 +6,14 @@ something else needs whole. The rules that move it stop there.
 
 from eggfuse.egraph.graph import Graph
 from eggfuse.egraph.operators import contractions, indexing, reductions, sources
-from eggfuse.egraph.term import Term, subterms
+from eggfuse.egraph.term import Role, Term, subterms
 from eggfuse.rules.algebra.axes import along
 from eggfuse.rules.algebra.slices import AxisSlice, operand_cuts, without_causality
 from eggfuse.runtime import dims
 
 _MOST_PARTS = 4
+# In place of an axis that views have scrambled. A plainer spelling may still let a slice through.
+_SOMEWHERE = -1
 
 # By axis, the parts that are read, each with its share of the tensor. A gather names its own part.
 Demand = dict[int, dict[AxisSlice | Term, float]]
@@ -30,12 +32,16 @@ def partly_needed(graph: Graph) -> set[Term]:
             partial.add(term)
         for operand, own in zip(term.operands, _of_operands(term, demand), strict=True):
             others = demands.get(operand, own)
-            demands[operand] = {
-                axis: {**others[axis], **parts}
-                for axis, parts in own.items()
-                if axis in others and len(others[axis]) <= _MOST_PARTS
-            }
+            demands[operand] = _both(others, own)
     return partial
+
+
+def _both(ours: Demand, theirs: Demand) -> Demand:
+    """What two readers need."""
+    if ours and theirs and _SOMEWHERE in (*ours, *theirs):
+        return ours if _SOMEWHERE in ours else theirs
+    shared = (axis for axis in theirs if axis in ours and len(ours[axis]) <= _MOST_PARTS)
+    return {axis: {**ours[axis], **theirs[axis]} for axis in shared}
 
 
 def strided_axes(term: Term) -> list[int]:
@@ -55,12 +61,18 @@ def _of_operands(term: Term, demand: Demand) -> list[Demand]:
     found: list[Demand] = [{} for _ in term.operands]
     whole: Demand = {axis: {AxisSlice(axis, 0, term.shape[axis]): 1} for axis in strided_axes(term)}
     for axis, parts in {**whole, **demand}.items():
+        if axis == _SOMEWHERE:
+            continue
         passed = [_passed(term, axis, *each) for each in parts.items()]
         for place, own in enumerate(found):
             wanted = [each[place] for each in passed]
             if all(wanted) and len({each[0] for each in wanted if each}) == 1:
                 for own_axis, part, share in filter(None, wanted):
                     own.setdefault(own_axis, {})[part] = share
+    is_lost = demand and not any(found) and term.op in (indexing.reshape, indexing.permute)
+    if is_lost or (_SOMEWHERE in demand and term.op.role <= Role.CONTRACTION):
+        share = min(sum(parts.values()) for parts in demand.values())
+        found = [{_SOMEWHERE: {term: share}} for _ in term.operands]
     if term.op is indexing.slice_:
         cut = AxisSlice(**term.attrs)
         found[0][cut.axis] = {cut: _share(cut, term.operands[0])}

@@ -9,6 +9,7 @@ import dataclasses
 from eggfuse.egraph.alternatives import Condition
 from eggfuse.egraph.operators import contractions, elementwise, indexing, reductions, sources
 from eggfuse.egraph.patterns import Head, Match
+from eggfuse.egraph.sum_product import is_literal
 from eggfuse.egraph.term import Role, Term, in_order
 from eggfuse.rules.conditions import (
     does_not_cancel,
@@ -132,41 +133,26 @@ def scales_safely(w: Term, s: Term, scale: Head) -> Term | None:
     return products_stay_normal(w, s, divides=scale.op is elementwise.div)
 
 
-_scaling = rule(
-    family="algebra",
-    numerics="rounding",
-    when=lambda w, s: w.is_constant and is_ordinary(s),
-    condition=scales_safely,
-)
+def biased(x: Term, bias: Term | None) -> Term:
+    return x if bias is None else x + bias
 
 
-@_scaling
-def fold_scale(x: Term, w: Term, s: Term, contract: Contraction, scale: Scale) -> Sides:
-    """A scale for each output channel moves into the weights."""
-
-    def folded() -> Term | None:
-        weight = _output_scaled(w, s, contract, scale)
-        return weight and contract(x, weight)
-
-    return scale(contract(x, w), s), folded
+def _may_fold(w: Term, s: Term, bias: Term | None) -> bool:
+    """`y * 1` can come to share a class with `y`, and would then fold for ever."""
+    return w.is_constant and (bias or w).is_constant and is_ordinary(s) and not is_literal(s, 1)
 
 
-@rule(
-    family="algebra",
-    numerics="rounding",
-    when=lambda w, bias, s: w.is_constant and bias.is_constant and is_ordinary(s),
-    condition=scales_safely,
-)
-def fold_scale_past_bias(
-    x: Term, w: Term, bias: Term, s: Term, contract: Contraction, scale: Scale
+@rule(family="algebra", numerics="rounding", when=_may_fold, condition=scales_safely)
+def fold_scale(
+    x: Term, w: Term, s: Term, contract: Contraction, scale: Scale, bias: Term | None = None
 ) -> Sides:
-    """A scale after a bias moves into both the weights and the bias."""
+    """A scale for each output channel moves into the weights, and into any bias."""
 
     def folded() -> Term | None:
         weight = _output_scaled(w, s, contract, scale)
-        return weight and contract(x, weight) + scale(bias, s)
+        return weight and biased(contract(x, weight), bias and scale(bias, s))
 
-    return scale(contract(x, w) + bias, s), folded
+    return scale(biased(contract(x, w), bias), s), folded
 
 
 def is_bias(term: Term) -> bool:
@@ -183,7 +169,12 @@ def fold_shift(
 
 
 @_once
-@_scaling
+@rule(
+    family="algebra",
+    numerics="rounding",
+    when=lambda w, s: w.is_constant and is_ordinary(s),
+    condition=scales_safely,
+)
 def fold_input_scale(x: Term, w: Term, s: Term, contract: Contraction, scale: Scale) -> Sides:
     """A scale for each input channel moves into the weights."""
 
@@ -252,7 +243,6 @@ def fold_input_shift(x: Term, w: Term, c: Term, contract: Contraction) -> Sides:
 RULES = (
     fold_constants,
     fold_scale,
-    fold_scale_past_bias,
     fold_shift,
     fold_input_scale,
     fold_input_shift,

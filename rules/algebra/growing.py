@@ -3,32 +3,27 @@
 A repeat, and so nearest upsampling, is a broadcast whose new axes a reshape merges away.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from random import Random
 from typing import NamedTuple
 
 from eggfuse.egraph import ops
+from eggfuse.egraph.analysis import Analysis, Classes, first_few
 from eggfuse.egraph.operators import contractions, indexing, sources
 from eggfuse.egraph.operators.declare import with_extent
-from eggfuse.egraph.term import Role, Term
+from eggfuse.egraph.term import Role, Term, flat
 from eggfuse.rules.algebra.axes import along, resized
 from eggfuse.rules.algebra.slices import AxisSlice
-from eggfuse.rules.heads import (
-    Attention,
-    Broadcast,
-    Concat,
-    Contraction,
-    Grow,
-    OneOperand,
-    Reshape,
-    TwoOperands,
-)
+from eggfuse.rules.heads import Attention, Concat, Contraction, OneOperand, TwoOperands
+from eggfuse.rules.inference import Conclusion, inference
 from eggfuse.rules.rewrite import Sides, in_range, rule
+from eggfuse.rules.samples import given, weight
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim, Shape
 
-algebra = rule(family="algebra")
-regrouping = rule(family="algebra", numerics="rounding")
-
+_MOST_WAYS = 4
+_MOST_PIECES = 8
 _MOST_STEPS = 16  # from a concatenation's piece back to what shows that it is redundant
 
 
@@ -73,6 +68,8 @@ def _later(term: Term, *places: int) -> Term | None:
         return None
     if grown.op is indexing.pad:
         return _padded_later(term, places[0])
+    if grown.op is indexing.concat:
+        return _joined_later(term, places[0])
     runs = _runs(grown)
     if runs is None or any(_runs(term.operands[place]) != runs for place in places):
         return None
@@ -139,13 +136,13 @@ def _piece_by_piece(term: Term, place: int, axis: int, pieces: Sequence[Term]) -
     return ops.cat(results, axis) if results else None
 
 
-def _joined_later(term: Term) -> Term | None:
-    joined = term.operands[0]
+def _joined_later(term: Term, place: int) -> Term | None:
+    joined = term.operands[place]
     if not any(map(_is_redundant, joined.operands)):
         return None
     for axis in range(term.ndim):
-        if (along(term, axis) or [None])[0] == joined.attrs["axis"]:
-            return _piece_by_piece(term, 0, axis, joined.operands)
+        if (held := along(term, axis)) and held[place] == joined.attrs["axis"]:
+            return _piece_by_piece(term, place, axis, joined.operands)
     return None
 
 
@@ -175,126 +172,77 @@ def _summed_by_piece(product: Term) -> Term | None:
     return total
 
 
-@algebra
-def grow_after_unary(x: Term, grow: Grow, f: OneOperand) -> Sides:
-    """`f(grow(x))` is `grow(f(x))`, for a broadcast or padding along axes that `f` does not mix."""
-    return f(grow(x)), lambda: _later(f(grow(x)), 0)
+# The ways in which a class is grown: an e-node, and for a repeat the broadcast below it.
+Growths = tuple[tuple[Term, ...], ...]
 
 
-@algebra
-def grow_after_left(x: Term, y: Term, grow: Grow, f: TwoOperands) -> Sides:
-    """The same for `f(grow(x), y)`, where `y` does not vary along those axes."""
-    return f(grow(x), y), lambda: _later(f(grow(x), y), 0)
+def _growths(node: Term, facts: Sequence[Growths]) -> Growths:
+    if node.op is indexing.reshape:
+        return tuple((node, *way) for way in facts[0] if way[0].op is indexing.broadcast)
+    is_joined = node.op is indexing.concat and not node.is_constant
+    is_joined = is_joined and len(node.operands) <= _MOST_PIECES
+    return ((node,),) if is_joined or node.op in (indexing.broadcast, indexing.pad) else ()
 
 
-@rule(family="algebra", when=lambda f: not f.op.commutative)
-def grow_after_right(x: Term, y: Term, grow: Grow, f: TwoOperands) -> Sides:
-    """The same for `f(y, grow(x))`."""
-    return f(y, grow(x)), lambda: _later(f(y, grow(x)), 1)
+GROWTHS = Analysis(_growths, first_few(_MOST_WAYS))
 
 
-@algebra
-def grow_after_attention(q: Term, k: Term, v: Term, grow: Broadcast, attend: Attention) -> Sides:
-    """Equal queries get equal answers."""
-    return attend(grow(q), k, v), lambda: _later(attend(grow(q), k, v), 0)
+def _something_grown(random: Random) -> list[Term]:
+    x, axis = given("x", *(random.randint(1, 3) for _ in range(4))), random.randrange(4)
+    pieces = [x, weight("piece", *map(dims.example, x.shape)), x.neg()][: random.randint(2, 3)]
+    ways: list[Callable[[Term], Term]] = [
+        lambda x: x.narrow(axis, 0, 1).expand(with_extent(x.shape, axis, 3)),
+        lambda x: x.repeat_interleave(2, axis),
+        lambda x: x.repeat(with_extent((1,) * 4, axis, 2)),
+        lambda x: indexing.pad(
+            x, padding=[(int(at == axis), at % 2 * 2) for at in range(4)], value=2
+        ),
+        lambda x: ops.cat([x, *pieces[1:]], axis),
+    ]
+    grow = random.choice(ways)
+    y = grow(x)
+    _, channels, rows, width = map(dims.example, y.shape)
+    return [
+        random.choice(
+            [
+                *(y.exp(), y.softmax(random.randrange(4)), y.sum(random.randrange(4)), y.mT),
+                *(y @ weight("w", width, 2), given("a", 2, rows) @ y, given("s", 1) / y),
+                *(y - grow(x.tanh()), y.conv2d(weight("f", 2, channels, 1, 1))),
+                y.scaled_dot_product_attention(given("k", 3, width), given("v", 3, 2)),
+            ]
+        )
+    ]
 
 
-@algebra
-def repeat_after_unary(x: Term, expand: Broadcast, merge: Reshape, f: OneOperand) -> Sides:
-    """`f(repeat(x))` is `repeat(f(x))`, along axes that `f` does not mix."""
-    written = f(merge(expand(x)))
-    return written, lambda: _later(written, 0)
-
-
-@algebra
-def repeat_after_left(x: Term, y: Term, expand: Broadcast, merge: Reshape, f: TwoOperands) -> Sides:
-    """The same for `f(repeat(x), y)`, where `y` does not vary along those axes."""
-    written = f(merge(expand(x)), y)
-    return written, lambda: _later(written, 0)
-
-
-@rule(family="algebra", when=lambda f: not f.op.commutative)
-def repeat_after_right(
-    x: Term, y: Term, expand: Broadcast, merge: Reshape, f: TwoOperands
-) -> Sides:
-    """The same for `f(y, repeat(x))`."""
-    written = f(y, merge(expand(x)))
-    return written, lambda: _later(written, 1)
-
-
-@algebra
-def repeat_after_both(x: Term, y: Term, expand: Broadcast, merge: Reshape, f: TwoOperands) -> Sides:
-    """`f(repeat(x), repeat(y))` is `repeat(f(x, y))`."""
-    written = f(merge(expand(x)), merge(expand(y)))
-    return written, lambda: _later(written, 0, 1)
-
-
-@algebra
-def repeat_after_attention(
-    q: Term, k: Term, v: Term, expand: Broadcast, merge: Reshape, attend: Attention
-) -> Sides:
-    """Repeated queries get repeated answers."""
-    written = attend(merge(expand(q)), k, v)
-    return written, lambda: _later(written, 0)
-
-
-@algebra
-def concat_after_unary(a: Term, b: Term, cat: Concat, f: OneOperand) -> Sides:
-    """`f(cat(a, b))` is `cat(f(a), f(b))`, which pays if a piece is constant or grown."""
-    return f(cat(a, b)), lambda: _joined_later(f(cat(a, b)))
-
-
-@algebra
-def concat_after_left(a: Term, b: Term, y: Term, cat: Concat, f: TwoOperands) -> Sides:
-    """The same for `f(cat(a, b), y)`, where `y` is constant or does not vary along the axis."""
-    return f(cat(a, b), y), lambda: _joined_later(f(cat(a, b), y))
-
-
-@algebra
-def concat_three_after_unary(a: Term, b: Term, c: Term, cat: Concat, f: OneOperand) -> Sides:
-    """The same for three pieces, as padding leaves."""
-    return f(cat(a, b, c)), lambda: _joined_later(f(cat(a, b, c)))
-
-
-@algebra
-def concat_three_after_left(
-    a: Term, b: Term, c: Term, y: Term, cat: Concat, f: TwoOperands
-) -> Sides:
-    """The same for three pieces and a second operand."""
-    return f(cat(a, b, c), y), lambda: _joined_later(f(cat(a, b, c), y))
+@inference(
+    "an operator on a broadcast, a repeat, padding or a concatenation",
+    GROWTHS,
+    *flat(each.__metadata__ for each in (OneOperand, TwoOperands, Attention)),  # type: ignore[attr-defined]
+    examples=_something_grown,
+)
+def grow_late(node: Term, classes: Classes) -> Iterator[Conclusion]:
+    """`f(grow(x), y)` is `grow(f(x, y))`, along axes that `f` does not mix and `y` lacks."""
+    ways = [(at, way) for at, x in enumerate(node.operands) for way in classes.fact(GROWTHS, x)]
+    repeats = [(at, way) for at, way in ways if len(way) == 2]
+    pairs = (pair for pair in itertools.combinations(repeats, 2) if pair[0][0] != pair[1][0])
+    for chosen in map(dict, (*zip(ways, strict=True), *pairs)):
+        operands = list(map(classes.oldest, node.operands))
+        for place, (*outer, inner) in chosen.items():
+            grown = classes.canonical(inner)
+            operands[place] = outer[0].with_operands([grown]) if outer else grown
+        if later := _later(node.with_operands(operands), *chosen):
+            yield Conclusion(later, list(flat(chosen.values())))
 
 
 # It adds the same terms in another order, as any contraction may.
 @in_range
-@regrouping
-def contract_by_piece(a: Term, b: Term, w: Term, cat: Concat, contract: Contraction) -> Sides:
-    """`cat(a, b) @ w` is `a @ w[:k] + b @ w[k:]`, and nothing is concatenated."""
-    return contract(cat(a, b), w), lambda: _summed_by_piece(contract(cat(a, b), w))
-
-
-@in_range
-@regrouping
-def contract_by_three_pieces(
-    a: Term, b: Term, c: Term, w: Term, cat: Concat, contract: Contraction
+@rule(family="algebra", numerics="rounding")
+def contract_by_piece(
+    a: Term, b: Term, w: Term, cat: Concat, contract: Contraction, c: Term | None = None
 ) -> Sides:
-    """The same for three pieces."""
-    return contract(cat(a, b, c), w), lambda: _summed_by_piece(contract(cat(a, b, c), w))
+    """`cat(a, b) @ w` is `a @ w[:k] + b @ w[k:]`, and likewise for three pieces."""
+    written = contract(cat(a, b) if c is None else cat(a, b, c), w)
+    return written, lambda: _summed_by_piece(written)
 
 
-RULES = (
-    grow_after_unary,
-    grow_after_left,
-    grow_after_right,
-    grow_after_attention,
-    repeat_after_unary,
-    repeat_after_left,
-    repeat_after_right,
-    repeat_after_both,
-    repeat_after_attention,
-    concat_after_unary,
-    concat_after_left,
-    concat_three_after_unary,
-    concat_three_after_left,
-    contract_by_piece,
-    contract_by_three_pieces,
-)
+RULES = (grow_late, contract_by_piece)

@@ -3,23 +3,25 @@
 Matrix products compose by reassociation, and biases get out of the way by the rules that fold them.
 """
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Iterator, Sequence
 from random import Random
+from typing import NamedTuple
 
 from eggfuse.egraph import ops
+from eggfuse.egraph.analysis import Analysis, Classes, first_few
 from eggfuse.egraph.operators import contractions, elementwise, indexing
 from eggfuse.egraph.patterns import Head
 from eggfuse.egraph.term import Term
-from eggfuse.rules.algebra.folding import by_channel, is_bias, is_ordinary, may_compose
+from eggfuse.rules.algebra.folding import biased, by_channel, is_bias, is_ordinary, may_compose
 from eggfuse.rules.conditions import products_stay_normal
-from eggfuse.rules.heads import Contraction, Conv, PlusOrMinus
+from eggfuse.rules.heads import Conv
+from eggfuse.rules.inference import Conclusion, inference
 from eggfuse.rules.rewrite import Sides, rule
 from eggfuse.rules.samples import given, weight
 from eggfuse.runtime import dims
 
-regrouping = rule(family="algebra", numerics="rounding")
-
-_ADD = Head(elementwise.add, {})
+_MOST_BRANCHES = 16
 
 
 def _composable(x: Term, a: Term, b: Term, inner: Head) -> bool:
@@ -108,109 +110,89 @@ def _parallel(p: Term, q: Term, join: Head) -> Term | None:
     )
 
 
-def _with_identity(p: Term, s: Term | None = None) -> Term | None:
-    """`p + x * s`, where `p` is a contraction of `x`."""
-    x, w = p.operands
-    contract = Head(p.op, p.attrs)
-    scales = ops.full((1,), 1, dtype=x.dtype) if s is None else by_channel(s, contract)
-    if scales is None or not w.is_constant or p.shape != x.shape:
+class _Branch(NamedTuple):
+    """`linear + bias`, where `linear` is a contraction of `x`, `x` times a scale, or `x` itself."""
+
+    x: Term
+    linear: Term
+    scale: Term | None = None
+    addition: Term | None = None
+    bias: Term | None = None
+
+    @property
+    def is_contraction(self) -> bool:
+        return self.scale is None and self.linear is not self.x
+
+
+def _branches(node: Term, facts: Sequence[tuple[_Branch, ...]]) -> tuple[_Branch, ...]:
+    if node.op in (contractions.conv, contractions.matmul):
+        return (_Branch(node.operands[0], node),)
+    if node.op not in (elementwise.mul, elementwise.add) or node.is_constant:
+        return ()
+    place = int(node.operands[0].is_constant)
+    x, other = node.operands[place], node.operands[1 - place]
+    if node.op is elementwise.mul:
+        return (_Branch(x, node, other),) if is_ordinary(other) else ()
+    plain = (each for each in facts[place] if each.bias is None and is_bias(other))
+    return tuple(each._replace(addition=node, bias=other) for each in plain)
+
+
+BRANCHES = Analysis(_branches, first_few(_MOST_BRANCHES))
+
+
+def _as_contraction(branch: _Branch, like: Term) -> Term | None:
+    """An identity or a scale becomes a diagonal weight, to be added to that of `like`."""
+    (x, w), contract = like.operands, Head(like.op, like.attrs)
+    if branch.is_contraction:
+        return branch.linear.with_operands([x, branch.linear.operands[1]])
+    scales = by_channel(branch.scale or ops.full((1,), 1, dtype=x.dtype), contract)
+    if scales is None or not w.is_constant or like.shape != x.shape:
         return None
-    if p.op is contractions.matmul:
+    if like.op is contractions.matmul:
         square = w.shape[-2:]
-        diagonal = scales.where(ops.coordinate(square, 0).eq(ops.coordinate(square, 1)), 0)
-        return _parallel(p, x @ diagonal, _ADD)
+        return x @ scales.where(ops.coordinate(square, 0).eq(ops.coordinate(square, 1)), 0)
     channels, ones = x.shape[1], [1] * (x.ndim - 2)
     filters = scales.expand(channels).reshape((channels, 1, *ones))
     plain = {"stride": ones, "dilation": ones, "padding": [(0, 0)] * len(ones)}
-    return _parallel(p, contract(x, filters, groups=channels, **plain), _ADD)
+    return contract(x, filters, groups=channels, **plain)
 
 
-def _plus(term: Term | None, bias: Term) -> Term | None:
-    return term and term + bias
+def _two_branches(random: Random) -> list[Term]:
+    """They keep an image's size, in windows that differ: chance seldom gives two."""
+    x, sides, is_conv = given("x", 1, 4, 5, 4), [], random.random() < 0.7
+    for at in range(2):
+        taps, gap, groups = (random.choice(each) for each in ((1, 3, 3), (1, 2), (1, 1, 2, 4)))
+        w, shape = weight(f"w{at}", 4, 4 // groups, taps, taps), (4, 1, 1) if is_conv else (4,)
+        conv = x.conv2d(w, None, 1, taps // 2 * gap, gap, groups)
+        product = conv if is_conv else x @ weight(f"m{at}", 4, 4)
+        side = random.choice([product, product, product, x * weight(f"s{at}", *shape), x])
+        sides.append(random.choice([side, side + weight(f"b{at}", *shape)]))
+    return [random.choice([sides[0] + sides[1], sides[0] - sides[1]])]
 
 
-def _branches(biases: int) -> Callable[[Random], list[Term]]:
-    """Convolutions that keep an image's size, in windows that differ: chance seldom gives two."""
-
-    def example(random: Random) -> list[Term]:
-        x, sides = given("x", 1, 4, 5, 6), []
-        for at in range(2):
-            taps, gap, groups = (random.choice(each) for each in ((1, 3, 3), (1, 2), (1, 1, 2, 4)))
-            w, bias = weight(f"w{at}", 4, 4 // groups, taps, taps), weight(f"b{at}", 4)
-            window = 1, taps // 2 * gap, gap, groups
-            sides.append(x.conv2d(w, bias if at < biases else None, *window))
-        return [random.choice([sides[0] + sides[1], sides[0] - sides[1]])]
-
-    return example
-
-
-@rule(family="algebra", numerics="rounding", examples=_branches(0))
-def sum_parallel(
-    x: Term, a: Term, b: Term, f: Contraction, g: Contraction, join: PlusOrMinus
-) -> Sides:
-    """`x @ a + x @ b` is `x @ (a + b)`, and likewise for convolutions of any sizes."""
-    return join(f(x, a), g(x, b)), lambda: _parallel(f(x, a), g(x, b), join)
-
-
-@rule(family="algebra", numerics="rounding", when=lambda c: is_bias(c), examples=_branches(1))
-def sum_parallel_past_bias(
-    x: Term, a: Term, b: Term, c: Term, f: Contraction, g: Contraction, join: PlusOrMinus
-) -> Sides:
-    """The same, where the first has a bias."""
-    return join(f(x, a) + c, g(x, b)), lambda: _plus(_parallel(f(x, a), g(x, b), join), c)
-
-
-@rule(
-    family="algebra",
+@inference(
+    "a sum of two linear maps of one tensor",
+    BRANCHES,
+    elementwise.add,
+    elementwise.sub,
     numerics="rounding",
-    when=lambda c, d: is_bias(c) and is_bias(d),
-    examples=_branches(2),
+    examples=_two_branches,
 )
-def sum_parallel_past_biases(
-    x: Term, a: Term, b: Term, c: Term, d: Term, f: Contraction, g: Contraction, join: PlusOrMinus
-) -> Sides:
-    """The same, where both have one."""
-    written = join(f(x, a) + c, g(x, b) + d)
-    return written, lambda: _plus(_parallel(f(x, a), g(x, b), join), join(c, d))
+def sum_parallel(node: Term, classes: Classes) -> Iterator[Conclusion]:
+    """`x @ a + x @ b` is `x @ (a + b)`. So with biases, with `x` alone, and for convolutions."""
+    join = Head(node.op, {})
+    sides = ([*classes.fact(BRANCHES, x), _Branch(x, x)] for x in node.operands)
+    for ours, theirs in itertools.product(*sides):
+        like = next((each.linear for each in (ours, theirs) if each.is_contraction), None)
+        if like is None or classes.oldest(ours.x) is not classes.oldest(theirs.x):
+            continue
+        p, q = (_as_contraction(each, classes.canonical(like)) for each in (ours, theirs))
+        if merged := p and q and _parallel(p, q, join):
+            bias = ours.bias
+            if theirs.bias:
+                bias = join(ours.bias or ops.full((), 0, dtype=node.dtype), theirs.bias)
+            read = [x for each in (ours, theirs) for x in (each.linear, each.addition) if x]
+            yield Conclusion(biased(merged, bias), read)
 
 
-@regrouping
-def absorb_identity(x: Term, w: Term, f: Contraction) -> Sides:
-    """`x @ w + x` is `x @ (w + I)`."""
-    return f(x, w) + x, lambda: _with_identity(f(x, w))
-
-
-@rule(family="algebra", numerics="rounding", when=lambda c: is_bias(c))
-def absorb_identity_past_bias(x: Term, w: Term, c: Term, f: Contraction) -> Sides:
-    """The same, with a bias."""
-    return f(x, w) + c + x, lambda: _plus(_with_identity(f(x, w)), c)
-
-
-@rule(family="algebra", numerics="rounding", when=lambda s: is_ordinary(s))
-def absorb_scaled_identity(x: Term, w: Term, s: Term, f: Contraction) -> Sides:
-    """The same, where the identity branch scales each channel."""
-    return f(x, w) + x * s, lambda: _with_identity(f(x, w), s)
-
-
-@rule(
-    family="algebra",
-    numerics="rounding",
-    when=lambda c, s, d: is_bias(c) and is_ordinary(s) and is_bias(d),
-)
-def absorb_normalised_identity(
-    x: Term, w: Term, c: Term, s: Term, d: Term, f: Contraction
-) -> Sides:
-    """The same, where each branch ends in a batch norm."""
-    return f(x, w) + c + (x * s + d), lambda: _plus(_with_identity(f(x, w), s), c + d)
-
-
-RULES = (
-    compose_convolutions,
-    sum_parallel,
-    sum_parallel_past_bias,
-    sum_parallel_past_biases,
-    absorb_identity,
-    absorb_identity_past_bias,
-    absorb_scaled_identity,
-    absorb_normalised_identity,
-)
+RULES = (compose_convolutions, sum_parallel)

@@ -21,7 +21,8 @@ from eggfuse.rules.samples import given, weight
 from eggfuse.runtime.dims import Dim
 
 _X, _W, _BIAS = map(variable, ("x", "w", "bias"))
-_PRODUCT = HeadVariable("contract", (contractions.conv, contractions.matmul))(_X, _W)
+_CONTRACTIONS = (contractions.conv, contractions.matmul)
+_PRODUCT = HeadVariable("contract", _CONTRACTIONS)(_X, _W)
 _BIASED = _PRODUCT + _BIAS
 _AFFINE = (elementwise.add, elementwise.sub, elementwise.mul, elementwise.div)
 
@@ -40,7 +41,8 @@ class Merge(Equation):
         for match in (*earlier, *fresh):
             if match.terms[_X] in inputs and (sibling := self._sibling(match)):
                 (x, w), is_conv = sibling.product.operands, sibling.product.op is contractions.conv
-                key = x, sibling.product.label, w.shape[1:] if is_conv else w.shape[:-1]
+                depth = w.shape[1:] if is_conv else w.shape[:-1]
+                key = x, sibling.product.label, depth, sibling.bias is None
                 families[key].setdefault(sibling.result, sibling)
         for family in families.values():
             if len(family) > 1 and len(siblings := _unrelated(family.values())) > 1:
@@ -50,7 +52,7 @@ class Merge(Equation):
         contract, x, w = match.heads[_PRODUCT], match.terms[_X], match.terms[_W]
         if not w.is_constant or contract.attrs.get("groups", 1) != 1:
             return None
-        result, product, bias = match.terms[self.patterns[0]], contract(x, w), None
+        result, product, bias = _root(match), contract(x, w), None
         if _BIAS in match.terms:
             bias = by_channel(match.terms[_BIAS], contract)
             if bias is None or not bias.is_constant or result.shape != product.shape:
@@ -87,69 +89,49 @@ def _merged(siblings: Sequence[_Sibling]) -> Iterator[Equality]:
         start += product.shape[axis]
 
 
-def _finished_layers(pattern: Term) -> Callable[[Graph], Callable[[Match], bool]]:
+def _root(match: Match) -> Term:
+    return match.terms[_BIASED if _BIAS in match.terms else _PRODUCT]
+
+
+def _finished_layers(graph: Graph) -> Callable[[Match], bool]:
     """A layer merges in one form only: after all of its scales and shifts have been folded."""
-
-    def scope(graph: Graph) -> Callable[[Match], bool]:
-        terms = subterms(graph.roots)
-        finished = set(graph.roots)
-        for term in terms:
-            if term.op not in _AFFINE or not any(
-                x.is_constant and x.ndim != term.ndim for x in term.operands
-            ):
-                finished.update(term.operands)
-        if pattern is _PRODUCT:
-            # Where one sibling lacks a bias, the others must merge without theirs.
-            products = [
-                term for term in terms if term.op in (contractions.conv, contractions.matmul)
-            ]
-            inputs = {term.operands[0] for term in products if term in finished}
-            finished.update(
-                product
-                for term in terms
-                if term.op is elementwise.add and term in finished
-                for product in term.operands
-                if product.op in (contractions.conv, contractions.matmul)
-                and product.operands[0] in inputs
-            )
-        return lambda match: match.terms[pattern] in finished
-
-    return scope
+    terms, finished = subterms(graph.roots), set(graph.roots)
+    for term in terms:
+        is_folded = any(x.is_constant and x.ndim != term.ndim for x in term.operands)
+        if term.op not in _AFFINE or not is_folded:
+            finished.update(term.operands)
+    # Where one sibling lacks a bias, the others must merge without theirs.
+    inputs = {term.operands[0] for term in finished if term.op in _CONTRACTIONS}
+    sums = (term for term in finished if term.op is elementwise.add)
+    bare = {
+        x
+        for each in sums
+        for x in each.operands
+        if x.op in _CONTRACTIONS and x.operands[0] in inputs
+    }
+    return lambda match: (
+        _root(match) in finished or (_BIAS not in match.terms and _root(match) in bare)
+    )
 
 
-def _siblings(biased: bool) -> Callable[[Random], list[Term]]:
-    def example(random: Random) -> list[Term]:
-        x, taps = given("x", 2, 3, 4, 3), random.choice([(), (1, 1), (3, 2)])
-        layer = ops.conv2d if taps else ops.linear
-        widths = [random.randint(1, 5) for _ in range(random.randint(2, 4))]
-        return [
-            layer(
-                x,
-                weight(f"w{place}", width, 3, *taps),
-                weight(f"b{place}", width) if biased else None,
-            )
-            for place, width in enumerate(widths)
-        ]
-
-    return example
+def _siblings(random: Random) -> list[Term]:
+    x, taps = given("x", 2, 3, 4, 3), random.choice([(), (1, 1), (3, 2)])
+    layer, biased = ops.conv2d if taps else ops.linear, random.random() < 0.5
+    widths = [random.randint(1, 5) for _ in range(random.randint(2, 4))]
+    return [
+        layer(x, weight(f"w{at}", width, 3, *taps), weight(f"b{at}", width) if biased else None)
+        for at, width in enumerate(widths)
+    ]
 
 
 merge_products = Merge(
     name="merge_products",
     family="merge",
-    doc="`x @ a` and `x @ b` are slices of `x @ cat(a, b)`, and likewise convolutions.",
+    doc="`x @ a` and `x @ b` are slices of `x @ cat(a, b)`; so with biases, and convolutions.",
     patterns=(_PRODUCT,),
-    scope=_finished_layers(_PRODUCT),
-    examples=_siblings(biased=False),
+    other_spellings=((_BIASED,),),
+    scope=_finished_layers,
+    examples=_siblings,
 )
 
-merge_biased_products = Merge(
-    name="merge_biased_products",
-    family="merge",
-    doc="The same with biases, as for a query, a key and a value.",
-    patterns=(_BIASED,),
-    scope=_finished_layers(_BIASED),
-    examples=_siblings(biased=True),
-)
-
-RULES = (merge_products, merge_biased_products)
+RULES = (merge_products,)

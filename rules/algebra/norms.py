@@ -2,7 +2,7 @@
 
 from random import Random
 
-from eggfuse.egraph.operators import reductions
+from eggfuse.egraph.operators import reductions, sources
 from eggfuse.egraph.ops.statistics import deviations
 from eggfuse.egraph.patterns import Head
 from eggfuse.egraph.term import Term
@@ -19,7 +19,7 @@ def _some_rows(random: Random) -> tuple[Term, int]:
 def _a_softmax(random: Random) -> list[Term]:
     x, axis = _some_rows(random)
     powers = (x - x.amax(axis, True)).exp()
-    return [powers / powers.sum(axis, True)]
+    return [powers / powers.sum(axis, True), powers * powers.sum(axis, True).reciprocal()]
 
 
 def _a_norm(random: Random) -> list[Term]:
@@ -30,18 +30,20 @@ def _a_norm(random: Random) -> list[Term]:
     return [centred / spreads[0].sqrt(), *(centred * spread.rsqrt() for spread in spreads)]
 
 
-def _along_one_axis(top: Head, total: Head) -> bool:
+def _along_one_axis(top: Head, total: Head, one: Term | None) -> bool:
     kinds = (top.kind, total.kind) == ("max", "sum") and top.keep and total.keep
-    return bool(kinds and top.axes == total.axes and len(top.axes) == 1)
+    is_one = one is None or (one.op is sources.full and one.attrs["value"] == 1)
+    return bool(kinds and is_one and top.axes == total.axes and len(top.axes) == 1)
 
 
 # The sum is at least 1, so its reciprocal is in range.
 @in_range
 @rule(family="algebra", numerics="rounding", when=_along_one_axis, examples=_a_softmax)
-def find_softmax(x: Term, top: Reduce, total: Reduce) -> Sides:
-    """Exponentials less their maximum, over their sum."""
+def find_softmax(x: Term, top: Reduce, total: Reduce, one: Term | None = None) -> Sides:
+    """Exponentials less their maximum, over their sum or times its reciprocal."""
     powers = (x - top(x)).exp()
-    return powers / total(powers), lambda: x.softmax(top.axes[0])
+    written = powers / total(powers) if one is None else powers * (one / total(powers))
+    return written, lambda: x.softmax(top.axes[0])
 
 
 # So is the reciprocal of any root.

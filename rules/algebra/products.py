@@ -1,87 +1,206 @@
-"""Algebra of matrix products: they reassociate, distribute and factor.
+"""Algebra of products: whatever is multilinear is reordered by its index formula."""
 
-A chain of n products has exponentially many groupings. Short chains get them all; a long one gets
-only the steps that save multiplications.
-"""
-
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from random import Random
-from typing import Any
+from typing import NamedTuple
 
-from eggfuse.egraph.operators import contractions, elementwise, indexing
+from eggfuse.egraph import ops
+from eggfuse.egraph.analysis import Classes
+from eggfuse.egraph.contraction import Network, Step, is_modest, network
+from eggfuse.egraph.operators import indexing, sources
+from eggfuse.egraph.operators.contractions import matmul
+from eggfuse.egraph.operators.elementwise import add, div, mul, sub
+from eggfuse.egraph.operators.reductions import reduce
 from eggfuse.egraph.patterns import Head
-from eggfuse.egraph.term import Term
-from eggfuse.rules.algebra.folding import is_ordinary, may_compose
+from eggfuse.egraph.sum_product import ADDITIONS, REGIONS, VIEWS, Form, Region, expand
+from eggfuse.egraph.term import Operator, Role, Term, in_order, subterms
 from eggfuse.rules.conditions import pairs_do_not_cancel, size_by_row, survives_underflow
-from eggfuse.rules.heads import Contraction, PlusOrMinus, Scale
-from eggfuse.rules.rewrite import Definer, Sides, rule
-from eggfuse.rules.samples import given
+from eggfuse.rules.heads import Contraction, PlusOrMinus
+from eggfuse.rules.inference import Conclusion, inference
+from eggfuse.rules.rewrite import Sides, rule
+from eggfuse.rules.samples import given, some_product
 from eggfuse.runtime import dims
 
-_SHORT_CHAIN = 5
+_SUMS = (matmul, reduce)
+_MULTIPLY_ADDS_AN_ELEMENT = 16  # that take as long as moving one element
+# Of the work as written: another order of several sums may still win, and anything else must save.
+_CLOSE, _CHEAPER = 1.5, 0.8
+_MOST_ORDERS = 3
 
 
-def regrouping(**options: Any) -> Definer:
-    return rule(family="algebra", numerics="rounding", **options)
+def _size(x: Term) -> int:
+    return dims.example(x.type.elements)
 
 
-def _multiplications(*products: Term) -> int:
-    counts = (x.type.elements * x.operands[0].shape[-1] for x in products if not x.is_constant)
-    return dims.example(dims.total(counts))
+def _work(x: Term) -> float:
+    """It only picks the forms that the target gets to price."""
+    if x.is_constant or x.op.role is Role.VIEW:
+        return 0
+    if x.op not in _SUMS:
+        return _size(x)
+    depth = dims.example(x.operands[0].shape[-1]) * (x.op is matmul)
+    return sum(map(_size, (x, *x.operands))) + _size(x) * depth / _MULTIPLY_ADDS_AN_ELEMENT
 
 
-def _is_short(*factors: Term) -> bool:
-    pending, count = list(factors), 0
-    while pending and count + len(pending) <= _SHORT_CHAIN:
-        x = pending.pop()
-        if x.op is contractions.matmul and not x.is_constant:
-            pending += x.operands
+def _above(form: Form, term: Term) -> list[Term]:
+    """What it computes from the form's factors."""
+    factors = {factor.term for product in form.products for factor in product.factors}
+    terms = in_order([term], lambda x: () if x in factors else x.operands)
+    return [each for each in terms if each not in factors]
+
+
+def _count(terms: Iterable[Term], *operators: Operator) -> int:
+    return sum(x.op in operators for x in terms)
+
+
+@inference("a product between views", REGIONS, *VIEWS, *_SUMS, examples=some_product(1))
+def simplify_spelling(node: Term, classes: Classes) -> Iterator[Conclusion]:
+    """Views, and a product between them, take the fewest operators. `(a * b).sum(k)` is `a @ b`."""
+
+    def opens(region: Region, path: Sequence[Term], cores: bool) -> bool:
+        x, above = region.node, [each.op for each in path if each.op not in VIEWS]
+        is_core = x.op in ((*_SUMS, mul) if not above else (mul,) * (above == [reduce]))
+        is_own = classes.is_written(x) and classes.readers(x) <= 1
+        return x.op in VIEWS or (cores and is_core and is_own)
+
+    region, length = classes.made(REGIONS, node), 1
+    is_spelling = classes.is_written(node) and any(part.parts for part in region.parts)
+    for cores in (False, True) if is_spelling else ():
+        form = expand(region, functools.partial(opens, cores=cores))
+        if len(form.nodes) <= length:
+            continue
+        length, found = len(form.nodes), network(form, form.products[0], node.dtype)
+        held = [set(x.tensor.indices) for x in found.operands]
+        summed, matmuls = set().union(*held).difference(*found.axes), _count(form.nodes, matmul)
+        # Anything but the same terms of the same sum would round differently.
+        is_same = bool(summed) == bool(_count(form.nodes, *_SUMS)) and not found.scalars
+        if is_same and all(summed <= each for each in held):
+            term = found.spelled(found.orders()[0], bool(matmuls))[0]
+            made = _above(form, term)
+            if len(made) < length or _count(made, matmul) > matmuls:
+                yield Conclusion(term, form.nodes)
+
+
+class _Spelling(NamedTuple):
+    """One product, in one order."""
+
+    term: Term
+    steps: list[Step]
+    work: float
+    # Matrices of weights have become one. That may pay only once it is added to another.
+    is_composed: bool
+
+
+def _spellings(form: Form, found: Network) -> list[_Spelling]:
+    """Those that may be the cheapest, in order."""
+    weights = [x.tensor for x in found.operands if x.tensor.term.is_constant]
+    is_run = len(found.operands) - 1 == len(weights) > 1 and {len(x.indices) for x in weights} == {
+        2
+    }
+    every = []
+    for term, steps in map(found.spelled, found.orders()):
+        ahead = [x.result.tensor.term for x in steps if x.result.tensor.term.is_constant]
+        is_composed = is_run and len(ahead) == len(steps) - 1 == _count(ahead, matmul)
+        if is_composed or all(map(_fits_ahead, ahead)):
+            every.append(_Spelling(term, steps, sum(map(_work, _above(form, term))), is_composed))
+    every.sort(key=lambda each: each.work)
+    close = every[:1] if is_run else [x for x in every if x.work <= _CLOSE * every[0].work]
+    return close + [x for x in every if x.is_composed and not close[0].is_composed][:1]
+
+
+def _fits_ahead(constant: Term) -> bool:
+    weights = (x for x in subterms([constant]) if x.op is sources.weight)
+    return is_modest(_size(constant), sum(map(_size, weights)))
+
+
+def _reordered(form: Form, node: Term, work: float, margin: float) -> Iterator[Conclusion]:
+    networks = [network(form, product, node.dtype) for product in form.products]
+    factors = [x for product in form.products for x in product.factors]
+    written = {group - {x for x in factors if not x.tensor.indices} for group in form.groups}
+    options = [_spellings(form, each) for each in networks]
+    for chosen in itertools.islice(itertools.product(*options), _MOST_ORDERS):
+        steps = [step for each in chosen for step in each.steps]
+        is_regrouped = any(step.result.factors not in written for step in steps)
+        cost = sum(each.work for each in chosen) + _size(node) * (len(chosen) - 1)
+        composes = is_regrouped and len(chosen) == 1 and chosen[0].is_composed
+        if cost >= work * (margin if is_regrouped else _CHEAPER) and not composes:
+            continue
+        term = _total([x.term for x in chosen], [x.is_negated for x in form.products])
+        pairs = zip(chosen, networks, strict=True)
+        conditions = [
+            x for one, own in pairs for x in survives_underflow(one.steps, own, form.groups)
+        ]
+        tested = set(subterms(each.tests[0] for each in conditions))
+        made = (step.result.tensor.term for step in steps)
+        operands = [x.term for x in factors] + [x for x in made if x in tested]
+        # What only picks elements gives none that the model did not.
+        only_picks = not _count(_above(form, term), *_SUMS, *ADDITIONS, mul, div)
+        in_range = only_picks and not networks[0].has_zeros
+        yield Conclusion(term, form.nodes, conditions, operands, in_range or None)
+
+
+def _is_layer(node: Term) -> bool:
+    return node.op in (matmul, mul, div, add) and node.operands[1].is_constant
+
+
+def _total(terms: Sequence[Term], negated: Sequence[bool]) -> Term:
+    """Constants come last and together, so that they are one bias."""
+    sums: dict[bool, Term] = {}
+    for term, minus in sorted(zip(terms, negated, strict=True), key=lambda x: (-x[0].stage, x[1])):
+        if before := sums.get(term.is_constant):
+            sums[term.is_constant] = before - term if minus else before + term
         else:
-            count += 1
-    return not pending
+            sums[term.is_constant] = -term if minus else term
+    return functools.reduce(ops.add, sums.values())
 
 
-def _regrouped(old_first: Term, old: Term, first: Term, new: Term, outer: Term) -> Term | None:
-    """`new`, if it is worth adding. Each grouping is given as its first product and its result."""
-    if first.is_constant:
-        shared, x = old_first.operands[:: 1 if old_first.operands[0].is_constant else -1]
-        return new if may_compose(x, shared, outer) else None
-    saves = _multiplications(first, new) < _multiplications(old_first, old)
-    return new if saves or _is_short(*old_first.operands, outer) else None
-
-
-@regrouping(condition=lambda a, b, c: survives_underflow(b @ c, a))
-def associate_right(a: Term, b: Term, c: Term) -> Sides:
-    """`(a @ b) @ c` is `a @ (b @ c)`. If `b` and `c` are weights, two layers become one."""
-    return a @ b @ c, lambda: _regrouped(a @ b, a @ b @ c, b @ c, a @ (b @ c), c)
-
-
-@regrouping(condition=lambda a, b, c: survives_underflow(a @ b, c))
-def associate_left(a: Term, b: Term, c: Term) -> Sides:
-    """`a @ (b @ c)` is `(a @ b) @ c`."""
-    return a @ (b @ c), lambda: _regrouped(b @ c, a @ (b @ c), a @ b, a @ b @ c, a)
-
-
-@rule(
-    family="algebra",
+@inference(
+    "a sum or a gather of products",
+    REGIONS,
+    *_SUMS,
+    indexing.gather,
     numerics="rounding",
-    when=lambda b, s: not b.is_constant and not s.shape and is_ordinary(s),
-    condition=lambda a, b, c, s, scale: survives_underflow(scale(a, s), b, c),
+    revisits=False,
+    examples=some_product(3),
 )
-def associate_past_scale(a: Term, b: Term, c: Term, s: Term, scale: Scale) -> Sides:
-    """A scale between two products moves into the first, as in linear attention."""
-    return scale(a @ b, s) @ c, scale(a, s) @ b @ c
+def associate_right(node: Term, classes: Classes) -> Iterator[Conclusion]:
+    """`(a @ b) @ c` is `a @ (b @ c)`, and any sum of products may be contracted in any order.
 
+    It is read twice: as far as additions and what others need too, and then through those.
+    """
 
-@rule(family="algebra", when=lambda a, b: not (a.is_constant and b.is_constant))
-def transpose_first_product(a: Term, b: Term, c: Term) -> Sides:
-    """`(a @ b).mT` is `b.mT @ a.mT`, which a chain can then regroup."""
-    return (a @ b).mT @ c, lambda: b.mT @ a.mT @ c
+    def opens(inner: Region, path: Sequence[Term], through: bool) -> bool:
+        x = inner.node
+        readers = 1 if x.is_constant or inner.factors == 1 else classes.readers(x)
+        if readers > 1 and not inner.is_larger_than_its_factors:
+            return False  # it is best stored, as a residual stream is
+        if x.op is add and all(map(_is_layer, (*path, x))):
+            return False  # a bias passes the layers that follow it by folding
+        if not through and (readers > 1 or x.op in ADDITIONS):
+            stopped.append(x)
+            return False
+        # A sum is opened once: its square, if expanded, could cancel to less than zero.
+        is_again = x.op in _SUMS and x in sharers
+        sharers[x] = max(sharers[path[-1]], readers)
+        return not is_again
 
-
-@rule(family="algebra", when=lambda a, b: not (a.is_constant and b.is_constant))
-def transpose_second_product(a: Term, b: Term, c: Term) -> Sides:
-    """The same on the right."""
-    return c @ (a @ b).mT, lambda: c @ (b.mT @ a.mT)
+    region = classes.made(REGIONS, node)
+    stopped: list[Term] = []
+    for through in (False, True) if any(x.parts or x.is_indicator for x in region.parts) else ():
+        sharers = {node: 1}
+        form = expand(region, functools.partial(opens, through=through))
+        if len(form.nodes) > _count(form.nodes, indexing.reshape, indexing.permute) + 1:
+            work = sum(_work(x) / sharers[x] for x in dict.fromkeys(form.nodes))
+            is_open = classes.is_written(node) and _count(form.nodes, *_SUMS) > 1 and not through
+            margin = _CLOSE if is_open else _CHEAPER
+            if (case := (*form.outline, work, margin)) not in classes.fruitless:
+                found = list(_reordered(form, node, work, margin))
+                classes.fruitless.update([case] * (not found))
+                yield from found
+        if not stopped:
+            break
 
 
 @rule(family="algebra", numerics="rounding", when=lambda a, b: not (a.is_constant or b.is_constant))
@@ -89,7 +208,7 @@ def factor_right(a: Term, b: Term, w: Term, contract: Contraction, join: PlusOrM
     """`a @ w + b @ w` is `(a + b) @ w`."""
 
     def factored() -> Term | None:
-        alike = contract.op is contractions.matmul or a.shape[1:] == b.shape[1:]
+        alike = contract.op is matmul or a.shape[1:] == b.shape[1:]
         return contract(join(a, b), w) if alike else None
 
     return join(contract(a, w), contract(b, w)), factored
@@ -102,7 +221,7 @@ def _unviewed(x: Term) -> Term:
 
 
 def _both_broadcast(a: Term, b: Term, join: Head) -> bool:
-    if join.op is elementwise.sub and a.dtype.is_float and _unviewed(a) is _unviewed(b):
+    if join.op is sub and a.dtype.is_float and _unviewed(a) is _unviewed(b):
         return False  # each row meets itself, so the check would always fail
     if min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-1]:
         return False
@@ -121,46 +240,16 @@ def _pairs_stay_apart(a: Term, b: Term, w: Term, join: Head) -> Term | None:
     return pairs_do_not_cancel(join(a, b), size_by_row(w)) if a.dtype.is_float else None
 
 
-@regrouping(when=_both_broadcast, condition=_pairs_stay_apart, examples=_all_pairs)
+@rule(
+    family="algebra",
+    numerics="rounding",
+    when=_both_broadcast,
+    condition=_pairs_stay_apart,
+    examples=_all_pairs,
+)
 def distribute_over_pairs(a: Term, b: Term, w: Term, join: PlusOrMinus) -> Sides:
     """`(a + b) @ w` is `a @ w + b @ w`, for a sum that pairs every row with every row."""
     return join(a, b) @ w, lambda: join(a @ w, b @ w)
 
 
-def _if_cheaper(update: Term, *instead: Term) -> bool:
-    return _multiplications(*instead) < _multiplications(update)
-
-
-@regrouping(condition=lambda x, u, v: survives_underflow(x @ u, v))
-def distribute_right_update(x: Term, w: Term, u: Term, v: Term, join: PlusOrMinus) -> Sides:
-    """`x @ (w + u @ v)` is `x @ w + (x @ u) @ v`, for an update of low rank."""
-
-    def distributed() -> Term | None:
-        fits = w.shape[-2:] == (u @ v).shape[-2:] and _if_cheaper(u @ v, x @ u, x @ u @ v)
-        return join(x @ w, x @ u @ v) if fits else None
-
-    return x @ join(w, u @ v), distributed
-
-
-@regrouping(condition=lambda x, u, v: survives_underflow(v @ x, u))
-def distribute_left_update(x: Term, w: Term, u: Term, v: Term, join: PlusOrMinus) -> Sides:
-    """`(w + u @ v) @ x` is `w @ x + u @ (v @ x)`, for an update of low rank."""
-
-    def distributed() -> Term | None:
-        fits = w.shape[-2:] == (u @ v).shape[-2:] and _if_cheaper(u @ v, v @ x, u @ (v @ x))
-        return join(w @ x, u @ (v @ x)) if fits else None
-
-    return join(w, u @ v) @ x, distributed
-
-
-RULES = (
-    associate_right,
-    associate_left,
-    associate_past_scale,
-    transpose_first_product,
-    transpose_second_product,
-    factor_right,
-    distribute_over_pairs,
-    distribute_right_update,
-    distribute_left_update,
-)
+RULES = (simplify_spelling, associate_right, factor_right, distribute_over_pairs)

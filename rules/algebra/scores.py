@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from eggfuse.egraph.analysis import Analysis, Classes
 from eggfuse.egraph.operators import contractions, elementwise, indexing, reductions, sources
 from eggfuse.egraph.term import Role, Term
 from eggfuse.rules.algebra.axes import along
@@ -15,6 +16,86 @@ _MOST_STEPS = 8  # of arithmetic between the product and the softmax
 _A_CAST = 0.25  # of a step, since a half type has two around each operator
 _MOST_VIEWS = 16  # in a row
 _REARRANGING = (indexing.reshape, indexing.permute)
+_MOST_PATHS = 4
+_LONGEST_PATH = 64
+
+
+class Path(NamedTuple):
+    """E-nodes that lead up from a matmul, each reading the class of the one before at its place."""
+
+    nodes: tuple[Term, ...]
+    places: tuple[int, ...] = ()
+    has_softmax: bool = False
+    is_cleared: bool = False  # the weights of a row that is wholly masked become zeros
+
+    def spelled(self, classes: Classes) -> Term | None:
+        """The one term that has them all, less any clearing."""
+        term, scores = classes.canonical(self.nodes[0]), None
+        for node, place in zip(self.nodes[1:], self.places, strict=True):
+            operands = list(map(classes.oldest, node.operands))
+            if scores and node.op is elementwise.where:
+                if not _tests_emptiness(node, scores, classes):
+                    return None
+                continue
+            operands[place] = term
+            term = node.with_operands(operands)
+            scores = node.operands[0] if node.op is reductions.softmax else scores
+        return term
+
+
+def _tests_emptiness(where: Term, scores: Term, classes: Classes) -> bool:
+    """By NaN weights, as ONNX does, or by the greatest score, as attention is defined."""
+    test, _, weights = where.operands
+    if test.op is elementwise.ne:
+        return {*map(classes.oldest, test.operands)} == {classes.oldest(weights)}
+    top, least = test.operands
+    is_top = top.op is reductions.reduce and top is top.operands[0].amax(-1, True)
+    is_own = is_top and classes.oldest(top.operands[0]) is classes.oldest(scores)
+    return is_own and weights is scores.softmax(-1) and _literal(least) == -math.inf
+
+
+def _extended(path: Path, node: Term, place: int) -> Path | None:
+    op, has_softmax, is_cleared = node.op, path.has_softmax, path.is_cleared
+    if op is reductions.softmax and not has_softmax:
+        has_softmax = True
+    elif has_softmax and op is elementwise.where and place == 2 and _clears(node):
+        is_cleared = True
+    elif op.role is Role.ELEMENTWISE:
+        if node.operands[place].shape != node.shape or (has_softmax and op is not elementwise.cast):
+            return None
+    elif op not in (*_REARRANGING, indexing.slice_):
+        return None
+    return Path((*path.nodes, node), (*path.places, place), has_softmax, is_cleared)
+
+
+def _clears(where: Term) -> bool:
+    test, fill, kept = where.operands
+    return (
+        test.op in (elementwise.ne, elementwise.eq)
+        and _literal(fill) == 0
+        and kept.shape == where.shape
+    )
+
+
+def _paths(node: Term, facts: Sequence[tuple[Path, ...]]) -> tuple[Path, ...]:
+    if node.is_constant or not node.dtype.is_float:
+        return ()
+    if node.op is contractions.matmul:
+        return (Path((node,)),)
+    short = ((x, at) for at, fact in enumerate(facts) for x in fact if len(x.nodes) < _LONGEST_PATH)
+    return _shortest((), tuple(filter(None, (_extended(x, node, at) for x, at in short))))
+
+
+def _shortest(old: tuple[Path, ...], new: tuple[Path, ...]) -> tuple[Path, ...]:
+    """One from each matmul. Those with a softmax come first."""
+    best: dict[object, Path] = {}
+    for path in sorted(old + new, key=lambda each: (not each.has_softmax, len(each.nodes))):
+        best.setdefault((path.nodes[0], path.has_softmax), path)
+    kept = tuple(best.values())[:_MOST_PATHS]
+    return old if kept == old else kept
+
+
+SCORES = Analysis(_paths, _shortest)
 
 
 class _Matrices(NamedTuple):
@@ -86,7 +167,7 @@ class _Scores(NamedTuple):
         return self._replace(fill=None, steps=(*self.steps, *masks, (name, given)))
 
 
-def attended(weights: Term, v: Term) -> Term | None:
+def attended(weights: Term, v: Term, zero_empty: bool) -> Term | None:
     """`weights @ v` as attention, if the weights are a softmax of scaled and masked products."""
     softmax, moves = _under_views(_Matrices(weights, weights.ndim - 2, weights.ndim - 1))
     narrowed = None
@@ -115,7 +196,7 @@ def attended(weights: Term, v: Term) -> Term | None:
         *scores.masks,
         scale=scores.scale,
         causal=False,
-        zero_empty=False,
+        zero_empty=zero_empty,
         fill=-math.inf if scores.fill is None else scores.fill,
         steps=scores.steps,
         narrowed=narrowed,

@@ -1,20 +1,24 @@
 """Whatever shrinks a tensor moves earlier: slices, strides, gathers, sums and pooling."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from random import Random
+from typing import TypeVar
 
 from eggfuse.egraph import ops
+from eggfuse.egraph.analysis import Analysis, Classes
 from eggfuse.egraph.graph import Graph
-from eggfuse.egraph.operators import elementwise, indexing, reductions
+from eggfuse.egraph.operators import contractions, elementwise, indexing, reductions
 from eggfuse.egraph.operators.declare import broadcast_shapes, with_extent
 from eggfuse.egraph.patterns import Head, Match
 from eggfuse.egraph.term import Role, Term
 from eggfuse.rules.algebra.axes import along, resized
 from eggfuse.rules.algebra.demand import partly_needed, strided_axes
+from eggfuse.rules.algebra.folding import biased
 from eggfuse.rules.algebra.slices import AxisSlice, cut_early, sunk, without_causality
-from eggfuse.rules.heads import Contraction, Conv, Slice, Summarise
-from eggfuse.rules.rewrite import Rewrite, Sides, rule
+from eggfuse.rules.heads import Contraction, Conv, Summarise
+from eggfuse.rules.inference import Conclusion, Visit, inference
+from eggfuse.rules.rewrite import Equation, Sides, rule
 from eggfuse.rules.samples import given, weight
 from eggfuse.runtime import dims
 from eggfuse.runtime.types import DType
@@ -22,24 +26,43 @@ from eggfuse.runtime.types import DType
 _MOST_VIEWS = 8
 
 
-def _unless_needed_whole(rewrite: Rewrite) -> Rewrite:
+E = TypeVar("E", bound=Equation)
+
+
+def _plainest(node: Term, facts: Sequence[tuple[int, Term]]) -> tuple[int, Term]:
+    is_view = node.op.role is Role.VIEW and facts
+    return facts[0][0] + 1 if is_view else 0, node
+
+
+# The e-node of a class that has the fewest views to pass before anything is computed.
+PLAINEST = Analysis(_plainest, lambda old, new: new if new[0] < old[0] else old)
+
+
+def _unless_needed_whole(equation: E) -> E:
     """Confines a rule to where the model does not need all of its first operand anyway."""
-    operand = rewrite.patterns[0].operands[0]
+    (root,) = equation.patterns
 
     def scope(graph: Graph) -> Callable[[Match], bool]:
         partial = partly_needed(graph)
 
         def worthwhile(match: Match) -> bool:
-            y = match.terms[operand]
-            for _ in range(_MOST_VIEWS):  # these rules themselves leave such views on the way
-                if y in partial or y.op not in (indexing.slice_, indexing.permute):
+            if isinstance(match, Visit):
+                y = match.classes.oldest(match.terms[root].operands[0])
+            else:
+                y = match.terms[root.operands[0]]
+            for _ in range(_MOST_VIEWS):  # rules leave such views on the way
+                if y in partial or y.op not in (
+                    indexing.slice_,
+                    indexing.permute,
+                    indexing.reshape,
+                ):
                     break
                 (y,) = y.operands
             return y in partial and not y.is_constant
 
         return worthwhile
 
-    return dataclasses.replace(rewrite, scope=scope, runs_on=True)
+    return dataclasses.replace(equation, scope=scope, runs_on=True)
 
 
 def _some_result(random: Random) -> Term:
@@ -71,19 +94,18 @@ def _a_slice(random: Random) -> list[Term]:
     return [ops.slice_axis(y, axis, start, start + random.randint(1, 4), random.randint(1, 2))]
 
 
-def _a_gather(count: int) -> Callable[[Random], list[Term]]:
-    def example(random: Random) -> list[Term]:
-        indices = [given(f"i{place}", 2, dtype=DType.int64) % 3 for place in range(count)]
-        return [indexing.gather(_some_result(random).permute(random.sample(range(4), 4)), *indices)]
-
-    return example
+def _a_gather(random: Random) -> list[Term]:
+    indices = [given(f"i{at}", 2, dtype=DType.int64) % 3 for at in range(random.randint(1, 2))]
+    return [indexing.gather(_some_result(random).permute(random.sample(range(4), 4)), *indices)]
 
 
 @_unless_needed_whole
-@rule(family="algebra", examples=_a_slice)
-def slice_early(y: Term, take: Slice) -> Sides:
+@inference("a slice", PLAINEST, indexing.slice_, examples=_a_slice)
+def slice_early(node: Term, classes: Classes) -> Iterator[Conclusion]:
     """`f(a, b)[part]` is `f(a[part], b[part])`, along any axis that `f` does not mix."""
-    return take(y), lambda: sunk(take(y))
+    _, y = classes.fact(PLAINEST, node.operands[0])
+    if moved := sunk(node.with_operands([y])):
+        yield Conclusion(moved, [y])
 
 
 @_unless_needed_whole
@@ -101,17 +123,13 @@ def stride_early(x: Term, w: Term, conv: Conv) -> Sides:
 
 
 @_unless_needed_whole
-@rule(family="algebra", examples=_a_gather(1))
-def gather_early(y: Term, i: Term) -> Sides:
-    """`f(a, b)[i]` is `f(a[i], b[i])`, along any axis that `f` does not mix."""
-    return indexing.gather(y, i), lambda: _gathered_early(y, [i])
-
-
-@_unless_needed_whole
-@rule(family="algebra", examples=_a_gather(2))
-def gather_pairs_early(y: Term, i: Term, j: Term) -> Sides:
-    """The same for `f(a, b)[i, j]`, as when each sequence gives up one token."""
-    return indexing.gather(y, i, j), lambda: _gathered_early(y, [i, j])
+@inference("a gather", PLAINEST, indexing.gather, examples=_a_gather)
+def gather_early(node: Term, classes: Classes) -> Iterator[Conclusion]:
+    """`f(a, b)[i]` is `f(a[i], b[i])`, along any axis that `f` does not mix; likewise `[i, j]`."""
+    table, *indices = map(classes.oldest, node.operands)
+    _, y = classes.fact(PLAINEST, table)
+    if moved := len(indices) <= 2 and _gathered_early(y, indices):
+        yield Conclusion(moved, [y])
 
 
 def _gathered_early(y: Term, indices: Sequence[Term]) -> Term | None:
@@ -182,30 +200,24 @@ def _first_column(index: Term) -> Term | None:
     return index[:, :, 0]
 
 
-def _is_sum(shrink: Head) -> bool:
-    return bool(shrink.kind == "sum")
+def _is_over_images(contract: Head, shrink: Head, bias: Term | None) -> bool:
+    """A plain sum of a matmul has an index formula, and is reordered by that."""
+    has_windows = contract.op is contractions.conv or shrink.op is reductions.pool
+    return has_windows and shrink.kind == "sum" and (bias is None or bias.is_constant)
 
 
-@rule(family="algebra", numerics="rounding", when=_is_sum)
-def sum_early(x: Term, w: Term, contract: Contraction, shrink: Summarise) -> Sides:
-    """A sum or an average over a product's rows or columns can be taken of the factor first."""
-    return shrink(contract(x, w)), lambda: _summed_early(contract(x, w), shrink)
-
-
-@rule(
-    family="algebra",
-    numerics="rounding",
-    when=lambda shrink, bias: _is_sum(shrink) and bias.is_constant,
-)
-def sum_early_past_bias(
-    x: Term, w: Term, bias: Term, contract: Contraction, shrink: Summarise
+@rule(family="algebra", numerics="rounding", when=_is_over_images)
+def sum_early(
+    x: Term, w: Term, contract: Contraction, shrink: Summarise, bias: Term | None = None
 ) -> Sides:
-    """The same, with the bias counted once for each term of the sum."""
+    """A sum of a convolution, or an average pool of any layer, can be taken of an operand first."""
 
     def summed() -> Term | None:
         product = contract(x, w)
         early = _summed_early(product, shrink)
-        if early is None or (product + bias).shape != product.shape:
+        if early is None or bias is None:
+            return early
+        if (product + bias).shape != product.shape:
             return None
         full = bias.reshape((1,) * (product.ndim - bias.ndim) + bias.shape)
         axes = _summed_axes(product, shrink)
@@ -216,7 +228,7 @@ def sum_early_past_bias(
             full = full.expand(with_extent(full.shape, axis, product.shape[axis]))
         return early + shrink(full)
 
-    return shrink(contract(x, w) + bias), summed
+    return shrink(biased(contract(x, w), bias)), summed
 
 
 def _summed_axes(x: Term, shrink: Head) -> Sequence[int]:
@@ -262,9 +274,7 @@ RULES = (
     slice_early,
     stride_early,
     gather_early,
-    gather_pairs_early,
     gather_whole_rows,
     sum_early,
-    sum_early_past_bias,
     maximum_early,
 )

@@ -136,7 +136,7 @@ def test_fp16_holds_weights_beyond_its_range(scale):
 
 def test_max_error_keeps_the_sensitive_layer_wide():
     def body(m, x):
-        return m.other(x) + m.last(m.first(x) - m.first(x + 0.1))
+        return m.other(x) + m.last((m.first(x) - m.first(x + 0.1)).abs())
 
     layers = {name: nn.Linear(128, 128) for name in ("other", "first", "last")}
     model, x = Net(body, **layers).requires_grad_(False), torch.randn(5, 128)

@@ -42,7 +42,7 @@ def test_explain_names_the_rule_and_prices_the_written_form():
 
 
 def test_explain_prices_a_rewrite_that_lost():
-    best = compiled(chain, *[(4, 16, 256)] * 3).report.kernels[-1].alternatives[0]
+    best = compiled(chain, *[(4, 48, 64)] * 3).report.kernels[-1].alternatives[0]
     assert best.rewrites == ("associate_right",) and best.extra_seconds > 0
 
 

@@ -1,11 +1,13 @@
 """Properties of the whole search: saturation and extraction together."""
 
+import functools
 import sys
 
 import pytest
 import torch
 from torch import nn
 
+from eggfuse import rule
 from eggfuse.egraph import ops
 from eggfuse.egraph.graph import Graph
 from eggfuse.extract.choose import extract
@@ -88,10 +90,15 @@ def test_an_empty_slice_of_a_computed_tensor_is_a_constant():
     checked(model, torch.randn(8), torch.randn(0, 3))
 
 
-def test_rules_that_feed_one_another_stop_soon_after_the_first_is_spent():
-    padded = ops.pad(given("x", 3, 1, 65, 6), [0, 1])
-    scores = padded @ padded.mT
-    budget = Budget(terms_per_rule=150)
-    graph = Graph((given("x", 3, 1, 65, 6),), (scores @ scores.mT,))
-    found = saturate(graph, check_options().selection.rules, budget)
-    assert found.over_budget and found.iterations < 3 * budget.iterations_after_a_stop
+def test_rules_that_run_away_stop_soon_after_the_first_is_spent():
+    @rule
+    def deepen(x):
+        return x.tanh(), (x + 0).tanh()
+
+    @rule
+    def deepen_quickly(x):
+        return x.exp(), functools.reduce(ops.add, [0] * 30, x).exp()
+
+    x, budget = given("x", 3), Budget(terms_per_rule=150)
+    found = saturate(Graph((x,), (x.tanh(), x.exp())), [deepen, deepen_quickly], budget)
+    assert len(found.over_budget) == 2 and found.iterations < 3 * budget.iterations_after_a_stop

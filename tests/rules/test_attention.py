@@ -109,7 +109,7 @@ def test_one_query_of_grouped_heads_reads_each_key_once():
         return F.scaled_dot_product_attention(q, k, v, k[:, :1, None, :, 0], enable_gqa=True)
 
     fast = compiled(decode, (1, 16, 1, 32), (1, 2, 256, 32), (1, 2, 256, 32))
-    assert "group_masked_heads" in used(fast) and count(fast, "broadcast") == 0
+    assert "group_heads" in used(fast) and count(fast, "broadcast") == 0
 
 
 def test_repeated_heads_in_a_batch_of_one_saturate():

@@ -139,7 +139,7 @@ def test_an_infinity_does_not_meet_the_zeros_of_a_merged_filter():
     )
     x = randn(1, 8, 16, 16)
     fast = compiled(model, x)
-    assert "sum_parallel_past_biases" in checks(fast)
+    assert "sum_parallel" in checks(fast)
     assert_equal_by_element(fast(with_pixel(x, math.inf)), model(with_pixel(x, math.inf)))
 
 

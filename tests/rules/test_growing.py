@@ -93,7 +93,7 @@ def test_a_padded_image_is_convolved_first():
 
 
 def test_upsampling_does_not_pass_a_wide_filter():
-    assert not compiled(net(lambda m, x: m.wide(up(x))), IMAGE).report.rules["repeat_after_left"]
+    assert not compiled(net(lambda m, x: m.wide(up(x))), IMAGE).report.rules["grow_late"]
 
 
 def test_upsampling_stays_first_where_the_result_is_far_larger():
@@ -101,10 +101,10 @@ def test_upsampling_stays_first_where_the_result_is_far_larger():
         lambda m, x: m.conv(x.repeat_interleave(2, 2)), conv=nn.Conv2d(1, 256, 1, bias=False)
     )
     fast = compiled(model, (1, 1, 32, 32))
-    assert fast.report.rules["repeat_after_left"]
-    assert "repeat_after_left" not in used(fast) or len(fast.report.kernels) == 1
+    assert fast.report.rules["grow_late"]
+    assert "grow_late" not in used(fast) or len(fast.report.kernels) == 1
 
 
 def test_a_plain_concatenation_is_not_split():
     fast = compiled(net(lambda m, a, b: m.mlp(torch.cat([a, b]))), ROWS, ROWS)
-    assert not fast.report.rules["concat_after_unary"] and count(fast, "matmul") == 2
+    assert not fast.report.rules["grow_late"] and count(fast, "matmul") == 2

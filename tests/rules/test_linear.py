@@ -115,7 +115,7 @@ def test_parallel_branches_become_one_convolution(body):
 def test_a_wide_dilation_is_not_summed():
     net = Net(lambda m, x: m.a(x) + m.b(x), a=branch(3), b=branch(3, dilation=4))
     fast = compiled(net, IMAGE, disable=["winograd"])
-    assert fast.report.rules["sum_parallel_past_biases"] and contractions(fast) == 2
+    assert fast.report.rules["sum_parallel"] and contractions(fast) == 2
 
 
 def test_a_norms_affine_part_folds_into_the_next_layer():

@@ -45,16 +45,16 @@ def test_narrow_siblings_become_one_contraction(body, layers, shape):
 
 def test_siblings_merge_in_one_step():
     model = Net(lambda m, x: [layer(x).relu() for layer in m.layers], layers=linears(*[True] * 12))
-    assert compiled(model, (4, 256)).report.rules["merge_biased_products"] == 12
+    assert compiled(model, (4, 256)).report.rules["merge_products"] == 12
 
 
 def test_results_that_would_be_copied_apart_are_not_merged():
     layers = nn.ModuleList(nn.Linear(4, 384) for _ in range(2))
     fast = compiled(Net(lambda m, x: [layer(x) for layer in m.layers], layers=layers), (384, 4))
-    assert fast.report.rules["merge_biased_products"] and len(fast.report.kernels) == 2
+    assert fast.report.rules["merge_products"] and len(fast.report.kernels) == 2
 
 
 def test_convolutions_of_different_strides_do_not_merge():
     layers = nn.ModuleList(nn.Conv2d(4, 4, 1, stride) for stride in (1, 2))
     fast = compiled(Net(lambda m, x: [layer(x) for layer in m.layers], layers=layers), (1, 4, 6, 6))
-    assert not fast.report.rules["merge_biased_products"]
+    assert not fast.report.rules["merge_products"]

@@ -13,7 +13,7 @@ def test_linear_attention_contracts_over_the_sequence_first():
 
 
 def test_a_short_sequence_keeps_its_order():
-    fast = compiled(lambda q, k, v: q @ k.mT @ v, *[(4, 16, 256)] * 3)
+    fast = compiled(lambda q, k, v: q @ k.mT @ v, *[(4, 48, 64)] * 3)
     assert fast.report.rules["associate_right"] and "associate_right" not in used(fast)
 
 

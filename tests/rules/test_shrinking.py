@@ -112,10 +112,7 @@ def test_a_gather_that_grows_stays_last():
 def test_pooling_stays_after_a_product_that_narrows():
     model = Net(lambda m, x: F.avg_pool2d(m.conv(x), 5, 1, 2), conv=nn.Conv2d(256, 4, 1))
     fast = compiled(model, (1, 256, 16, 16))
-    assert fast.report.rules["sum_early_past_bias"] and not used(fast) & {
-        "sum_early",
-        "sum_early_past_bias",
-    }
+    assert fast.report.rules["sum_early"] and "sum_early" not in used(fast)
 
 
 @pytest.mark.parametrize("batch", [1, 2])

@@ -2,7 +2,11 @@
 
 import torch
 
+from eggfuse.extract.choose import extract
+from eggfuse.options import check_options
+from eggfuse.rules.saturate import saturate
 from support.models import checked
+from support.stages import imported
 
 
 def used(fast):
@@ -27,3 +31,11 @@ def assert_as_good_as(written, expert, *shapes):
     fast = compiled(written, *shapes)
     assert fast.report.predicted_seconds <= 1.1 * compiled(expert, *shapes).report.predicted_seconds
     return fast
+
+
+def planned(model, *args):
+    """The plan for one thread, with no code made."""
+    graph, options = imported(model, *args).graph, check_options()
+    found = saturate(graph, options.selection.rules)
+    assert not found.over_budget, found.applied
+    return extract(found.alternatives, options.target.backend(graph, 1), explained=False)

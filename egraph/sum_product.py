@@ -1,0 +1,316 @@
+"""The sum-product form of an e-class: one of its elements, as sums of products of other tensors'.
+
+However a product is spelled, its views become indices, and a diagonal, an identity matrix or a
+one-hot becomes an equality of two. The analysis keeps, for each class, the region of multilinear
+e-nodes that has the most factors. `expand` reads the formula from that.
+"""
+
+import enum
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from eggfuse.egraph import ops
+from eggfuse.egraph.analysis import Analysis
+from eggfuse.egraph.indexed import Axis, Index, Indexed, atoms, unify
+from eggfuse.egraph.operators import contractions, elementwise, indexing, ordering, sources
+from eggfuse.egraph.operators.reductions import reduce
+from eggfuse.egraph.term import Operator, Term
+from eggfuse.runtime import dims
+from eggfuse.runtime.types import DType
+
+MOST_FACTORS = 20
+_MOST_PRODUCTS = 4  # in a sum
+_DEEPEST = 120
+
+VIEWS = (indexing.reshape, indexing.permute, indexing.broadcast)
+ADDITIONS = (elementwise.add, elementwise.sub)
+
+
+class Region(NamedTuple):
+    """An e-node, and the regions of the operands that it is linear in. A factor has none."""
+
+    node: Term
+    parts: tuple["Region", ...] = ()
+    factors: int = 1
+    is_rounded: bool = False  # it holds a matmul or an outer product
+    is_indicator: bool = False  # it is 1 where two positions are equal, and otherwise 0
+    held: int = 0  # the elements of its factors that are not constant, if it has parts
+
+    @property
+    def is_larger_than_its_factors(self) -> bool:
+        return _size(self.node) >= self.held
+
+
+def _size(term: Term) -> int:
+    return dims.example(term.type.elements)
+
+
+def is_literal(term: Term, value: float) -> bool:
+    while term.op in VIEWS:
+        (term,) = term.operands
+    return term.op is sources.full and term.attrs["value"] == value
+
+
+def _under_views(term: Term) -> Term:
+    while term.op in VIEWS or (term.op is elementwise.add and is_literal(term.operands[1], 0)):
+        term = term.operands[0]
+    return term
+
+
+def _is_indicator(node: Term) -> bool:
+    if node.op is ordering.scatter:
+        zeros, index, ones = node.operands
+        is_single = ones.shape[node.attrs["axis"]] == 1 and index.shape == ones.shape
+        return is_single and is_literal(zeros, 0) and is_literal(ones, 1) and _sets(node)
+    is_equality = node.op is elementwise.eq and node.operands[0].dtype is DType.int64
+    return is_equality and any(_under_views(x).op is sources.iota for x in node.operands)
+
+
+def _sets(scatter: Term) -> bool:
+    return scatter.attrs["kind"] in ("set", "sum")
+
+
+def _linear_in(node: Term, facts: Sequence[Region]) -> Sequence[Region]:
+    op = node.op
+    if op in (*VIEWS, *ADDITIONS, elementwise.mul, elementwise.neg, contractions.matmul):
+        return facts
+    if op is elementwise.div:
+        return facts[0], Region(node.operands[1])
+    if op is elementwise.where:
+        return facts[:2] if facts[0].is_indicator and is_literal(node.operands[2], 0) else ()
+    if op is elementwise.cast:
+        return facts if facts[0].is_indicator else ()
+    if op is indexing.gather:
+        return facts[:1] if facts[0].factors > 1 else ()
+    return facts if op is reduce and node.attrs["kind"] == "sum" else ()
+
+
+def _region(node: Term, facts: Sequence[Region]) -> Region:
+    # A convolution's patches count as no factor, and what is made of them has rules of its own.
+    if node.op is indexing.window or (node.op in VIEWS and not facts[0].factors):
+        return Region(node, factors=0)
+    if 0 in node.shape or any(0 in x.shape for x in node.operands):
+        return Region(node)
+    if _is_indicator(node):
+        return Region(node, factors=2, is_indicator=True)
+    parts = list(_linear_in(node, facts))
+    if not parts or not all(part.factors for part in parts):
+        return Region(node)
+    while sum(part.factors for part in parts) > MOST_FACTORS:
+        largest = max(range(len(parts)), key=lambda at: parts[at].factors)
+        parts[largest] = Region(node.operands[largest])
+    grows = all(_size(node) > _size(x) for x in node.operands)
+    is_rounded = node.op is contractions.matmul or (node.op is elementwise.mul and grows)
+    is_rounded = is_rounded or any(part.is_rounded for part in parts)
+    is_indicator = (
+        len(parts) == 1 and parts[0].is_indicator and node.op in (*VIEWS, elementwise.cast)
+    )
+    # A constant is free, so it is only worth taking apart if its parts are smaller.
+    is_opened = grows or (len(parts) == 1 and parts[0].parts) or is_indicator
+    if (node.is_constant and not is_opened) or (node.op in ADDITIONS and not is_rounded):
+        return Region(node)
+    # A sum counts as two factors, or a change anywhere would run down a whole residual network.
+    factors = 2 if node.op in ADDITIONS else sum(part.factors for part in parts)
+    held = sum(
+        x.held if x.parts or x.is_indicator else _size(x.node)
+        for x in parts
+        if not x.node.is_constant
+    )
+    return Region(node, tuple(parts), factors, is_rounded, is_indicator, held)
+
+
+REGIONS = Analysis(_region, lambda old, new: new if new.factors > old.factors > 0 else old)
+
+
+class Kind(enum.Enum):
+    TENSOR = enum.auto()
+    DIVISOR = enum.auto()
+    EQUALITY = enum.auto()  # 1 where the tensor holds the position of `picked`, and otherwise 0
+    LOOKUP = enum.auto()  # the same, but a position out of range counts as the nearest
+
+
+@dataclass(frozen=True, eq=False)
+class Factor:
+    term: Term
+    axes: tuple[Axis, ...]
+    kind: Kind = Kind.TENSOR
+    picked: Axis = ()
+
+    @property
+    def tensor(self) -> Indexed:
+        return Indexed(self.term, tuple(map(atoms, self.axes)))
+
+
+class Product(NamedTuple):
+    factors: tuple[Factor, ...]
+    summed: Axis = ()
+    is_negated: bool = False
+
+
+@dataclass
+class Form:
+    """The element at `axes` is the sum of the products."""
+
+    axes: tuple[Axis, ...]
+    products: list[Product] = field(default_factory=list)
+    nodes: list[Term] = field(default_factory=list)  # those that it was read from, operands first
+    groups: set[frozenset[Factor]] = field(default_factory=set)  # the factors that they multiply
+    outline: list[object] = field(default_factory=list)  # the same for forms of one shape
+
+
+def expand(root: Region, opens: Callable[[Region, Sequence[Term]], bool]) -> Form:
+    """`opens(region, path)` says whether to look inside a region that those e-nodes lead to."""
+    form = Form(_fresh(root.node))
+    form.products = _Expansion(form, opens).of(root, form.axes, (), _MOST_PRODUCTS)
+    return form
+
+
+def _fresh(term: Term) -> tuple[Axis, ...]:
+    return tuple((Index(size),) for size in term.shape)
+
+
+def _broadcast(axes: Sequence[Axis], operand: Term) -> tuple[Axis, ...]:
+    own = zip(axes[len(axes) - operand.ndim :], operand.shape, strict=True)
+    return tuple(() if size == 1 else axis for axis, size in own)
+
+
+def _viewed(view: Term, axes: Sequence[Axis]) -> tuple[Axis, ...] | None:
+    """The indices of its operand."""
+    source = view.operands[0]
+    if view.op is indexing.permute:
+        return tuple(axes[view.attrs["order"].index(axis)] for axis in range(view.ndim))
+    if view.op is not indexing.reshape:
+        return _broadcast(axes, source)
+    own = _fresh(source)
+    return own if unify(sum(axes, ()), sum(own, ())) else None
+
+
+def _positions(term: Term, axes: Sequence[Axis]) -> tuple[Term, tuple[Axis, ...]]:
+    """An integer operand, less the views that place it."""
+    own, base = _broadcast(axes, term), _under_views(term)
+    while term is not base and (inner := _viewed(term, own)) is not None:
+        term, own = term.operands[0], inner
+    return term, own
+
+
+@dataclass
+class _Expansion:
+    form: Form
+    opens: Callable[[Region, Sequence[Term]], bool]
+    factors: int = 1
+
+    def of(
+        self, region: Region, axes: tuple[Axis, ...], path: tuple[Term, ...], room: int
+    ) -> list[Product]:
+        """At most `room` products."""
+        node, found = region.node, None
+        if node.op is sources.full and node.shape:
+            return [Product((Factor(ops.full((), node.attrs["value"], dtype=node.dtype), ()),))]
+        more = max(len(region.parts) - 1, 0)
+        has_room = self.factors + more <= MOST_FACTORS and (room > 1 or node.op not in ADDITIONS)
+        is_open = region.is_indicator or (region.parts and has_room and len(path) < _DEEPEST)
+        if is_open and (not path or self.opens(region, path)):
+            self.factors += more
+            found = self._opened(region, axes, (*path, node), room)
+        self.form.outline.append((node.type, node.stage, found and (node.op, node.label)))
+        if found is None:
+            return [Product((Factor(node, axes),))]
+        self.form.nodes.append(node)
+        self.form.groups.update(frozenset(each.factors) for each in found)
+        return found
+
+    def _opened(
+        self, region: Region, axes: tuple[Axis, ...], path: tuple[Term, ...], room: int
+    ) -> list[Product] | None:
+        node, parts, op = region.node, region.parts, region.node.op
+        if not parts:
+            return [Product((_indicator(node, axes),))]
+        if op in ADDITIONS:
+            first = self.of(parts[0], _broadcast(axes, node.operands[0]), path, room - 1)
+            second = self.of(parts[1], _broadcast(axes, node.operands[1]), path, room - len(first))
+            return first + (_negated(second) if op is elementwise.sub else second)
+        read = _READS.get(op, _elementwise)(node, axes)
+        if read is None:
+            return None
+        found = [Product(read.factors, read.summed, op is elementwise.neg)]
+        pairs = list(zip(parts, read.operands, strict=False))
+        if op is elementwise.div:
+            found = [Product((Factor(node.operands[1], pairs.pop()[1], Kind.DIVISOR),))]
+        # Only one operand may be a sum: the product of two can cancel where neither of them does.
+        expanded: dict[int, list[Product]] = {}
+        for at in sorted(range(len(pairs)), key=lambda at: -_size(node.operands[at])):
+            expanded[at] = self.of(*pairs[at], path, room)
+            room = 1 if len(expanded[at]) > 1 else room
+        for _, products in sorted(expanded.items()):
+            found = [
+                Product(a.factors + b.factors, a.summed + b.summed, a.is_negated != b.is_negated)
+                for a in found
+                for b in products
+            ]
+        return found
+
+
+def _negated(products: Sequence[Product]) -> list[Product]:
+    return [each._replace(is_negated=not each.is_negated) for each in products]
+
+
+def _indicator(node: Term, axes: tuple[Axis, ...]) -> Factor:
+    if node.op is ordering.scatter:
+        index = _positions(node.operands[1], axes)
+        return Factor(*index, Kind.EQUALITY, axes[node.attrs["axis"]])
+    sides = [_positions(x, axes) for x in node.operands]
+    index, (counter, own) = sorted(sides, key=lambda side: side[0].op is sources.iota)
+    if counter.op is not sources.iota:
+        return Factor(node, axes)
+    return Factor(*index, Kind.EQUALITY, own[0])
+
+
+class _Read(NamedTuple):
+    """How an operator reads the operands that it is linear in."""
+
+    operands: Sequence[tuple[Axis, ...]]
+    summed: Axis = ()
+    factors: tuple[Factor, ...] = ()
+
+
+def _elementwise(node: Term, axes: tuple[Axis, ...]) -> _Read | None:
+    return _Read([_broadcast(axes, x) for x in node.operands])
+
+
+def _view(node: Term, axes: tuple[Axis, ...]) -> _Read | None:
+    own = _viewed(node, axes)
+    return None if own is None else _Read([own])
+
+
+def _matmul(node: Term, axes: tuple[Axis, ...]) -> _Read:
+    (a, b), (*batch, rows, columns) = node.operands, axes
+    steps = (Index(a.shape[-1]),)
+    left, right = _broadcast([*batch, rows, steps], a), _broadcast([*batch, steps, columns], b)
+    return _Read([left, right], steps)
+
+
+def _sum(node: Term, axes: tuple[Axis, ...]) -> _Read:
+    over, fresh = node.attrs["axes"], _fresh(node.operands[0])
+    kept = (axis for at, axis in enumerate(axes) if not (node.attrs["keep"] and at in over))
+    own = tuple(axis if at in over else next(kept) for at, axis in enumerate(fresh))
+    return _Read([own], tuple(fresh[at][0] for at in over))
+
+
+def _gather(node: Term, axes: tuple[Axis, ...]) -> _Read:
+    table, *indices = node.operands
+    front = node.ndim - table.ndim + len(indices)
+    picked = _fresh(table)[: len(indices)]
+    lookups = tuple(
+        Factor(*_positions(index, axes[:front]), Kind.LOOKUP, axis)
+        for index, axis in zip(indices, picked, strict=True)
+    )
+    return _Read([picked + axes[front:]], sum(picked, ()), lookups)
+
+
+_READS: dict[Operator, Callable[[Term, tuple[Axis, ...]], _Read | None]] = {
+    **dict.fromkeys(VIEWS, _view),
+    contractions.matmul: _matmul,
+    reduce: _sum,
+    indexing.gather: _gather,
+}
