@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -53,12 +53,20 @@ class Network:
     operands: list[Operand] = field(default_factory=list)
     scalars: list[Factor] = field(default_factory=list)
     has_zeros: bool = False  # an equality had to stay, as a tensor of ones and zeros
+    masks: list[Indexed] = field(default_factory=list)  # the result is zero where one is false
+    scatter: tuple[Axis, Indexed] | None = None  # an index of the result, and who adds to it where
+
+    @property
+    def kept(self) -> set[Index]:
+        """The indices that are left when all the operands are contracted."""
+        picked, by = (self.scatter[0], self.scatter[1].indices) if self.scatter else ((), ())
+        return {*sum(self.axes, by)} - {*picked}
 
     def orders(self) -> list[Order]:
         """The few that may be best, where what depends on weights alone is free."""
         numbers: dict[Index, int] = defaultdict(lambda: len(numbers))
         inputs = [frozenset(map(numbers.__getitem__, x.tensor.indices)) for x in self.operands]
-        output = frozenset(numbers[x] for axis in self.axes for x in axis if x in numbers)
+        output = frozenset(numbers[x] for x in self.kept if x in numbers)
         sizes = tuple(max(dims.example(index.size), 2) for index in numbers)
         constant = tuple(x.tensor.term.is_constant for x in self.operands)
         return _orders(tuple(inputs), output, sizes, constant)
@@ -66,7 +74,6 @@ class Network:
     def spelled(self, order: Order, as_matmul: bool = False) -> tuple[Term, list[Step]]:
         """With `as_matmul`, a product with a vector is one too, rather than a sum."""
         steps: list[Step] = []
-        wanted = {index for axis in self.axes for index in axis}
 
         def made(part: Order, kept: set[Index]) -> Operand:
             if isinstance(part, int):
@@ -79,11 +86,13 @@ class Network:
             steps.append(Step(a, b, Operand(tensor, a.factors | b.factors)))
             return steps[-1].result
 
-        result = made(order, wanted).tensor
+        result = made(order, self.kept).tensor
         for each in self.scalars:
             scalar = each.term.reshape(())
             scaled = result.term / scalar if each.kind is Kind.DIVISOR else result.term * scalar
             result = result._replace(term=scaled)
+        result = result.scattered(*self.scatter) if self.scatter else result
+        result = functools.reduce(Indexed.where, self.masks, result)
         return result.broadcast(self.axes), steps
 
     def _indices(self, part: Order) -> set[Index]:
@@ -96,14 +105,15 @@ def _contracted(
     a: Indexed, b: Indexed, kept: set[Index], like: Sequence[Axis], as_matmul: bool
 ) -> Indexed:
     ours, theirs = set(a.indices), set(b.indices)
-    is_plain = as_matmul or a.term.is_constant or b.term.is_constant or not ours & theirs & kept
-    has_rows = bool(ours - theirs and theirs - ours) or (is_plain and ours != theirs) or as_matmul
-    if ours & theirs <= kept or not has_rows:
+    large, small = sorted((a, b), key=lambda x: -dims.example(x.term.type.elements))
+    row = list(itertools.takewhile(lambda x: x not in small.indices, reversed(large.indices)))
+    # A batch of matrices times a batch of vectors is a sum, if that runs along their rows.
+    is_plain = row or a.term.is_constant or b.term.is_constant or not ours & theirs & kept
+    is_matmul = as_matmul or (ours - theirs and theirs - ours) or (is_plain and ours != theirs)
+    if ours & theirs <= kept or not is_matmul:
         return multiplied(a, b, like).summed(kept)
     # The columns are the result's innermost index: the one that is wanted, or else a weight's, or
     # the larger operand's if enough of that lies in a row.
-    large, small = sorted((a, b), key=lambda x: -dims.example(x.term.type.elements))
-    row = list(itertools.takewhile(lambda x: x not in small.indices, reversed(large.indices)))
     others = dims.example(extent({*small.indices} - {*large.indices}))
     is_long = dims.example(extent(row)) >= min(others, _LONG_ROW)
     weights = [x.indices for x in (b, a) if x.term.is_constant]
@@ -142,22 +152,7 @@ def network(form: Form, product: Product, dtype: DType) -> Network:
         elif factor.kind is Kind.DIVISOR and tensor.indices:
             tensors[factor] = tensor._replace(term=tensor.term.reciprocal())
     while picks:
-        factor, picked = picks.popitem()
-        by, others = tensors.pop(factor), {x for axis in picks.values() for x in axis}
-        if factor.kind is Kind.LOOKUP:
-            by = by._replace(term=by.term.clamp(0, extent(picked) - 1))
-        if len({*picked} & unbound - others - {*by.indices}) < len(picked):
-            tensors[factor], found.has_zeros = by.one_hot(picked, dtype), True
-            continue
-        unbound -= {*picked}
-        holders = [x for x, tensor in tensors.items() if {*tensor.indices} & {*picked}]
-        tensors.update({x: tensors[x].gathered(picked, by) for x in holders})
-        if factor.kind is Kind.EQUALITY:
-            inside = by._replace(term=(by.term >= 0) & (by.term < extent(picked)))
-            values = [x for x in holders if x not in picks]
-            tensors.update({x: tensors[x].where(inside) for x in values})
-            if not values:
-                tensors[factor], found.has_zeros = inside._replace(term=inside.term.to(dtype)), True
+        _eliminate(*picks.popitem(), picks, tensors, unbound, found)
     for factor, tensor in tensors.items():
         unbound -= {*tensor.indices}
         if tensor.indices:
@@ -172,6 +167,42 @@ def network(form: Form, product: Product, dtype: DType) -> Network:
     if not found.operands:
         found.operands.append(Operand(Indexed(ops.full((), 1, dtype=dtype), ()), frozenset()))
     return found
+
+
+def _eliminate(
+    equality: Factor,
+    picked: Axis,
+    waiting: Mapping[Factor, Axis],
+    tensors: dict[Factor, Indexed],
+    summed: set[Index],
+    found: Network,
+) -> None:
+    """It becomes gathers if `picked` is summed, or else a scatter, or at worst stays."""
+    by, size = tensors.pop(equality), extent(picked)
+    positions = by.term.to(DType.int64)
+    by = by._replace(
+        term=positions.clamp(0, size - 1) if equality.kind is Kind.LOOKUP else positions
+    )
+    holders = [x for x, tensor in tensors.items() if {*tensor.indices} & {*picked}]
+    free = {*picked}.difference(by.indices, *waiting.values())
+    if len(free & summed) == len(picked):
+        summed -= free
+        tensors.update({x: tensors[x].gathered(picked, by) for x in holders})
+        if equality.kind is Kind.LOOKUP:
+            return
+        inside = by._replace(term=(by.term >= 0) & (by.term < size))
+        if summed.isdisjoint(by.indices):
+            found.masks.append(inside)
+        elif values := [x for x in holders if x not in waiting]:
+            tensors.update({x: tensors[x].where(inside) for x in values})
+        else:
+            tensors[equality] = inside._replace(term=inside.term.to(found.dtype))
+            found.has_zeros = True
+    elif len(free - summed) == len(picked) and summed >= {*by.indices} and not (holders or waiting):
+        summed -= {*by.indices}
+        found.scatter = picked, by
+    else:
+        tensors[equality], found.has_zeros = by.one_hot(picked, found.dtype), True
 
 
 Indices = frozenset[int]

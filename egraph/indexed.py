@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from eggfuse.egraph import ops
-from eggfuse.egraph.operators import indexing, reductions, sources
+from eggfuse.egraph.operators import indexing, ordering, reductions, sources
 from eggfuse.egraph.term import Term
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim, Shape
@@ -137,6 +137,16 @@ class Indexed(NamedTuple):
         """Zero elsewhere."""
         x, mask, axes = _aligned(self, keep)
         return Indexed(x.where(mask, 0), axes)
+
+    def scattered(self, picked: Axis, by: Indexed) -> Indexed:
+        """Summed over the indices of `by`, each term at the position of `picked` that it holds."""
+        rest = tuple(x for x in self.indices if x not in by.indices)
+        updates, dtype = self.broadcast([by.indices, rest]), self.term.dtype
+        if dtype.is_float and not dims.at_most(extent(by.indices), reductions.PLAIN_TERMS):
+            updates = updates.to(DType.float64)  # since they are added in plain order
+        zeros = ops.full(_shape([picked, rest]), 0, dtype=updates.dtype)
+        sums = ordering.scatter(zeros, by.viewed([by.indices]), updates, kind="sum", axis=0)
+        return Indexed(sums.to(dtype), (picked, rest))
 
     def one_hot(self, picked: Axis, dtype: DType) -> Indexed:
         """1 where `picked` is what it holds, and otherwise 0."""

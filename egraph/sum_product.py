@@ -6,6 +6,7 @@ e-nodes that has the most factors. `expand` reads the formula from that.
 """
 
 import enum
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -22,6 +23,7 @@ from eggfuse.runtime.types import DType
 MOST_FACTORS = 20
 _MOST_PRODUCTS = 4  # in a sum
 _DEEPEST = 120
+_POSITIONS = (DType.int32, DType.int64)
 
 VIEWS = (indexing.reshape, indexing.permute, indexing.broadcast)
 ADDITIONS = (elementwise.add, elementwise.sub)
@@ -33,13 +35,16 @@ class Region(NamedTuple):
     node: Term
     parts: tuple["Region", ...] = ()
     factors: int = 1
-    is_rounded: bool = False  # it holds a matmul or an outer product
+    is_rounded: bool = False  # it holds a matmul, or a product that is larger than its factors
     is_indicator: bool = False  # it is 1 where two positions are equal, and otherwise 0
-    held: int = 0  # the elements of its factors that are not constant, if it has parts
+    # The elements of its factors: all of them, and those that are not constant.
+    elements: int = 0
+    varying: int = 0
 
-    @property
-    def is_larger_than_its_factors(self) -> bool:
-        return _size(self.node) >= self.held
+
+def _factor(node: Term) -> Region:
+    size = 1 if node.op is sources.full else _size(node)
+    return Region(node, elements=size, varying=size * (not node.is_constant))
 
 
 def _size(term: Term) -> int:
@@ -47,28 +52,32 @@ def _size(term: Term) -> int:
 
 
 def is_literal(term: Term, value: float) -> bool:
+    return unviewed(term).op is sources.full and unviewed(term).attrs["value"] == value
+
+
+def unviewed(term: Term) -> Term:
     while term.op in VIEWS:
         (term,) = term.operands
-    return term.op is sources.full and term.attrs["value"] == value
-
-
-def _under_views(term: Term) -> Term:
-    while term.op in VIEWS or (term.op is elementwise.add and is_literal(term.operands[1], 0)):
-        term = term.operands[0]
     return term
+
+
+def _as_made(positions: Term) -> Term:
+    """Less the views, and the casts and shifts that change no position."""
+    x = unviewed(positions)
+    is_cast = x.op is elementwise.cast and x.operands[0].op is sources.iota
+    is_same = is_cast and dims.at_most(x.shape[0], 2**31) and x.dtype in _POSITIONS
+    is_same = is_same or (x.op is elementwise.add and is_literal(x.operands[1], 0))
+    return _as_made(x.operands[0]) if is_same else x
 
 
 def _is_indicator(node: Term) -> bool:
     if node.op is ordering.scatter:
         zeros, index, ones = node.operands
         is_single = ones.shape[node.attrs["axis"]] == 1 and index.shape == ones.shape
-        return is_single and is_literal(zeros, 0) and is_literal(ones, 1) and _sets(node)
-    is_equality = node.op is elementwise.eq and node.operands[0].dtype is DType.int64
-    return is_equality and any(_under_views(x).op is sources.iota for x in node.operands)
-
-
-def _sets(scatter: Term) -> bool:
-    return scatter.attrs["kind"] in ("set", "sum")
+        sets = node.attrs["kind"] in ("set", "sum")
+        return is_single and sets and is_literal(zeros, 0) and is_literal(ones, 1)
+    is_equality = node.op is elementwise.eq and node.operands[0].dtype in _POSITIONS
+    return is_equality and any(_as_made(x).op is sources.iota for x in node.operands)
 
 
 def _linear_in(node: Term, facts: Sequence[Region]) -> Sequence[Region]:
@@ -76,7 +85,7 @@ def _linear_in(node: Term, facts: Sequence[Region]) -> Sequence[Region]:
     if op in (*VIEWS, *ADDITIONS, elementwise.mul, elementwise.neg, contractions.matmul):
         return facts
     if op is elementwise.div:
-        return facts[0], Region(node.operands[1])
+        return facts[0], _factor(node.operands[1])
     if op is elementwise.where:
         return facts[:2] if facts[0].is_indicator and is_literal(node.operands[2], 0) else ()
     if op is elementwise.cast:
@@ -91,33 +100,27 @@ def _region(node: Term, facts: Sequence[Region]) -> Region:
     if node.op is indexing.window or (node.op in VIEWS and not facts[0].factors):
         return Region(node, factors=0)
     if 0 in node.shape or any(0 in x.shape for x in node.operands):
-        return Region(node)
+        return _factor(node)
     if _is_indicator(node):
         return Region(node, factors=2, is_indicator=True)
     parts = list(_linear_in(node, facts))
     if not parts or not all(part.factors for part in parts):
-        return Region(node)
+        return _factor(node)
     while sum(part.factors for part in parts) > MOST_FACTORS:
         largest = max(range(len(parts)), key=lambda at: parts[at].factors)
-        parts[largest] = Region(node.operands[largest])
-    grows = all(_size(node) > _size(x) for x in node.operands)
-    is_rounded = node.op is contractions.matmul or (node.op is elementwise.mul and grows)
-    is_rounded = is_rounded or any(part.is_rounded for part in parts)
-    is_indicator = (
-        len(parts) == 1 and parts[0].is_indicator and node.op in (*VIEWS, elementwise.cast)
-    )
-    # A constant is free, so it is only worth taking apart if its parts are smaller.
-    is_opened = grows or (len(parts) == 1 and parts[0].parts) or is_indicator
-    if (node.is_constant and not is_opened) or (node.op in ADDITIONS and not is_rounded):
-        return Region(node)
+        parts[largest] = _factor(node.operands[largest])
+    elements, varying = sum(x.elements for x in parts), sum(x.varying for x in parts)
+    grows, is_view = _size(node) > elements, node.op in VIEWS
+    is_rounded = node.op is contractions.matmul or any(part.is_rounded for part in parts)
+    is_rounded = is_rounded or (grows and node.op in (elementwise.mul, elementwise.div))
+    # A constant is free, so it is only worth taking apart if its factors are smaller. A sum that
+    # cancels loses nothing more by being taken apart if one side was rounded at its own size.
+    if (node.is_constant and not (grows or is_view)) or (node.op in ADDITIONS and not is_rounded):
+        return _factor(node)
     # A sum counts as two factors, or a change anywhere would run down a whole residual network.
     factors = 2 if node.op in ADDITIONS else sum(part.factors for part in parts)
-    held = sum(
-        x.held if x.parts or x.is_indicator else _size(x.node)
-        for x in parts
-        if not x.node.is_constant
-    )
-    return Region(node, tuple(parts), factors, is_rounded, is_indicator, held)
+    is_indicator = parts[0].is_indicator and (is_view or node.op is elementwise.cast)
+    return Region(node, tuple(parts), factors, is_rounded, is_indicator, elements, varying)
 
 
 REGIONS = Analysis(_region, lambda old, new: new if new.factors > old.factors > 0 else old)
@@ -157,6 +160,14 @@ class Form:
     nodes: list[Term] = field(default_factory=list)  # those that it was read from, operands first
     groups: set[frozenset[Factor]] = field(default_factory=set)  # the factors that they multiply
     outline: list[object] = field(default_factory=list)  # the same for forms of one shape
+    sums: list[tuple[Term, tuple[Axis, ...]]] = field(default_factory=list)  # each with its indices
+
+    @property
+    def is_square(self) -> bool:
+        """Whether it multiplies a sum by itself, row by row or column by column."""
+        pairs = (x for x in itertools.combinations(self.sums, 2) if x[0][0] is x[1][0])
+        axes = (both for (_, a), (_, b) in pairs for both in zip(a, b, strict=True))
+        return any({*atoms(ours)} & {*atoms(theirs)} for ours, theirs in axes)
 
 
 def expand(root: Region, opens: Callable[[Region, Sequence[Term]], bool]) -> Form:
@@ -188,7 +199,7 @@ def _viewed(view: Term, axes: Sequence[Axis]) -> tuple[Axis, ...] | None:
 
 def _positions(term: Term, axes: Sequence[Axis]) -> tuple[Term, tuple[Axis, ...]]:
     """An integer operand, less the views that place it."""
-    own, base = _broadcast(axes, term), _under_views(term)
+    own, base = _broadcast(axes, term), _as_made(term)
     while term is not base and (inner := _viewed(term, own)) is not None:
         term, own = term.operands[0], inner
     return term, own
@@ -217,6 +228,7 @@ class _Expansion:
         if found is None:
             return [Product((Factor(node, axes),))]
         self.form.nodes.append(node)
+        self.form.sums += [(node, axes)] * (node.op in (contractions.matmul, reduce))
         self.form.groups.update(frozenset(each.factors) for each in found)
         return found
 

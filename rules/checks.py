@@ -22,6 +22,7 @@ Key = tuple[Operator, str, tuple[int, ...]]
 _PASSING_ON = (
     *(elementwise.add, elementwise.sub, elementwise.mul, elementwise.neg, elementwise.abs_),
     *(elementwise.sqrt, elementwise.log, elementwise.cast, elementwise.watch),
+    elementwise.where,  # what it does not select has no bearing on the result
 )
 
 

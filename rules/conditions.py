@@ -16,6 +16,7 @@ from eggfuse.runtime import dims
 GROWTH = 36
 
 _LARGEST_FACTOR = 2.0**24
+_FEW_ELEMENTS = 2048  # to read, rather than have a product stored for its test
 _SHARE_OF_CHANNELS, _FEWEST_CHANNELS = 8, 24
 
 
@@ -63,7 +64,7 @@ def survives_underflow(
     def read(terms: Sequence[Term]) -> int:
         return sum(dims.example(x.type.elements) for x in terms if not x.is_constant)
 
-    both = (modest, normal) if read(later) < read(products) else (normal, modest)
+    both = (modest, normal) if read(later) < read(products) + _FEW_ELEMENTS else (normal, modest)
     return [*conditions, Condition(both, is_of_range=True)]
 
 

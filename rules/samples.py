@@ -44,6 +44,12 @@ def some_product(most: int) -> Callable[[Random], list[Term]]:
                 lambda: x @ (new(*square) - new(columns, 1) @ new(1, columns)),
                 lambda: x @ (new(columns, 1, 1) * new(2, n)).flatten(1),
                 lambda: picks.eq(sources.iota(length=rows)).to(x.dtype) @ x,
+                lambda: (
+                    (given("j", dims.example(rows), dtype=DType.int64) % 3)
+                    .eq(sources.iota(length=n)[:, None])
+                    .to(x.dtype)
+                    @ x
+                ),
                 lambda: indexing.gather(x, picks, ops.coordinate((1, columns), 1)),
             ]
             return random.choice(ways)()

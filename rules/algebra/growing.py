@@ -245,4 +245,15 @@ def contract_by_piece(
     return written, lambda: _summed_by_piece(written)
 
 
-RULES = (grow_late, contract_by_piece)
+def _is_no_larger(table: Term, w: Term) -> bool:
+    are_weights = table.is_constant and w.is_constant and table.ndim == w.ndim == 2
+    return are_weights and dims.at_most(w.shape[1], w.shape[0])
+
+
+@rule(family="algebra", when=_is_no_larger)
+def look_up_late(table: Term, i: Term, w: Term) -> Sides:
+    """`table[i] @ w` is `(table @ w)[i]`, and that product of weights is made ahead."""
+    return indexing.gather(table, i) @ w, lambda: indexing.gather(table @ w, i)
+
+
+RULES = (grow_late, contract_by_piece, look_up_late)

@@ -9,12 +9,12 @@ from typing import NamedTuple
 from eggfuse.egraph import ops
 from eggfuse.egraph.analysis import Classes
 from eggfuse.egraph.contraction import Network, Step, is_modest, network
-from eggfuse.egraph.operators import indexing, sources
+from eggfuse.egraph.operators import indexing, ordering, sources
 from eggfuse.egraph.operators.contractions import matmul
 from eggfuse.egraph.operators.elementwise import add, div, mul, sub
 from eggfuse.egraph.operators.reductions import reduce
 from eggfuse.egraph.patterns import Head
-from eggfuse.egraph.sum_product import ADDITIONS, REGIONS, VIEWS, Form, Region, expand
+from eggfuse.egraph.sum_product import ADDITIONS, REGIONS, VIEWS, Form, Region, expand, unviewed
 from eggfuse.egraph.term import Operator, Role, Term, in_order, subterms
 from eggfuse.rules.conditions import pairs_do_not_cancel, size_by_row, survives_underflow
 from eggfuse.rules.heads import Contraction, PlusOrMinus
@@ -38,7 +38,7 @@ def _work(x: Term) -> float:
     """It only picks the forms that the target gets to price."""
     if x.is_constant or x.op.role is Role.VIEW:
         return 0
-    if x.op not in _SUMS:
+    if x.op not in (*_SUMS, ordering.scatter):
         return _size(x)
     depth = dims.example(x.operands[0].shape[-1]) * (x.op is matmul)
     return sum(map(_size, (x, *x.operands))) + _size(x) * depth / _MULTIPLY_ADDS_AN_ELEMENT
@@ -69,16 +69,17 @@ def simplify_spelling(node: Term, classes: Classes) -> Iterator[Conclusion]:
     is_spelling = classes.is_written(node) and any(part.parts for part in region.parts)
     for cores in (False, True) if is_spelling else ():
         form = expand(region, functools.partial(opens, cores=cores))
-        if len(form.nodes) <= length:
+        written = sum(not x.is_constant for x in form.nodes)
+        if written <= length:
             continue
-        length, found = len(form.nodes), network(form, form.products[0], node.dtype)
+        length, found = written, network(form, form.products[0], node.dtype)
         held = [set(x.tensor.indices) for x in found.operands]
         summed, matmuls = set().union(*held).difference(*found.axes), _count(form.nodes, matmul)
         # Anything but the same terms of the same sum would round differently.
         is_same = bool(summed) == bool(_count(form.nodes, *_SUMS)) and not found.scalars
         if is_same and all(summed <= each for each in held):
             term = found.spelled(found.orders()[0], bool(matmuls))[0]
-            made = _above(form, term)
+            made = [x for x in _above(form, term) if not (x.is_constant and x in form.nodes)]
             if len(made) < length or _count(made, matmul) > matmuls:
                 yield Conclusion(term, form.nodes)
 
@@ -96,14 +97,18 @@ class _Spelling(NamedTuple):
 def _spellings(form: Form, found: Network) -> list[_Spelling]:
     """Those that may be the cheapest, in order."""
     weights = [x.tensor for x in found.operands if x.tensor.term.is_constant]
-    is_run = len(found.operands) - 1 == len(weights) > 1 and {len(x.indices) for x in weights} == {
-        2
-    }
+    is_run = len(found.operands) - 1 == len(weights) > 1
+    is_run = is_run and all(len(x.indices) == 2 for x in weights)
     every = []
     for term, steps in map(found.spelled, found.orders()):
         ahead = [x.result.tensor.term for x in steps if x.result.tensor.term.is_constant]
         is_composed = is_run and len(ahead) == len(steps) - 1 == _count(ahead, matmul)
-        if is_composed or all(map(_fits_ahead, ahead)):
+        # The square of a sum may only become another square, or it could cancel to less than zero.
+        is_sound = (
+            not form.is_square
+            or len({unviewed(x.tensor.term) for y in steps[-1:] for x in y[:2]}) == 1
+        )
+        if is_sound and (is_composed or all(map(_fits_ahead, ahead))):
             every.append(_Spelling(term, steps, sum(map(_work, _above(form, term))), is_composed))
     every.sort(key=lambda each: each.work)
     close = every[:1] if is_run else [x for x in every if x.work <= _CLOSE * every[0].work]
@@ -136,7 +141,7 @@ def _reordered(form: Form, node: Term, work: float, margin: float) -> Iterator[C
         made = (step.result.tensor.term for step in steps)
         operands = [x.term for x in factors] + [x for x in made if x in tested]
         # What only picks elements gives none that the model did not.
-        only_picks = not _count(_above(form, term), *_SUMS, *ADDITIONS, mul, div)
+        only_picks = not _count(_above(form, term), *_SUMS, *ADDITIONS, mul, div, ordering.scatter)
         in_range = only_picks and not networks[0].has_zeros
         yield Conclusion(term, form.nodes, conditions, operands, in_range or None)
 
@@ -168,39 +173,48 @@ def _total(terms: Sequence[Term], negated: Sequence[bool]) -> Term:
 def associate_right(node: Term, classes: Classes) -> Iterator[Conclusion]:
     """`(a @ b) @ c` is `a @ (b @ c)`, and any sum of products may be contracted in any order.
 
-    It is read twice: as far as additions and what others need too, and then through those.
+    It is read as far as additions and what others need too, and then through those.
     """
 
-    def opens(inner: Region, path: Sequence[Term], through: bool) -> bool:
-        x = inner.node
-        readers = 1 if x.is_constant or inner.factors == 1 else classes.readers(x)
-        if readers > 1 and not inner.is_larger_than_its_factors:
-            return False  # it is best stored, as a residual stream is
-        if x.op is add and all(map(_is_layer, (*path, x))):
-            return False  # a bias passes the layers that follow it by folding
-        if not through and (readers > 1 or x.op in ADDITIONS):
-            stopped.append(x)
-            return False
-        # A sum is opened once: its square, if expanded, could cancel to less than zero.
-        is_again = x.op in _SUMS and x in sharers
-        sharers[x] = max(sharers[path[-1]], readers)
-        return not is_again
+    def read(through: bool, twice: bool) -> tuple[Form, float, bool]:
+        """Also its share of the work as written, and whether there is more to read through."""
+        sharers, stops = {node: 1}, []
+
+        def opens(inner: Region, path: Sequence[Term]) -> bool:
+            x = inner.node
+            readers = 1 if x.is_constant or inner.factors == 1 else classes.readers(x)
+            if readers > 1 and 2 * _size(x) < inner.varying:
+                return False  # it is best stored, as a residual stream is
+            if x.op is add and not x.is_constant and all(map(_is_layer, (*path, x))):
+                return False  # a bias passes the layers that follow it by folding
+            if not through and (readers > 1 or x.op in ADDITIONS):
+                stops.append(x)
+                return False
+            is_again = x.op in _SUMS and x in sharers
+            sharers[x] = max(sharers[path[-1]], readers)
+            return twice or not is_again
+
+        form = expand(region, opens)
+        return form, sum(_work(x) / sharers[x] for x in dict.fromkeys(form.nodes)), bool(stops)
+
+    def offers(form: Form, work: float, margin: float) -> Iterator[Conclusion]:
+        case = (*form.outline, work, margin)
+        is_product = len(form.nodes) > _count(form.nodes, indexing.reshape, indexing.permute) + 1
+        if is_product and case not in classes.fruitless:
+            found = list(_reordered(form, node, work, margin))
+            classes.fruitless.update([case] * (not found))
+            yield from found
 
     region = classes.made(REGIONS, node)
-    stopped: list[Term] = []
-    for through in (False, True) if any(x.parts or x.is_indicator for x in region.parts) else ():
-        sharers = {node: 1}
-        form = expand(region, functools.partial(opens, through=through))
-        if len(form.nodes) > _count(form.nodes, indexing.reshape, indexing.permute) + 1:
-            work = sum(_work(x) / sharers[x] for x in dict.fromkeys(form.nodes))
-            is_open = classes.is_written(node) and _count(form.nodes, *_SUMS) > 1 and not through
-            margin = _CLOSE if is_open else _CHEAPER
-            if (case := (*form.outline, work, margin)) not in classes.fruitless:
-                found = list(_reordered(form, node, work, margin))
-                classes.fruitless.update([case] * (not found))
-                yield from found
-        if not stopped:
-            break
+    if any(x.parts or x.is_indicator for x in region.parts):
+        form, work, has_more = read(through=False, twice=False)
+        is_open = classes.is_written(node) and len(form.sums) > 1
+        yield from offers(form, work, _CLOSE if is_open else _CHEAPER)
+        for twice in (True, False) if has_more else ():
+            form, work, _ = read(through=True, twice=twice)
+            yield from offers(form, work, _CHEAPER)
+            if not form.is_square:
+                break
 
 
 @rule(family="algebra", numerics="rounding", when=lambda a, b: not (a.is_constant or b.is_constant))
@@ -214,14 +228,8 @@ def factor_right(a: Term, b: Term, w: Term, contract: Contraction, join: PlusOrM
     return join(contract(a, w), contract(b, w)), factored
 
 
-def _unviewed(x: Term) -> Term:
-    while x.op in (indexing.reshape, indexing.permute, indexing.broadcast):
-        (x,) = x.operands
-    return x
-
-
 def _both_broadcast(a: Term, b: Term, join: Head) -> bool:
-    if join.op is sub and a.dtype.is_float and _unviewed(a) is _unviewed(b):
+    if join.op is sub and a.dtype.is_float and unviewed(a) is unviewed(b):
         return False  # each row meets itself, so the check would always fail
     if min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-1]:
         return False

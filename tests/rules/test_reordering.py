@@ -137,6 +137,36 @@ PAIRS = {
         [(500, 256), ids(256, 500)],
         1,
     ),
+    "one-hot, then two layers": (
+        lambda w, v, i: (i[:, None] == torch.arange(500, dtype=torch.int32)).float() @ w @ v,
+        lambda w, v, i: (w @ v)[i],
+        [(500, 256), (256, 256), ids(1024, 500).int()],
+        2,
+    ),
+    "sums by segment": (
+        lambda x, i: F.one_hot(i, 256).float().T @ x,
+        lambda x, i: torch.zeros(256, 64).index_add(0, i, x),
+        [(2048, 64), ids(2048, 256)],
+        0,
+    ),
+    "norm of a gram matrix": (
+        lambda x: (x @ x.T).square().sum(),
+        lambda x: (x.T @ x).square().sum(),
+        [(1024, 32)],
+        0,
+    ),
+    "matrix power": (
+        lambda a, v: torch.linalg.matrix_power(a, 4) @ v,
+        lambda a, v: a @ (a @ (a @ (a @ v))),
+        [SQUARE, (256, 4)],
+        0,
+    ),
+    "kronecker sum of weights": (
+        lambda a, b, x: x @ (torch.kron(a, torch.eye(24)) + torch.kron(torch.eye(24), b)),
+        lambda a, b, x: (a.T @ x.view(-1, 24, 24) + x.view(-1, 24, 24) @ b).flatten(1),
+        [(24, 24), (24, 24), (64, 576)],
+        2,
+    ),
     "slice": (
         lambda a, b, c: (a @ b)[:, :256] @ c,
         lambda a, b, c: a @ (b[:, :256] @ c),
@@ -196,13 +226,10 @@ def test_an_order_is_not_taken_at_sizes_where_it_loses(written, given):
 
 
 def test_weights_are_not_multiplied_into_far_more():
-    def body(m, x):
-        return einsum("nia,kc->niakc", einsum("ni,a->nia", x, m.a), m.b[:, None] * m.c).sum(1)
-
-    model = Net(body, a=randn(128), b=randn(64), c=randn(64))
+    model = with_weights(train_by_cores, [randn(8, 8, 8), randn(8, 8, 8, 8), randn(8, 8, 8)])
     rules = check_options().selection.rules
-    terms = saturate(imported(model, randn(2, 8)).graph, rules).alternatives.class_of
-    assert max(x.type.elements for x in terms if x.is_constant) <= 1 << 16
+    terms = saturate(imported(model, randn(4096, 512)).graph, rules).alternatives.class_of
+    assert max(x.type.elements for x in terms if x.is_constant) < 512 * 512
 
 
 def test_dynamic_sizes_are_split_and_joined():
@@ -221,6 +248,14 @@ def test_a_position_out_of_range_picks_nothing():
         return (i[:, None] == torch.arange(300)).float() @ w
 
     fast = compiled(written, torch.tensor([-1, 0, 299, 300] * 8), (300, 64))
+    assert "associate_right" in used(fast)
+
+
+def test_a_long_sum_by_segment_is_as_accurate_as_the_product():
+    def written(x, i):
+        return F.one_hot(i, 256).float().T @ x
+
+    fast = compiled(written, torch.rand(50_000, 16) + 1, ids(50_000, 1))
     assert "associate_right" in used(fast)
 
 
