@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from eggfuse.egraph import ops
+from eggfuse.egraph.fences import fenced
 from eggfuse.egraph.graph import Check, Graph, Origin, Region, Update
 from eggfuse.egraph.operators import control, indexing, ordering, sources
 from eggfuse.egraph.term import Operator, Role, Term, flat, in_order, subterms
@@ -192,7 +193,7 @@ def _closed(
             tuple(each._replace(target=made[each.target]) for each in graph.updates),
             {made[x]: origins[x] for x in terms if x in origins and made[x] in held},
         )
-        regions.append(Region(closed, parameters, tuple(sorted(symbols))))
+        regions.append(Region(fenced(closed), parameters, tuple(sorted(symbols))))
     return regions, passed[len(carried) :]
 
 

@@ -9,13 +9,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from eggfuse.egraph.alternatives import ENode
-from eggfuse.egraph.operators import ordering, reductions
+from eggfuse.egraph.operators import indexing, ordering, reductions
 from eggfuse.egraph.term import Role, Term, in_order, subterms
 from eggfuse.extract.candidates import Candidate
 
+_READ_ONE_VALUE = (ordering.argsort, indexing.fence)
+
 
 def compared_with_itself(kernels: Iterable[Candidate]) -> set[int]:
-    """The classes whose extremes are taken, and that several kernels might compute differently."""
+    """The classes that are ranked or fenced, and that several kernels might compute differently."""
     makers: dict[int, list[Mapping[int, ENode]]] = defaultdict(list)
     sources: dict[int, set[int]] = defaultdict(set)  # what each is a view, or a padded copy, of
     ranked: list[int] = []
@@ -24,7 +26,7 @@ def compared_with_itself(kernels: Iterable[Candidate]) -> set[int]:
             makers[number].append(members)
             if term.op.role in (Role.VIEW, Role.MOVE):
                 sources[number].update(children)
-            elif term.attrs.get("kind") in ("max", "min") or term.op is ordering.argsort:
+            if term.attrs.get("kind") in ("max", "min") or term.op in _READ_ONE_VALUE:
                 ranked += children
     return {
         number
@@ -36,7 +38,10 @@ def compared_with_itself(kernels: Iterable[Candidate]) -> set[int]:
 def compares_a_sum(terms: Sequence[Term]) -> bool:
     """Whether one loop nest for these terms would compute such a tensor twice, by summing."""
     for term in terms:
-        if term.op is reductions.reduce and term.attrs["kind"] in ("max", "min"):
+        if term.op is indexing.fence:
+            if any(x.op.role >= Role.REDUCTION for x in subterms([term])):
+                return True
+        elif term.op is reductions.reduce and term.attrs["kind"] in ("max", "min"):
             (x,) = term.operands
             sums = (each for each in subterms([x]) if each.op.role >= Role.REDUCTION)
             is_summed = any(y.dtype.is_float and y.type.elements == x.type.elements for y in sums)

@@ -138,6 +138,12 @@ def gather(x: TensorType, *indices: TensorType) -> Typed:
     return TensorType(x.dtype, shape), {}
 
 
+@operator(Role.MOVE, 1, definition=lambda x: x)
+def fence(x: TensorType) -> Typed:
+    """Its operand, which no rule sees through it and no plan computes twice."""
+    return x, {}
+
+
 def _affine(
     x: Array, shape: Sequence[int], start: Sequence[int], steps: Sequence[Sequence[int]]
 ) -> Array:

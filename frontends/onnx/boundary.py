@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 from torch.utils import _pytree as pytree
 
 from eggfuse.egraph import ops
+from eggfuse.egraph.fences import fenced
 from eggfuse.egraph.graph import Check, Graph
 from eggfuse.egraph.operators import sources
 from eggfuse.egraph.term import Term, flat, subterms
@@ -128,7 +129,7 @@ def _import(
     inputs = tuple(x for x in given_leaves if x is not None)
     outputs = tuple(x for x in leaves if x is not None)
     checks = [*(_unchanged(known, *pin) for pin in known.pinned.items()), *reader.effects]
-    graph = Graph(inputs, outputs, tuple(dict.fromkeys(checks)), (), reader.origins)
+    graph = fenced(Graph(inputs, outputs, tuple(dict.fromkeys(checks)), (), reader.origins))
     sizes = {size: size.example for n in flat(extents.values()) for size in dims.symbols(n)}
     assumed = [*known.assumptions, *(assumptions.of_terms(graph.terms) if sizes else ())]
     if not all(each.holds(sizes) for each in assumed):  # as when a size less one is empty

@@ -11,6 +11,7 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from eggfuse.egraph import ops
+from eggfuse.egraph.fences import fenced
 from eggfuse.egraph.graph import Graph, Update
 from eggfuse.egraph.operators import sources
 from eggfuse.egraph.term import Term
@@ -157,7 +158,7 @@ def import_program(
     stored = Results(values, shareable, len(inputs), symbols)
     results = stored.of(returned)
     effects = tuple(dict.fromkeys(importer.effects))
-    graph = Graph(inputs, tuple(stored.outputs), effects, tuple(updates), importer.origins)
+    graph = fenced(Graph(inputs, tuple(stored.outputs), effects, tuple(updates), importer.origins))
     assumed += [*assumptions.of_program(program), *importer.assumptions]
     if ranges:
         assumed += assumptions.of_terms(graph.terms)

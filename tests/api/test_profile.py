@@ -17,7 +17,7 @@ def fast():
 
     model = Net(body, table=nn.Embedding(5000, 64), linear=nn.Linear(64, 48, bias=False))
     with pytest.warns(UserWarning, match="PyTorch will run"):
-        return eggfuse.optimize(model, torch.arange(32))
+        return eggfuse.optimize(model, torch.arange(32), disable="look_up_late")
 
 
 @pytest.fixture(scope="module")

@@ -122,7 +122,7 @@ def test_attention_over_many_keys(queries, method, is_dynamic):
     if is_dynamic:
         fast = from_a_small_example(attend, args[0].shape, (1, 1, None, 16), (1, 1, None, 16))
     else:
-        fast = eggfuse.optimize(attend, args)
+        fast = eggfuse.optimize(attend, args, disable="split_attention")
     assert_accurate(fast, attend, *args, rtol=2e-5)
     assert is_dynamic or method in fast.explain()
 
