@@ -80,6 +80,11 @@ def planned_bytes(program: Program) -> int:
     return arena + scratch + sum(map(dims.example, results))
 
 
+def _eager(program: Pair | Stream) -> Any:
+    """The second call's result: MKL's first `sqrt` or `exp` on several threads can be inexact."""
+    return [program.written(*program.inputs) for _ in range(2)][-1]
+
+
 def _seconds(calls: dict[str, Any], fasts: dict[str, Any], rounds: int) -> dict[str, float]:
     """With no rounds, the predicted times."""
     if not rounds:
@@ -88,7 +93,7 @@ def _seconds(calls: dict[str, Any], fasts: dict[str, Any], rounds: int) -> dict[
 
 
 def measure_pair(pair: Pair, threads: int | None, rounds: int) -> Row:
-    want = pair.written(*pair.inputs)
+    want = _eager(pair)
     forms = {"written": pair.written, "expert": pair.expert}
     fasts = {name: eggfuse.optimize(x, pair.inputs, threads=threads) for name, x in forms.items()}
     calls = {name: functools.partial(fast, *pair.inputs) for name, fast in fasts.items()}
@@ -102,7 +107,7 @@ def measure_pair(pair: Pair, threads: int | None, rounds: int) -> Row:
 
 
 def measure_stream(stream: Stream, threads: int | None, rounds: int) -> Row:
-    want = stream.written(*stream.inputs)
+    want = _eager(stream)
     fast = eggfuse.optimize(stream.written, stream.inputs, threads=threads)
     # The first call, since a program keeps its working memory for the next.
     method.release_free_memory()

@@ -1,6 +1,7 @@
 """Each elementwise primitive as loop IR, with what it costs."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from eggfuse.lower.ir import transcendental
 from eggfuse.lower.ir.builder import Builder
 from eggfuse.lower.ir.code import Type, Value
 from eggfuse.lower.machine import Machine
+from eggfuse.lower.micro import vectors
 from eggfuse.runtime.types import DType
 
 Emit = Callable[..., Value]
@@ -41,6 +43,23 @@ def _from_libm(name: str) -> Primitive:
         return b.pack(results) if lanes > 1 else results[0]
 
     return Primitive(emit, _LIBRARY_CYCLES, by_lane=True)
+
+
+def _mostly(name: str, attempt: Callable[..., tuple[Value, Value]], cycles: float) -> Primitive:
+    """A vector of which the attempt gets some lane wrong takes that lane from the C library."""
+
+    def emit(b: Builder, *operands: Value) -> Value:
+        usual, is_right = attempt(b, *operands)
+        with b.outside(usual.depth):
+            result, is_right = b.variable(usual), b.splat(is_right, usual.lanes)
+            all_right = vectors.fold(b, is_right, functools.partial(b.op, "and"))
+            for _ in b.only_if(b.op("xor", all_right, True)):
+                # Through variables, so that the calls are not hoisted out of the branch.
+                rare = _from_libm(name).emit(b, *(b.variable(x).get() for x in operands))
+                result.set(b.select(is_right, usual, rare))
+            return result.get()
+
+    return Primitive(emit, cycles)
 
 
 def _extreme(larger: bool) -> Primitive:
@@ -125,6 +144,11 @@ _ON_FLOAT32: dict[Operator, Primitive] = {
     exp_of_negative: Primitive(transcendental.exp_of_negative, 6),
     op.exp: Primitive(transcendental.exp, 7),
     op.log: Primitive(transcendental.log, 10),
+    op.expm1: Primitive(transcendental.expm1, 8),
+    op.log1p: Primitive(transcendental.log1p, 14),
+    op.sin: _mostly("sin", transcendental.sine, 18),
+    op.cos: _mostly("cos", functools.partial(transcendental.sine, half_turns=0.5), 18),
+    op.pow_: _mostly("pow", transcendental.power, 50),
     op.erf: Primitive(transcendental.erf, 9),
     op.tanh: Primitive(transcendental.tanh, 8),
 }

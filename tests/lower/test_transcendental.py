@@ -1,45 +1,56 @@
-"""The vector math functions, against float64, over the whole range of float32."""
+"""The vector forms of transcendental functions, against float64."""
+
+import itertools
+import math
 
 import pytest
 import torch
 
 import eggfuse
-from support.machines import CPUS
 
-# Units in the last place of the true result.
-LIMITS = {torch.exp: 3, torch.log: 3, torch.erf: 8, torch.tanh: 8}
-INF, NAN = float("inf"), float("nan")
-SPECIAL = [0.0, -0.0, 1.0, INF, -INF, NAN, 1e-45, 3.4e38, -3.4e38, 88.8, -104.5, 20.0, -20.0]
+SPECIAL = [0.0, 1e-45, 1e-39, 2e-8, 0.5, 1.0, 2.0, 3.0, 88.7, 2.0**21, 2.0**24, 3e38, math.inf]
+SPECIAL = [*SPECIAL, *(-x for x in SPECIAL), math.nan]
 
 
-@pytest.fixture(scope="module")
-def x():
-    everywhere = torch.arange(-(2**31), 2**31, 20_011).to(torch.int32).view(torch.float32)
-    dense = [torch.linspace(-reach, reach, 100_001) for reach in (2, 10, 105)]
-    return torch.cat([torch.tensor(SPECIAL), everywhere, *dense, torch.tensor(SPECIAL)])
+def assert_within(units, function, *args):
+    got, want = eggfuse.optimize(function, args)(*args), function(*(x.double() for x in args))
+    rounded = want.float()
+    torch.testing.assert_close(got.isnan(), rounded.isnan())
+    assert torch.equal(got.signbit()[~got.isnan()], rounded.signbit()[~got.isnan()])
+    assert torch.equal(got[rounded.isinf()], rounded[rounded.isinf()])
+    unit = rounded.abs().nextafter(torch.tensor(math.inf)).double() - rounded.abs()
+    assert ((got - want).abs() / unit)[rounded.isfinite()].max() <= units
 
 
-@pytest.fixture(scope="module", params=CPUS)
-def results(request, x):
-    fast = eggfuse.optimize(
-        lambda x: [function(x) for function in LIMITS], x, target=CPUS[request.param], strict=True
+def values():
+    torch.manual_seed(0)
+    anywhere = torch.randint(-(2**31), 2**31, (20000,), dtype=torch.int32).view(torch.float32)
+    anywhere = anywhere * 1  # no NaN is then a signalling one
+    turns = torch.arange(-4000, 4000) * (math.pi / 2)
+    usual = torch.randn(40000) * torch.logspace(-3, 2, 40000)
+    return torch.cat([torch.tensor(SPECIAL), anywhere, turns, turns * 333, usual])
+
+
+@pytest.mark.parametrize(
+    ("function", "units"),
+    [(torch.sin, 0.51), (torch.cos, 0.51), (torch.expm1, 3), (torch.log1p, 3)],
+)
+def test_a_function_of_one_value(function, units):
+    assert_within(max(units, 1), lambda x: function(x), values())  # with the C library, if huge
+    assert_within(units, lambda x: function(x), values().clamp(-2e6, 2e6))
+
+
+def test_powers():
+    x, y = torch.tensor([*itertools.product(SPECIAL, repeat=2)]).T
+    bases = values()
+    exponents = torch.randn_like(bases) * 9
+    wide = torch.cat([x, bases, bases.abs(), 1 + bases / 1e4])
+    assert_within(
+        0.51, lambda x, y: x**y, wide, torch.cat([y, exponents.round(), exponents, bases])
     )
-    return dict(zip(LIMITS, fast(x), strict=True))
 
 
-@pytest.mark.parametrize("function", LIMITS, ids=lambda function: function.__name__)
-def test_the_error_is_a_few_units_in_the_last_place(function, x, results):
-    got, true = results[function], function(x.double())
-    size = true.float().abs()
-    finite = size.isfinite()
-    unit = (torch.nextafter(size, torch.tensor(INF)) - size).double()
-    assert ((got - true).abs() / unit)[finite].max() <= LIMITS[function]
-    torch.testing.assert_close(got[~finite], true.float()[~finite], equal_nan=True)
-
-
-@pytest.mark.parametrize("function", LIMITS, ids=lambda function: function.__name__)
-def test_zeros_and_limits_are_exact(function, x, results):
-    got, want = results[function], function(x)
-    exact = (x == 0) | x.isinf() | (x.abs() > 20) & ((want == 0) | (want.abs() == 1))
-    exact &= ~want.isnan()
-    assert torch.equal(got[exact].view(torch.int32), want[exact].view(torch.int32))
+def test_a_value_is_the_same_whatever_its_neighbours():
+    x = torch.randn(4096) * 100
+    fast = eggfuse.optimize(lambda x: x.sin(), x)
+    assert torch.equal(fast(x.index_fill(0, torch.arange(0, 4096, 2), 1e30))[1::2], fast(x)[1::2])

@@ -48,7 +48,8 @@ def _work(cluster: Cluster, op: Operator, dtype: DType, given: tuple[DType, ...]
     ready: dict[Value | None, int] = {}
     operations = divisions = 0
     for each in b.function().body:
-        assert isinstance(each, Instruction)
+        if not isinstance(each, Instruction) or each.opcode in ("variable", "set"):
+            return None
         floats = any(operand.dtype.is_float for operand in each.operands)
         meaning = _MEANINGS.get(each.opcode, "float " * floats + each.opcode)
         if not cluster.has(meaning, True) or (each.opcode == "convert" and floats):
