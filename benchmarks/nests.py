@@ -67,6 +67,7 @@ _EXPONENTIAL: dict[str, Callable[[Tensor, Tensor, Tensor], Any]] = {
     "logsumexp": lambda s, *_: s.logsumexp(-1),
     "logsumexp down": lambda s, *_: s.logsumexp(-2),
     "likelihood": lambda s, _, at: s.log_softmax(-1).gather(-1, at[..., None]),
+    "logsumexp of all": lambda s, *_: s.logsumexp((-2, -1)),
     "sigmoid": lambda s, v, _: s.sigmoid() @ v,
     "largest": lambda s, *_: s.amax(-1),
 }
@@ -78,6 +79,7 @@ _LINEAR: dict[str, Callable[[Tensor, Tensor, Tensor], Any]] = {
     "nearest down": lambda s, *_: s.argmax(-2),
     "least down": lambda s, *_: s.amin(-2),
     "top": lambda s, *_: s.topk(3).values,
+    "bottom down": lambda s, *_: s.topk(5, -2, largest=False).values,
     "running": lambda s, *_: s.cumsum(-1).amax(-1),
     "count": lambda s, *_: (s > 1).sum(-1),
     "norm": lambda s, v, _: F.normalize(s, dim=-1) @ v,

@@ -5,10 +5,11 @@ pays before the whole does. So it is found in a plan: a tensor that is much larg
 neighbours, whatever reads or makes it, and all that lies between those.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from eggfuse.egraph.alternatives import Alternatives, ENode
+from eggfuse.egraph.alternatives import PACKED, ROW_MAJOR, Alternatives, ENode
 from eggfuse.egraph.operators import ordering, sources
 from eggfuse.egraph.term import Role, Term, in_order
 from eggfuse.extract.candidates import Candidate, Place
@@ -20,6 +21,7 @@ _MOST_KERNELS = 24
 _MOST_OPERATORS = 160
 
 Chosen = dict[Place, Candidate]
+_Forms = tuple[dict[int, ENode], dict[int, Place]]  # by class: what is computed, and what is loaded
 
 
 class Streamer:
@@ -60,11 +62,16 @@ class Streamer:
         for seed in sorted(seeds, key=lambda place: -self._size(place)):
             if seed in tried:
                 continue
-            region, large = self._region(seed)
-            tried |= large
-            if region and (merged := self._merged(region)):
-                tried.update(region)
-                self._replace(region, *merged)
+            # The plan's forms were chosen for stored tensors, and may not share tiles.
+            for as_written in (False, True):
+                region, large = self._region(seed, as_written)
+                tried |= large
+                if region and (merged := self._merged(region, as_written)):
+                    tried.update(region)
+                    self._replace(region, *merged)
+                    break
+                if not any(self.holding(x, self._chosen[x]) for x in region):
+                    break
         return self._chosen
 
     def _size(self, place: Place) -> int:
@@ -77,11 +84,12 @@ class Streamer:
         order = in_order(self._roots, self._operands)
         self._positions = {place: position for position, place in enumerate(order)}
         self._readers: dict[Place, set[Place]] = defaultdict(set)
+        self._earliest = {place[0]: place for place in reversed(order)}
         for place in order:
             for operand in self._operands(place):
                 self._readers[operand].add(place)
 
-    def _region(self, seed: Place) -> tuple[list[Place], set[Place]]:
+    def _region(self, seed: Place, as_written: bool) -> tuple[list[Place], set[Place]]:
         """Its kernels in order, or none if they cannot be one; and its large tensors."""
         least, region, large = self._size(seed) / (BULGE // 2), [seed], set()
         for place in region:
@@ -89,30 +97,63 @@ class Streamer:
                 if each in self._chosen and each not in large and self._size(each) > least:
                     large.add(each)
                     region += sorted({each, *self._readers[each]}.difference(region))
+            if as_written and self._classes[place[0]].nodes[0].rule:
+                region += sorted(self._readers[place].difference(region))
             if len(region) > _MOST_KERNELS:
                 return [], large
-        first = min(map(self._positions.__getitem__, region))
         members = set(region)
-        for place in in_order(
-            region, lambda x: self._operands(x) if self._positions[x] > first else ()
-        ):
+        for place in in_order(region, self._since(min(region, key=self._positions.__getitem__))):
             if not members.isdisjoint(self._operands(place)):
                 members.add(place)
         fits = len(members) <= _MOST_KERNELS and large.isdisjoint(self._roots)
-        if not fits or not all(_has_tiles(self._chosen[place]) for place in members):
+        parts = map(self._chosen.__getitem__, members)
+        if not fits or not all(_has_tiles(x.kernel.body) and not x.merged for x in parts):
             return [], large
         return sorted(members, key=self._positions.__getitem__), large
 
-    def _merged(self, region: Sequence[Place]) -> tuple[Place, Candidate] | None:
+    def _as_chosen(self, region: Sequence[Place]) -> _Forms:
         parts = [self._chosen[place] for place in region]
-        results = [x for x in region if x in self._roots or self._readers[x].difference(region)]
         loaded = {x[0]: x for part in reversed(parts) for x in part.operands if x not in region}
         nodes = {number: x for part in reversed(parts) for number, x in part.members.items()}
         # Where a class is both stored and computed again, the kernel that stored it has the say.
         nodes |= {
             x[0]: part.members[x[0]] for x, part in zip(region, parts, strict=True) if part.members
         }
-        nodes = {number: node for number, node in nodes.items() if number not in loaded}
+        return {number: node for number, node in nodes.items() if number not in loaded}, loaded
+
+    def _as_written(self, region: Sequence[Place], results: Sequence[Place]) -> _Forms | None:
+        """The model's own operators, down to what is stored without the region."""
+        nodes: dict[int, ENode] = {}
+        loaded: dict[int, Place] = {}
+        inner, pending = {place[0] for place in region}, [place[0] for place in results]
+        for number in pending:
+            eclass, stored = self._classes[number], self._earliest.get(number)
+            if eclass.constant is not None:
+                loaded[number] = number, PACKED if PACKED in eclass.layouts else ROW_MAJOR
+            elif eclass.term.op is sources.input_:
+                loaded[number] = number, ROW_MAJOR
+            elif stored and number not in inner and eclass.term.op.role is not Role.VIEW:
+                if not inner.isdisjoint(x[0] for x in in_order([stored], self._since(region[0]))):
+                    return None
+                loaded[number] = stored
+            elif len(nodes) > _MOST_OPERATORS or not _has_tiles(eclass.term):
+                return None
+            elif number not in nodes:
+                nodes[number] = eclass.nodes[0]
+                pending += nodes[number].children
+        return nodes, loaded
+
+    def _since(self, first: Place) -> Callable[[Place], Iterable[Place]]:
+        """The operands of those that come later, as only they can read it."""
+        return lambda x: self._operands(x) if self._positions[x] > self._positions[first] else ()
+
+    def _merged(self, region: Sequence[Place], as_written: bool) -> tuple[Place, Candidate] | None:
+        parts = [self._chosen[place] for place in region]
+        results = [x for x in region if x in self._roots or self._readers[x].difference(region)]
+        forms = self._as_written(region, results) if as_written else self._as_chosen(region)
+        if forms is None or not results:
+            return None
+        nodes, loaded = forms
         for number in loaded:
             nodes |= self._counting(number)
         order = in_order((x[0] for x in results), lambda x: nodes[x].children if x in nodes else ())
@@ -143,11 +184,11 @@ class Streamer:
         return (main, merged) if is_cheaper else None
 
     def _counting(self, number: int) -> Mapping[int, ENode]:
-        """The nodes of a constant that only counts, so that a lookup by it can be tiled."""
+        """The nodes of a constant that only counts or repeats a number, which a nest must see."""
         nodes = {}
         while (node := self._classes[number].nodes[0]).term.op.role is Role.VIEW and node.children:
             nodes[number], (number,) = node, node.children
-        return {**nodes, number: node} if node.term.op is sources.iota else {}
+        return {**nodes, number: node} if node.term.op in (sources.iota, sources.full) else {}
 
     def _replace(self, region: Sequence[Place], main: Place, merged: Candidate) -> None:
         for place in region:
@@ -156,10 +197,11 @@ class Streamer:
         self._chosen.update(dict.fromkeys((*merged.more, main), merged))
         for operand in merged.operands:
             self._readers[operand].add(main)
-        if merged.more:  # an earlier result now waits for the last one's operands
+        # An earlier result now waits for the last one's operands, and some of those may be new.
+        later = (self._positions.get(x, math.inf) > self._positions[main] for x in merged.operands)
+        if merged.more or any(later):
             self._index()
 
 
-def _has_tiles(candidate: Candidate) -> bool:
-    op = candidate.kernel.body.op
-    return op.role < Role.CONTROL and op is not ordering.scatter and not candidate.merged
+def _has_tiles(term: Term) -> bool:
+    return term.op.role < Role.CONTROL and term.op is not ordering.scatter

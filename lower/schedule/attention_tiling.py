@@ -121,6 +121,10 @@ def _tilings(parts: Parts, setting: Setting, vectors: int) -> Iterator[Tiling]:
     )
     step, mixing = tiles.tiles_for(machine, block, across)[0]
     each = scoring_cycles + keys.size * (step + vectors * SOFTMAX_CYCLES)
+    scores = keys.size * vectors * machine.vector_bytes
+    held = scores + keys.size * (features.size + channels.size) * parts.term.dtype.size
+    if held > machine.l2_bytes and blocks > 1:  # then each block's passes go out to a further cache
+        each += (1 - machine.l2_bytes / held) * (held + 5 * scores) / setting.bandwidth(held)
     each *= 0.6 if parts.term.attrs["causal"] and blocks > 2 else 1
     each += tiles.transposing_cycles(block * features.size, lanes)
     each += (

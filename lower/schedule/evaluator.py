@@ -25,6 +25,7 @@ _Loops = Sequence[tuple[Nest, vectors.Run]]
 
 ACCUMULATORS = 4  # vectors, to hide the latency of adding
 _UNROLLED_STEPS = 12
+_INTERLEAVED_STEPS = 64
 
 
 def is_product(node: Reduce) -> bool:
@@ -154,9 +155,20 @@ class Evaluator:
         lanes = b.lanes_of(*map(points[0].__getitem__, node.free))
         nests, across = self.estimator.reduction(node, lanes > 1)
         loops = [(nest, vectors.Run(0, nest.extent, 1)) for nest in nests]
-        if not across:
-            return self._accumulate(node, lanes, loops, points)
         native, combine = self.estimator.machine.lanes(node.dtype), self._combine(node)
+        if not across:
+            ways = self.estimator.machine.side_by_side(
+                ACCUMULATORS * native // lanes // len(points)
+            )
+            is_long = len(nests) == 1 and nests[0].size >= _INTERLEAVED_STEPS
+            if lanes < native or ways < 2 or not is_long or nests[0].extent % ways != 0:
+                return self._accumulate(node, lanes, loops, points)
+            # So few accumulators would each wait on itself, so the steps take several in turn.
+            interleaved = [(nests[0], vectors.Run(0, nests[0].extent // ways, 1))]
+            totals = self._accumulate(node, lanes, interleaved, points, ways)
+            return [
+                functools.reduce(combine, totals[at :: len(points)]) for at in range(len(points))
+            ]
         wide = native * self.estimator.machine.side_by_side(max(ACCUMULATORS // len(points), 1))
         parts = [
             self._accumulate(node, run.lanes, [*loops[:-1], (nests[-1], run)], points)
@@ -187,7 +199,7 @@ class Evaluator:
         total.set(new if inside is None else b.select(inside, new, old))
 
     def _accumulate(
-        self, node: Reduce, lanes: int, loops: _Loops, points: Sequence[Point]
+        self, node: Reduce, lanes: int, loops: _Loops, points: Sequence[Point], ways: int = 1
     ) -> list[Value]:
         b, step = self.builder, functools.partial(self._step, node)
         is_sum = node.kind == "sum" and node.dtype.is_float
@@ -205,6 +217,11 @@ class Evaluator:
             if inner:
                 for counter in b.range(run.trips, unrolled):
                     add_up(inner, {**reached, **nest.at(run.at(counter))})
+            elif ways > 1:
+                for counter in summation.range(run.trips):
+                    turns = itertools.product(range(ways), points)
+                    for total, (way, point) in zip(totals, turns, strict=True):
+                        step(total, {**point, **nest.at(counter * ways + way)})
             elif unrolled and isinstance(run.trips, int):
                 for _ in summation.range(1, run.trips):
                     # Neighbouring windows overlap. By diagonals, each load is used up at once.
@@ -219,6 +236,6 @@ class Evaluator:
         added = dims.product(run.trips for _, run in loops) if is_sum else 0
         summation = Summation(b, node.dtype, added, REDUCTION_BLOCK)
         neutral = reductions.neutral(node.kind, node.dtype)
-        totals = summation.accumulators([lanes] * len(points), neutral)
+        totals = summation.accumulators([lanes] * len(points) * ways, neutral)
         add_up(loops, {})
         return summation.results()

@@ -95,11 +95,10 @@ class Bounds:
         for stage in reversed(stages):
             if stage.tensor not in self.boxes:
                 self.settle(stage.tensor)
-            box = self.boxes[stage.tensor]
             if stage.body.op.role is Role.WHOLE:
-                self._whole(stage.body, box)
+                self._whole(stage)
             else:
-                self.read(stage.body, box)
+                self.read(stage.body, self.boxes[stage.tensor])
 
     def read(self, body: Term, box: Box) -> None:
         """Notes what this box of the body needs of each tensor."""
@@ -115,12 +114,16 @@ class Bounds:
         needed = self._needed.get(tensor, whole((1,) * tensor.ndim))
         self.boxes[tensor] = tuple(map(self._inside, needed, tensor.shape))
 
-    def _whole(self, body: Term, box: Box) -> None:
+    def _whole(self, stage: Stage) -> None:
         """A sort or a scan gives whole rows, from whole rows."""
-        (x,), axis = body.operands, body.attrs.get("axis", body.ndim - 1)
-        if box[axis].length != body.shape[axis]:
-            raise Unbounded
-        self._need(x, (*box[:axis], Run(0, x.shape[axis]), *box[axis + 1 :]))
+        box, axis = self.boxes[stage.tensor], stage.body.attrs.get("axis", stage.body.ndim - 1)
+
+        def rows(x: Term) -> Box:
+            return (*box[:axis], Run(0, x.shape[axis]), *box[axis + 1 :])
+
+        self.boxes[stage.tensor] = rows(stage.body)
+        for x in stage.body.operands:
+            self._need(x, rows(x))
 
     def _need(self, tensor: Term, box: Box) -> None:
         if tensor in self.boxes:  # an accumulator, which its own update reads

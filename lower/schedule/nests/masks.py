@@ -133,6 +133,9 @@ class _Masks:
         """That the node has this value."""
         if isinstance(node, Literal):
             return scalar(True, DType.bool) if node.value == value else None
+        if node.dtype is DType.bool and value == 0:  # under a cast
+            mask = self._mask(node)
+            return mask and ~mask.high
         if not isinstance(node, Apply) or not node.dtype.is_float:
             return None
         operands, equals = node.operands, self._equals

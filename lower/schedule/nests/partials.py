@@ -12,18 +12,28 @@ from typing import NamedTuple
 
 import numpy as np
 
-from eggfuse.egraph.operators import contractions, elementwise, indexing, reductions, sources
+from eggfuse.egraph.operators import (
+    contractions,
+    elementwise,
+    indexing,
+    ordering,
+    reductions,
+    sources,
+)
 from eggfuse.egraph.term import Role, Term, replace, subterms
 from eggfuse.lower.ir.primitives import exp_of_negative
 from eggfuse.lower.schedule.nests.bounds import Run, Unbounded
 from eggfuse.lower.schedule.nests.stages import Stage, placeholder, plain, reduced_axes, sliced
+from eggfuse.lower.schedule.sorting import first_few
 from eggfuse.rules.algebra.axes import along
 from eggfuse.runtime import dims
-from eggfuse.runtime.dims import Dim
+from eggfuse.runtime.dims import Dim, Shape
 from eggfuse.runtime.types import DType
 
 _WIDE = DType.float64
 _MOST_NARROW = 64  # chunks; more are merged in the wide type, so that the error stays as it is
+
+FIRST = "first few"  # the kind of an accumulator of the first elements in a sorted order
 
 Spread = Callable[[Term], Term]
 
@@ -40,6 +50,7 @@ class Accumulator(NamedTuple):
 class Split(NamedTuple):
     accumulators: list[Accumulator]
     results: list[Term]  # in terms of the accumulators
+    factors: list[Term]  # in those: the same along a row, and so worth computing only once
 
 
 class _Factors(NamedTuple):
@@ -68,7 +79,8 @@ def split(
     results = [splitter.final[root] for root in roots]
     read = set(subterms(results))
     read.update(x.peak for x in splitter.accumulators.values() if x.peak and x.tensor in read)
-    return Split([x for x in splitter.accumulators.values() if x.tensor in read], results)
+    accumulators = [x for x in splitter.accumulators.values() if x.tensor in read]
+    return Split(accumulators, results, [x for x in splitter.factors if x in read])
 
 
 def _finite(x: Term) -> Term:
@@ -97,10 +109,15 @@ class _Splitter:
         self._headroom = 2.0 ** math.ceil(math.log2(longest if self._widens else most))
         self._late: set[Term] = set()  # known only once every chunk has been seen
         self.final: dict[Term, Term] = {}
+        self.factors: dict[Term, None] = {}
         self.accumulators: dict[Term, Accumulator] = {}
 
     def visit(self, term: Term) -> None:
-        if term in self._reduced:
+        if term in self._reduced and term.op is ordering.argsort:
+            self.final[term] = self._first_few(term)[1].to(term.dtype)
+        elif self._is_first_few(term):
+            self.final[term] = self._first_few(term.operands[-1])[0].to(term.dtype)
+        elif term in self._reduced:
             self.final[term] = self._reduction(term, self._reduced[term])
         elif term.op is indexing.gather and self._picks(term):
             self.final[term] = self._picked(term.operands[0], term)
@@ -143,8 +160,10 @@ class _Splitter:
             return total.to(term.dtype)
         if kind == "min" and len(reduced_axes(term)) == 1:
             return self._place_of_extreme(term, *operands[0])
-        is_plain_sum = kind == "sum" and len(reduced_axes(term)) == 1 and len(late) == 1
-        if not is_plain_sum or not self._rescales or term.dtype is not DType.float32:
+        if kind == "sum" and len(reduced_axes(term)) > 1:  # the other axes are summed at the end
+            along = term.op(*term.operands, kind=kind, axes=(number,), keep=True)
+            return term.with_operands([self._reduction(along, number)])
+        if kind != "sum" or len(late) > 1 or not self._rescales or term.dtype is not DType.float32:
             raise Unbounded
         (place,) = late
         operand, axis = operands[place]
@@ -164,7 +183,42 @@ class _Splitter:
         total = total.to(_WIDE)
         if term.op is reductions.reduce and _is_positive(operand):
             total = total.where(collapsed(spread(peak)).ne(math.inf), math.inf)
+        if term.op is contractions.matmul:
+            self.factors[collapsed(factor)] = None
         return (total * collapsed(factor)).to(term.dtype)
+
+    def _first_few(self, order: Term) -> tuple[Term, Term]:
+        """Their values and their places. A chunk's partial result has merged them already."""
+        (x,), (*rows, count) = order.operands, order.shape
+        if x in self._late:
+            raise Unbounded
+        if order not in self.accumulators:
+            both = sources.full(value=0, dtype=_WIDE, shape=(*rows, 2 * count))
+            kept = placeholder(f"total{len(self.accumulators)}", both)
+            attributes = {"descending": order.attrs["descending"], "length": x.shape[-1]}
+
+            def partial(run: Run) -> Term:
+                return first_few(_chunk(x, x.ndim - 1, run), kept, start=run.start, **attributes)
+
+            self.accumulators[order] = Accumulator(kept, FIRST, partial)
+        kept = self.accumulators[order].tensor
+        return kept.narrow(-1, 0, count), kept.narrow(-1, count, count)
+
+    def _is_first_few(self, term: Term) -> bool:
+        """Whether it looks up the values of the first few, row by row."""
+        if term.op is not indexing.gather or term.operands[-1] not in self._reduced:
+            return False
+        table, *rows, order = term.operands
+        if (
+            order.op is not ordering.argsort
+            or order.operands != (table,)
+            or term.shape != order.shape
+        ):
+            return False
+        return len(rows) == table.ndim - 1 and all(
+            table.shape[axis] == 1 or _is_coordinate(each, table.shape, axis)
+            for axis, each in enumerate(rows)
+        )
 
     def _place_of_extreme(self, term: Term, places: Term, axis: int) -> Term:
         """The least of `where(x == extreme(x) | x != x, arange, beyond)`."""
@@ -325,15 +379,25 @@ def _counts(index: Term) -> bool:
     return index.op is sources.iota
 
 
+def _is_coordinate(index: Term, shape: Shape, axis: int) -> bool:
+    is_along = (
+        index.shape[axis - len(shape) :][:1] == (shape[axis],) and index.ndim >= len(shape) - axis
+    )
+    while index.op is indexing.reshape:
+        (index,) = index.operands
+    return is_along and index is sources.iota(length=shape[axis])
+
+
 def _is_zero(term: Term) -> bool:
     return term.op is sources.full and term.attrs["value"] == 0
 
 
 def emptying(accumulators: Sequence[Accumulator]) -> list[Stage]:
-    return [
-        plain(x, sources.full(value=reductions.neutral(kind, x.dtype), **x.type._asdict()))
-        for x, kind, *_ in accumulators
-    ]
+    stages = []
+    for x, kind, *_ in accumulators:
+        value = 0 if kind == FIRST else reductions.neutral(kind, x.dtype)
+        stages.append(plain(x, sources.full(value=value, **x.type._asdict())))
+    return stages
 
 
 def merged(
@@ -361,5 +425,5 @@ def merged(
             gaps = (_finite(side) - _finite(elementwise.maximum(*sides)) for side in sides)
             weights += [exp_of_negative(gap).to(tensor.dtype) for gap in gaps]
             old, new = old * spread(weights[-2]), new * spread(weights[-1])
-        updates[tensor] = reductions.COMBINE[kind](old, new)
+        updates[tensor] = new if kind == FIRST else reductions.COMBINE[kind](old, new)
     return updates, weights

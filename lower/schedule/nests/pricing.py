@@ -9,7 +9,8 @@ from eggfuse.egraph.term import Role, Term, subterms
 from eggfuse.extract.holding import at_large
 from eggfuse.lower.schedule import outline
 from eggfuse.lower.schedule.nests import bounds, memory
-from eggfuse.lower.schedule.nests.tiling import Nest, Phase, Piece, Tile, Tiles
+from eggfuse.lower.schedule.nests.pieces import Piece, Tiles
+from eggfuse.lower.schedule.nests.tiling import Nest, Phase, Tile
 from eggfuse.lower.schedule.nests.writer import Writer
 from eggfuse.lower.schedule.schedule import Schedule, overlapped
 from eggfuse.runtime import dims
@@ -29,7 +30,11 @@ def _left(nest: Nest, every: bool) -> float:
     The price is for a causal one. Nests are compared on a band, which suits both well enough.
     """
     assert nest.chunked
-    edge, size = sum(axis.length for axis in nest.axes[-2:]), nest.chunked.tiles.extent
+    finest, size = (
+        nest.runs.granules if nest.runs else nest.chunked.tiles,
+        nest.chunked.tiles.extent,
+    )
+    edge = finest.length + sum(each.tiles.length for each in nest.parallel[-1:])
     if every:
         return min(0.5 + edge / 2 / dims.example(size), 1)
     return min(0.1 + edge / min(at_large(size), max(dims.example(size), _TYPICAL)), 1)
@@ -42,12 +47,15 @@ def _phases(nest: Nest, tiles: Sequence[Tile], every: bool) -> Iterator[tuple[Ph
         count: float = math.prod(dims.example(size) for size in nest.grid[:-1])
         count *= _repeats(nest.parallel[-1].tiles, tile.piece, every) if tile.piece else 1
         yield tile.before, count * groups
-        for piece, phase, tests, verdicts in tile.chunks if every else tile.chunks[:1]:
-            assert nest.chunked
-            chunks = count * _repeats(nest.chunked.tiles, piece, every)
-            left = _left(nest, every) if tests and tests.is_pattern else 1
+        left = _left(nest, every) if tile.follows_pattern else 1
+        for piece, phase in tile.chunks if every else tile.chunks[:1]:
+            chunks = count * _repeats(nest.axes[-1], piece, every and not nest.runs)
             yield phase, chunks * left
-            yield from zip(verdicts, (chunks * len(verdicts), chunks * (1 - left)), strict=False)
+        for gate in tile.gates[:1]:
+            chunks = count * dims.example(nest.axes[-1].count)
+            yield from zip(gate.verdicts, (chunks, chunks, chunks * (1 - left)), strict=False)
+            if nest.runs and tile.fine_gates:
+                yield tile.fine_gates[0].verdicts[0], chunks * left * nest.runs.most
         if tile.merge:
             yield tile.merge, count * groups
         yield tile.after, count
@@ -109,7 +117,7 @@ def schedule(nest: Nest, tiles: Sequence[Tile]) -> Schedule:
         ways += ["rescaled sums"] * any(
             x.peak and not x.missing for x in chunked.split.accumulators
         )
-        ways += ["masked chunks skipped"] * any(chunk.tests for chunk in tiles[0].chunks)
+        ways += ["masked chunks skipped"] * bool(tiles[0].gates)
     inside = [part.schedule.method for phase in whole for part in phase.parts]
     method = f"stages share {', '.join(ways)}: " + "; ".join(
         [each for each in inside if not each.startswith("loops")] or inside[:1]
@@ -144,7 +152,8 @@ def _outline(nest: Nest, tile: Tile) -> list[str]:
         f"empty {totals}",
         [
             f"for the reduced axis < {axis.extent} in chunks of {axis.length}:",
-            "unless the mask discards the chunk:" * bool(chunk.tests),
+            "unless the mask discards the chunk:" * bool(tile.gates),
+            f"for each run of {nest.runs.granules.length}s that it leaves:" if nest.runs else "",
             *_stages(chunk.phase),
         ],
     ]

@@ -14,19 +14,23 @@ from eggfuse.lower.machine import Technique
 from eggfuse.lower.schedule import attention, decoding
 from eggfuse.lower.schedule.nests import partials, pricing, stages
 from eggfuse.lower.schedule.nests.bounds import Unbounded
+from eggfuse.lower.schedule.nests.pieces import Runs, Tiles
 from eggfuse.lower.schedule.nests.stages import HEAVY, Axes, Stage
-from eggfuse.lower.schedule.nests.tiling import Chunked, Nest, Parallel, Tiles
+from eggfuse.lower.schedule.nests.tiling import Chunked, Nest, Parallel
 from eggfuse.lower.schedule.schedule import Schedule, Setting, best_of, versioned
 from eggfuse.lower.schedule.signature import Signature
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim
+from eggfuse.runtime.types import DType
 
 _MOST_STAGES = 24
 _MOST_BANDED = 6  # stages, where tiling could only save some trips to memory
 _BANDS_TRIED = 3  # as some lengths cut through a stage's own tiles
 _TALL = (32, 64)  # tiles, where fewer rows would fit the cache but would starve a product
 _CHUNKS = (256, 1024)
-_MASKED_CHUNK, _MASKED_TILE = 128, 64  # small enough to follow the edge of a mask
+_SMALL_CHUNK, _SMALL_TILE = 128, 64  # which stay in L1
+_MASKED_CHUNK, _MASKED_TILE, _GRANULE = 256, 32, 16  # which follow a mask's edge closely
+_LEAST_MASKED = 512  # positions, below which testing a mask would save too little
 _LEAST_CHUNK = 32
 _GROUPS_A_THREAD = 2
 
@@ -46,6 +50,8 @@ def propose(kernel: Kernel, setting: Setting) -> Schedule | None:
     terms = kernel.terms
     if kernel.more or _has_stages(terms) or compares_a_sum(terms):
         return (_best(kernel, setting) or _HOPELESS)._replace(decisive=True)
+    if _has_masked_factor(kernel):
+        return _best(kernel, setting, skipping=True)
     if (is_long := _long_and_masked(kernel)) is None:
         return _best(kernel, setting) if _may_hold(kernel, terms, setting) else None
     found = _best(kernel, setting, skipping=True)
@@ -69,19 +75,40 @@ def _has_stages(terms: Sequence[Term]) -> bool:
     return False
 
 
+def _has_masked_factor(kernel: Kernel) -> bool:
+    """Whether its one product has a large factor with a pattern of zeros."""
+    heavy = [x for x in kernel.terms if x.op.role in HEAVY]
+    is_product = len(heavy) == 1 and heavy[0].op is contractions.matmul
+    return is_product and Scheduling.SKIP in kernel.allows and bool(_masked_factors(heavy[0]))
+
+
+def _masked_factors(product: Term) -> list[Term]:
+    def is_large(x: Term) -> bool:
+        return x.ndim > 1 and min(map(at_large, x.shape[-2:])) >= _LEAST_MASKED
+
+    masks = {x for x in subterms([product]) if x.dtype is DType.bool and is_large(x)}
+    return [x for x in product.operands if is_large(x) and not masks.isdisjoint(subterms([x]))]
+
+
 def _long_and_masked(kernel: Kernel) -> Dim | None:
     """For attention whose mask might spare whole chunks: what is at least 0 at such sizes."""
     body = kernel.body
     if body.op is not contractions.attention or Scheduling.SKIP not in kernel.allows:
         return None
     q, k, _, *masks = body.operands
-    is_long = dims.minimum(q.shape[-2] - _MASKED_TILE, k.shape[-2] - 4 * _MASKED_CHUNK)
+    is_long = dims.minimum(q.shape[-2] - 2 * _MASKED_TILE, k.shape[-2] - _LEAST_MASKED)
     has_pattern = any(x.ndim > 1 and 1 not in x.shape[-2:] for x in masks)
     return is_long if has_pattern and at_large(is_long) >= 0 else None
 
 
 def _may_hold(kernel: Kernel, terms: Sequence[Term], setting: Setting) -> bool:
-    if Scheduling.STREAM not in kernel.allows or sum(x.op.role in HEAVY for x in terms) < 2:
+    if Scheduling.STREAM not in kernel.allows:
+        return False
+    if kernel.body.op is contractions.attention:
+        q, *sides = (dims.example(dims.product(x.shape[-2:])) for x in kernel.body.operands[:3])
+        is_tall = q >= _SMALL_TILE * dims.example(kernel.body.operands[0].shape[-1])
+        return is_tall and sum(sides) * kernel.body.dtype.size > setting.machine.l2_bytes / 2
+    if sum(x.op.role in HEAVY for x in terms) < 2:
         return False
     return any(_bulges(x, kernel, setting) for x in terms if x.op.role > Role.VIEW)
 
@@ -99,7 +126,9 @@ def _best(kernel: Kernel, setting: Setting, skipping: bool = False) -> Schedule 
         return None
     inner = (x for x in terms if x.op.role > Role.VIEW and x is not kernel.body)
     has_scores = any(x.op is contractions.attention for x in terms)
-    if not has_scores and all(at_large(x.type.bytes) < machine.l2_bytes for x in inner):
+    if not (has_scores or skipping) and all(
+        at_large(x.type.bytes) < machine.l2_bytes for x in inner
+    ):
         return None
     search, ranked = _Search(kernel, setting, skipping), []
     for nest in search.nests():
@@ -107,14 +136,15 @@ def _best(kernel: Kernel, setting: Setting, skipping: bool = False) -> Schedule 
             # The example may be shorter than a tile, and both it and a long call must be fast.
             is_dynamic = not skipping and any(dims.symbols(axis.extent) for axis in nest.axes)
             tiles = nest.tiles(every=is_dynamic)
-            held = at_large(pricing.scratch(nest, tiles))
-            follows = any(chunk.tests and chunk.tests.is_pattern for chunk in tiles[0].chunks)
+            held = at_large(scratch := pricing.scratch(nest, tiles))
+            follows = tiles[0].follows_pattern
             if held <= search.most_scratch and (follows or not skipping):
                 rank = pricing.cycles(nest, tiles, False)
                 if is_dynamic:
                     rank = math.sqrt(rank * pricing.cycles(nest, tiles, True))
                 share = held * setting.threads / search.size
-                order = is_dynamic and not follows, rank * (1 + 4 * share)
+                is_unbounded = dims.interval(scratch)[1] > 2 * held
+                order = is_dynamic and not follows, is_unbounded, rank * (1 + 4 * share)
                 ranked.append((order, nest, tiles, is_dynamic))
         if ranked and not search.is_wide:
             break  # such chains are many, and little is to be won on each
@@ -135,7 +165,9 @@ class _Search:
         self._kernel, self.setting, self._cache = kernel, setting, setting.machine.l2_bytes
         roots, layouts = zip(*kernel.results, strict=True)
         self._results = list(map(stages.unviewed, stages.spelled_out(roots), layouts))
-        self._inner, self._last = stages.cut(self._results, "t")
+        products = [x for x in subterms(roots) if x.op is contractions.matmul and skipping]
+        factors = [x for each in products for x in _masked_factors(each)]
+        self._inner, self._last = stages.cut(self._results, "t", factors[:1])
         sizes = {stage.value: at_large(stage.value.type.bytes) for stage in self._inner}
         self._anchor = max(sizes, key=sizes.__getitem__, default=kernel.body)
         self.size = sizes.get(self._anchor, 0)
@@ -223,7 +255,10 @@ class _Search:
                 chunkable.append((self._anchor.shape[axis], members))
                 continue
             # Where a view has split the axis, the first result has several.
-            for own in sorted(members.get(self._last[0].value, ())):
+            owns = sorted(members.get(self._last[0].value, ()))
+            if sum(self._last[0].value.shape[x] == self._anchor.shape[axis] for x in owns) > 1:
+                continue  # it meets itself, as in `h.T @ h`, so each tile would need all of it
+            for own in owns:
                 extent = self._last[0].value.shape[own]
                 places = [own, *(_place(x.value, members, extent) for x in self._last[1:])]
                 if None not in places and all(own != x[0][1][0] for x in shared):
@@ -236,7 +271,8 @@ class _Search:
                     yield self._nest(parallel, live, None, layouts)
         for extent, members in chunkable:
             for parallel, live, chunked in self._chunkings(axes, extent, members):
-                for layouts in self._layouts(parallel, members_of):
+                # A run's length varies, so vectors do better along the tile.
+                for layouts in [*self._layouts(parallel, members_of)][-bool(chunked.runs) :]:
                     yield self._nest(parallel, live, chunked, layouts)
 
     def _layout(self, value: Term) -> Layout:
@@ -266,15 +302,17 @@ class _Search:
     ) -> Iterator[tuple[list[Parallel], float, Chunked]]:
         threads, size, tried = self.setting.threads, at_large(extent), set()
         itemsize = self._anchor.dtype.size
-        options = [(length, self._cache / 4) for length in _CHUNKS if not self._skipping]
+        options = [(length, self._cache / 4, False) for length in _CHUNKS]
+        options.append((_SMALL_CHUNK, _SMALL_CHUNK * _SMALL_TILE * itemsize, False))
+        options *= not self._skipping
         if Scheduling.SKIP in self._kernel.allows:
-            options.append((_MASKED_CHUNK, _MASKED_CHUNK * _MASKED_TILE * itemsize))
-        for length, room in options:
+            options.append((_MASKED_CHUNK, _MASKED_CHUNK * _MASKED_TILE * itemsize, True))
+        for length, room, in_runs in options:
             ((parallel, live),) = self._tilings(axes, self.size / size * length, room)
             unit = live / length
             length = max(_power_of_two(room / unit), _LEAST_CHUNK)
-            key = length, tuple(each.tiles for each in parallel)
-            if length >= size or key in tried:
+            key = length, in_runs, tuple(each.tiles for each in parallel)
+            if (length >= size and not in_runs) or key in tried:
                 continue
             tried.add(key)
             tasks = math.prod(dims.example(each.tiles.count) for each in parallel)
@@ -283,8 +321,11 @@ class _Search:
             with contextlib.suppress(Unbounded):
                 split, places = self._split(extent, members, length)
                 tiles = Tiles("chunk", extent, length)
-                groups = min(groups, at_large(tiles.count))
-                yield parallel, unit * length, Chunked(tiles, split, places, groups)
+                selects = any(each.kind == partials.FIRST for each in split.accumulators)
+                groups = 1 if selects else min(groups, at_large(tiles.count))
+                runs = Runs(Tiles("granule", extent, _GRANULE), length // _GRANULE)
+                chunked = Chunked(tiles, split, places, groups, runs if in_runs else None)
+                yield parallel, unit * length, chunked
 
     def _split(
         self, extent: Dim, members: Members, length: int

@@ -9,6 +9,7 @@ from eggfuse.egraph.formula import Read
 from eggfuse.egraph.operators import contractions, indexing, narrow, reductions, sources, winograd
 from eggfuse.egraph.term import Role, Term, subterms
 from eggfuse.lower.ir import primitives
+from eggfuse.lower.schedule import sorting
 from eggfuse.lower.schedule.schedule import Setting
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim
@@ -194,6 +195,8 @@ class Axes:
                 (x,) = stage.body.operands
                 for axis in set(range(x.ndim)) - {stage.body.attrs.get("axis", x.ndim - 1)}:
                     self._join((stage.value, axis), (self._values[x], axis))
+                if sorting.takes_chunks(stage.body):
+                    self._join((stage.value, ~0), (self._values[x], x.ndim - 1))
                 continue
             for axis, read in self._reads(stage.body):
                 self._join((stage.value, axis), read)
@@ -232,7 +235,7 @@ def reduced_axes(heavy: Term) -> dict[int, list[Axis]]:
     if heavy.op is contractions.matmul:
         a, b = heavy.operands
         return {0: [(a, a.ndim - 1), (b, b.ndim - 2)]}
-    return {}
+    return {0: [(heavy.operands[0], heavy.ndim - 1)]} if sorting.takes_chunks(heavy) else {}
 
 
 def unviewed(root: Term, layout: Layout) -> tuple[Term, Layout]:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from eggfuse.egraph.alternatives import ROW_MAJOR, Layout, Scheduling
-from eggfuse.egraph.operators import sources
 from eggfuse.egraph.term import Role, Term, subterms
 from eggfuse.extract.plan import Kernel
 from eggfuse.lower.machine import PAGE_BYTES
@@ -15,77 +14,14 @@ from eggfuse.lower.schedule import contraction, loops, ordering
 from eggfuse.lower.schedule.nests import bounds, masks, partials, stages
 from eggfuse.lower.schedule.nests.bounds import Bounds, Box, Run, Unbounded
 from eggfuse.lower.schedule.nests.partials import Accumulator
+from eggfuse.lower.schedule.nests.pieces import Piece, Runs, Tiles
 from eggfuse.lower.schedule.nests.stages import Stage
 from eggfuse.lower.schedule.schedule import Schedule, Setting, best_of
 from eggfuse.runtime import dims
 from eggfuse.runtime.abi import CACHE_LINE
 from eggfuse.runtime.dims import Dim, Shape, Symbol
-from eggfuse.runtime.types import DType
-
-TURN = dims.symbol("chunk.turn", 0, 1)  # the chunks that were deferred have the second
 
 _GENERATORS = (ordering.propose, contraction.propose, loops.propose)
-
-
-class Piece(NamedTuple):
-    """The tiles of an axis that have one length: the whole ones, or the last."""
-
-    run: Run
-    guard: Dim  # at least 0 for just these tiles
-    values: Mapping[Symbol, Dim]  # of the symbols in the run, from the axis's counter
-    repeats: int  # at the example's sizes
-
-
-@dataclass(frozen=True)
-class Tiles:
-    """An axis of `extent`, cut into tiles of `length`."""
-
-    name: str
-    extent: Dim
-    length: int
-
-    @property
-    def count(self) -> Dim:
-        return dims.ceildiv(self.extent, self.length)
-
-    @property
-    def counter(self) -> Dim:
-        return dims.symbol(f"{self.name}.tile", 0, self.count - 1)
-
-    @functools.cached_property
-    def pieces(self) -> list[Piece]:
-        name, size, length, counter = self.name, self.extent, self.length, self.counter
-        whole, rest = size // length, size % length
-        repeats, spare = divmod(dims.example(size), length)
-        if rest == 0:
-            return [Piece(Run(counter * length, length), 0, {}, repeats)]
-        if isinstance(size, int):
-            number = dims.symbol(f"{name}.whole", 0, whole - 1)
-            runs, values = (
-                (Run(number * length, length), Run(size - rest, rest)),
-                [(number, counter)],
-            )
-        else:
-            # Symbols with these bounds let every index be seen to stay in range.
-            start = dims.symbol(f"{name}.start", 0, size - length)
-            short = dims.symbol(f"{name}.rest", 1, dims.minimum(size, length), spare or length // 2)
-            runs = Run(start, length), Run(size - short, short)
-            values = [(start, counter * length), (short, rest)]
-        named = [dict.fromkeys(symbol.symbols, value) for symbol, value in values]
-        return [
-            Piece(runs[0], whole - 1 - counter, named[0], repeats),
-            Piece(runs[1], counter - whole, named[1] if named[1:] else {}, int(spare > 0)),
-        ]
-
-    @property
-    def counters(self) -> frozenset[Symbol]:
-        """Those that number the tiles, if there is a known count of them."""
-        return dims.symbols(self.pieces[0].run.start if isinstance(self.extent, int) else 0)
-
-    def largest(self, size: Dim) -> Dim:
-        """The most that a size which grows with the last tile's can be."""
-        short = dims.symbols(self.pieces[-1].run.length)
-        return dims.substitute(size, dict.fromkeys(short, self.length))
 
 
 class Parallel(NamedTuple):
@@ -102,6 +38,7 @@ class Chunked(NamedTuple):
     split: partials.Split
     axes: Sequence[int | None]  # in each result that has it
     groups: int = 1  # tasks that share the chunks of one tile; a second launch merges theirs
+    runs: Runs | None = None  # if a chunk is computed only in the runs that its mask leaves
 
 
 class Buffer(NamedTuple):
@@ -133,8 +70,14 @@ class Phase(NamedTuple):
 class Chunk(NamedTuple):
     piece: Piece
     phase: Phase
-    tests: masks.Tests | None = None
-    verdicts: Sequence[Phase] = ()  # that it is to be skipped on this turn; and if it was deferred
+
+
+class Gate(NamedTuple):
+    """The tests of a chunk, or of a granule."""
+
+    piece: Piece
+    tests: masks.Tests | None
+    verdicts: Sequence[Phase]  # one for each test
 
 
 class Tile(NamedTuple):
@@ -145,6 +88,12 @@ class Tile(NamedTuple):
     chunks: list[Chunk]
     merge: Phase | None  # of one group's accumulators
     after: Phase
+    gates: Sequence[Gate] = ()  # of the chunks
+    fine_gates: Sequence[Gate] = ()  # of their granules
+
+    @property
+    def follows_pattern(self) -> bool:
+        return any(gate.tests and gate.tests.is_pattern for gate in self.gates)
 
 
 @dataclass(frozen=True)
@@ -164,6 +113,10 @@ class Nest:
         )
 
     @property
+    def runs(self) -> Runs | None:
+        return self.chunked.runs if self.chunked else None
+
+    @property
     def grid(self) -> Shape:
         return tuple(each.tiles.count for each in self.parallel)
 
@@ -171,6 +124,7 @@ class Nest:
     def setting(self) -> Setting:
         """For the stages, which run on one thread and without a launch."""
         machine, parameters = self.outer.machine, self.kernel.parameters
+        axes = [*self.axes, *([self.runs.granules] if self.runs else [])]
         rates = dataclasses.replace(machine.rates, launch=40, barrier=40, task=20)
         return dataclasses.replace(
             self.outer,
@@ -178,10 +132,11 @@ class Nest:
             threads=1,
             weight_bytes=sum(dims.example(x.type.bytes) for x in parameters if x.is_constant),
             in_cache=self.in_cache,
-            counters=frozenset().union(*(tiles.counters for tiles in self.axes)),
+            counters=frozenset().union(*(tiles.counters for tiles in axes)),
         )
 
     def largest(self, size: Dim) -> Dim:
+        size = self.runs.largest(size) if self.runs else size
         return functools.reduce(lambda x, tiles: tiles.largest(x), self.axes, size)
 
     def tiles(self, every: bool) -> list[Tile]:
@@ -200,42 +155,68 @@ class Nest:
                 box[axis] = run
         if chunked is None:
             wanted = dict(enumerate(zip(self.results, map(tuple, boxes), strict=True)))
-            return Tile(piece, Phase([], {}, {}, {}), [], None, self._finish(name, wanted, []))
+            return Tile(piece, Phase([], {}, {}, {}), [], None, self._finish(name, wanted))
         accumulators = chunked.split.accumulators
         totals = [each.tensor for each in accumulators]
         pairs = zip(chunked.split.results, self.results, boxes, strict=True)
         wanted = {at: ((x, layout), tuple(box)) for at, (x, (_, layout), box) in enumerate(pairs)}
         late = {at: each for at, each in wanted.items() if chunked.axes[at] is None}
-        after = self._finish(name, late, accumulators)
+        after = self._finish(name, late, accumulators, chunked.split.factors)
         kept = {x: after.buffers[x] for x in totals}
-        chunks = []
-        for number, own in enumerate(chunked.tiles.pieces[:count]):
+        pieces, chunks = chunked.tiles.pieces[:count], []
+        skips = len(late) == len(wanted) and Scheduling.SKIP in self.kernel.allows
+        gates = self._gates(f"{name}g", pieces, kept) if skips else []
+        fine: Sequence[Gate] = ()
+        if chunked.runs:
+            if not any(gate.tests and gate.tests.is_pattern for gate in gates):
+                raise Unbounded
+            fine = self._gates(f"{name}f", chunked.runs.granules.pieces[:count], kept)
+            pieces = [Piece(chunked.runs.run, 0, {}, dims.example(chunked.tiles.count))]
+        for number, own in enumerate(pieces):
             along = {
                 at: (result, (*box[:place], own.run, *box[place + 1 :]))
                 for at, (result, box) in wanted.items()
                 if (place := chunked.axes[at]) is not None
             }
-            chunks.append(self._chunk(f"{name}c{number}", own, along, kept))
+            sums = [each.partial(own.run) for each in accumulators]
+            chunks.append(Chunk(own, self._merging(f"{name}c{number}", sums, kept, along)))
         merge = None
         if chunked.groups > 1:
             others = {stages.placeholder(f"other {x}", x): kept[x] for x in totals}
             merge = self._merging(f"{name}m", list(others), {**kept, **others}, {})
         before = self._phase(f"{name}b", partials.emptying(accumulators), kept)
-        return Tile(piece, before, chunks, merge, after)
+        return Tile(piece, before, chunks, merge, after, gates, fine)
 
-    def _finish(self, name: str, wanted: "_Wanted", totals: Sequence[Accumulator]) -> Phase:
-        inner, last = stages.cut([result for result, _ in wanted.values()], "t")
+    def _finish(
+        self,
+        name: str,
+        wanted: "_Wanted",
+        totals: Sequence[Accumulator] = (),
+        factors: Sequence[Term] = (),
+    ) -> Phase:
+        inner, last = stages.cut([result for result, _ in wanted.values()], "t", factors)
         return self._phase(name, [*inner, *last], *_in_results(wanted, last), totals)
 
-    def _chunk(
-        self, name: str, piece: Piece, wanted: "_Wanted", kept: Mapping[Term, Buffer]
-    ) -> Chunk:
+    def _gates(self, name: str, pieces: Sequence[Piece], kept: Mapping[Term, Buffer]) -> list[Gate]:
+        """None, if there is no mask to test."""
+        gates = []
+        for number, piece in enumerate(pieces):
+            tests = self._tests(piece.run, kept)
+            verdicts = [
+                self._phase(
+                    f"{name}{number}", [stages.plain(stages.placeholder("skip", x), x)], kept
+                )
+                for x in filter(None, tests[:3] if tests else ())
+            ]
+            gates.append(Gate(piece, tests, verdicts))
+        return gates if any(gate.tests for gate in gates) else []
+
+    def _tests(self, run: Run, kept: Mapping[Term, Buffer]) -> masks.Tests | None:
         assert self.chunked
         accumulators = self.chunked.split.accumulators
-        sums = [each.partial(piece.run) for each in accumulators]
-        phase = self._merging(name, sums, kept, wanted)
-        if wanted or Scheduling.SKIP not in self.kernel.allows:
-            return Chunk(piece, phase)
+        if any(each.kind == partials.FIRST for each in accumulators):
+            return None
+        sums = [each.partial(run) for each in accumulators]
         formulas = {
             each.tensor: self.setting.formula_of(bounds.part_of(partial, kept[each.tensor].box))
             for each, partial in zip(accumulators, sums, strict=True)
@@ -247,15 +228,7 @@ class Nest:
             and not any(x.missing for x in accumulators)
         ):
             peak = formulas[first], bounds.part_of(first, kept[first].box).amin()
-        tests = masks.tests_of(list(formulas.values()), peak, self.setting.counters)
-        if tests is None:
-            return Chunk(piece, phase)
-        skips = [tests.discarded]
-        if tests.deferred and tests.negligible:
-            is_second = sources.full(value=TURN, dtype=DType.int64, shape=()) > 0
-            skips = [tests.discarded | (tests.deferred ^ is_second), tests.negligible]
-        verdicts = ([stages.plain(stages.placeholder("skip", x), x)] for x in skips)
-        return Chunk(piece, phase, tests, [self._phase(f"{name}t", x, kept) for x in verdicts])
+        return masks.tests_of(list(formulas.values()), peak, self.setting.counters)
 
     def _merging(
         self, name: str, sums: Sequence[Term], given: Mapping[Term, Buffer], wanted: "_Wanted"
@@ -283,8 +256,10 @@ class Nest:
         inferred = Bounds(name, self.setting, {x: each.box for x, each in given.items()})
         inferred.infer(ordered)
         buffers = dict(given)
-        for total, _, _, peak, spread, _ in sorted(totals, key=lambda each: not each.peak):
+        for total, kind, _, peak, spread, _ in sorted(totals, key=lambda each: not each.peak):
             inferred.settle(total)
+            if kind == partials.FIRST:  # its values and places are updated together
+                inferred.boxes[total] = (*inferred.boxes[total][:-1], Run(0, total.shape[-1]))
             if peak and spread:
                 inferred.read(spread(peak).expand(total.shape), inferred.boxes[total])
             buffers[total] = self._buffer(inferred.boxes[total], ROW_MAJOR, total)
@@ -309,13 +284,17 @@ class Nest:
     def _part(self, stage: Stage, buffers: Mapping[Term, Buffer]) -> Part:
         own, layouts = buffers[stage.tensor], dict(zip(*self.kernel[1:3], strict=True))
         if stage.body.op.role is Role.WHOLE:
-            (x,), axis = stage.body.operands, stage.body.attrs.get("axis", stage.body.ndim - 1)
-            box = buffers[x].box
-            if box[:axis] + box[axis + 1 :] != own.box[:axis] + own.box[axis + 1 :]:
+            given, axis = stage.body.operands, stage.body.attrs.get("axis", stage.body.ndim - 1)
+            boxes = [own.box, *(buffers[x].box for x in given)]
+            if len({box[:axis] + box[axis + 1 :] for box in boxes}) > 1:
                 raise Unbounded
-            rows = stages.placeholder(str(x), bounds.part_of(x, box))
-            kernel = Kernel(stage.body.with_operands([rows]), (rows,), (ROW_MAJOR,), ROW_MAJOR)
-            return Part(stage.tensor, kernel._replace(parameters=(x,)), self._schedule(kernel), ())
+            rows = tuple(
+                stages.placeholder(str(x), bounds.part_of(x, buffers[x].box)) for x in given
+            )
+            kernel = Kernel(
+                stage.body.with_operands(rows), rows, (ROW_MAJOR,) * len(rows), ROW_MAJOR
+            )
+            return Part(stage.tensor, kernel._replace(parameters=given), self._schedule(kernel), ())
         body = bounds.part_of(stage.body, own.box)
         read = tuple(x for x in subterms([body]) if x.op.role is Role.SOURCE)
         kernel = Kernel(

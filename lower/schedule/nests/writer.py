@@ -8,7 +8,8 @@ from eggfuse.egraph.term import Role, Term
 from eggfuse.extract.plan import further_result
 from eggfuse.lower.ir.code import MAIN, Type, Value
 from eggfuse.lower.schedule.nests import memory
-from eggfuse.lower.schedule.nests.tiling import TURN, Buffer, Chunk, Nest, Phase, Piece, Tile, Tiles
+from eggfuse.lower.schedule.nests.pieces import Piece, Runs, Tiles
+from eggfuse.lower.schedule.nests.tiling import Buffer, Gate, Nest, Phase, Tile
 from eggfuse.lower.schedule.signature import Signature
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim, Symbol
@@ -49,7 +50,7 @@ class Writer:
                         theirs = list(tile.merge.buffers)[len(totals) : 2 * len(totals)]
                         self._run(tile.merge, {**totals, **dict(zip(theirs, found, strict=True))})
                 elif nest.chunked:
-                    self._chunks(nest.chunked.tiles, tile.chunks, group, totals)
+                    self._chunks(nest.chunked.tiles, tile, group, totals)
                 if self._finishes:
                     self._run(tile.after, totals)
         signature.scratch_bytes = self._most
@@ -71,35 +72,68 @@ class Writer:
             for x, start in starts.items()
         }
 
-    def _chunks(self, axis: Tiles, chunks: Sequence[Chunk], group: Dim, totals: Pointers) -> None:
-        b = self._b
+    def _chunks(self, axis: Tiles, tile: Tile, group: Dim, totals: Pointers) -> None:
+        """Those that are deferred have a second turn."""
+        b, runs = self._b, self._nest.runs
         first, stop = ((group + end) * axis.count // self._groups for end in (0, 1))
-        for turn in b.range(max(len(chunk.verdicts) or 1 for chunk in chunks)):
-            self._bind(dict.fromkeys(dims.symbols(TURN), turn))
+        defers = any(len(gate.verdicts) > 1 for gate in (*tile.gates, *tile.fine_gates))
+        for turn in b.range(1 + defers):
             with b.loop(first, stop, axis.count - 1) as counter:
                 self._count(axis, counter)
-                for chunk in chunks:
-                    for _ in self._within(chunk.piece):
-                        self._bind(chunk.phase.values)
-                        for _ in b.only_if(self._is_due(chunk, turn, totals)):
-                            self._run(chunk.phase, totals)
+                never = b.constant(False, DType.bool)
+                due, deferred = self._judged(tile.gates, turn, never, totals, not runs)
+                for _ in b.only_if(due):
+                    if runs:
+                        self._runs(runs, tile, counter, turn, deferred, totals)
+                    for piece, phase in () if runs else tile.chunks:
+                        for _ in self._within(piece):
+                            self._bind(phase.values)
+                            self._run(phase, totals)
 
-    def _is_due(self, chunk: Chunk, turn: Dim, totals: Pointers) -> Value:
-        b, signature = self._b, self._signature
-        for table, recipe in chunk.tests.tables.items() if chunk.tests else ():
-            signature.internal[table] = signature.operand(recipe)
+    def _runs(
+        self, runs: Runs, tile: Tile, chunk: Dim, turn: Dim, deferred: Value, totals: Pointers
+    ) -> None:
+        """A run ends at a granule that is not due, as the one after the chunk never is."""
+        b, count, ((_, phase),) = self._b, runs.granules.count, tile.chunks
+        first, stop = chunk * runs.most, dims.minimum((chunk + 1) * runs.most, count)
+        start = b.variable(b.index(first))
+        with b.loop(first, stop + 1, count) as at:
+            due = b.variable(b.constant(False, DType.bool))
+            for _ in b.only_if(b.op("lt", b.index(at), b.index(stop))):
+                self._count(runs.granules, at)
+                due.set(self._judged(tile.fine_gates, turn, deferred, totals, True)[0])
+            for _ in b.only_if(b.op("xor", due.get(), True)):
+                for _ in b.only_if(b.op("lt", start.get(), b.index(at))):
+                    self._bind({**runs.values(b.name(start.get(), 0, count), at), **phase.values})
+                    self._run(phase, totals)
+                start.set(b.index(at + 1))
 
-        def passes(verdict: Phase) -> Value:
-            return b.op("xor", b.load(self._run(verdict, totals)[verdict.parts[0].tensor]), True)
+    def _judged(
+        self, gates: Sequence[Gate], turn: Dim, outer: Value, totals: Pointers, is_finest: bool
+    ) -> tuple[Value, Value]:
+        """Whether the tile at hand is due on this turn; and whether it, or an `outer` one, is
+        deferred. Unless it `is_finest`, a part of it may be deferred though it is not.
+        """
+        b, is_second = self._b, self._b.holds(turn - 1)
 
-        if len(chunk.verdicts) < 2:  # it has just the first turn
-            return functools.reduce(
-                functools.partial(b.op, "and"), map(passes, chunk.verdicts), b.holds(-turn)
-            )
-        due = b.variable(passes(chunk.verdicts[0]))
-        for _ in b.only_if(b.op("and", due.get(), b.holds(turn - 1))):
-            due.set(passes(chunk.verdicts[1]))
-        return due.get()
+        def verdict(phase: Phase) -> Value:
+            return b.load(self._run(phase, totals)[phase.parts[0].tensor])
+
+        if not gates and turn == 0:
+            return b.constant(True, DType.bool), outer
+        skipped, deferred = b.variable(b.constant(False, DType.bool)), b.variable(outer)
+        for piece, tests, verdicts in gates:
+            for _ in self._within(piece) if tests else ():
+                for table, recipe in tests.tables.items() if tests else ():
+                    self._signature.internal[table] = self._signature.operand(recipe)
+                skipped.set(verdict(verdicts[0]))
+                for _ in b.only_if(b.op("xor", skipped.get(), True)) if verdicts[1:] else ():
+                    deferred.set(b.op("or", outer, verdict(verdicts[1])))
+                    for _ in b.only_if(b.op("and", is_second, deferred.get())):
+                        skipped.set(verdict(verdicts[2]))
+        is_off_turn = b.op("xor", deferred.get(), is_second)
+        is_off_turn = is_off_turn if is_finest else b.op("and", is_off_turn, deferred.get())
+        return b.op("xor", b.op("or", skipped.get(), is_off_turn), True), deferred.get()
 
     def _count(self, axis: Tiles, counter: Dim) -> None:
         self._bind(dict.fromkeys(dims.symbols(axis.counter), counter))
@@ -129,7 +163,8 @@ class Writer:
         for tensor, kernel, schedule, _ in phase.parts:
             signature.result = pointers[tensor]
             if kernel.body.op.role is Role.WHOLE:
-                signature.internal[kernel.body.operands[0]] = pointers[kernel.parameters[0]]
+                for rows, x in zip(kernel.body.operands, kernel.parameters, strict=True):
+                    signature.internal[rows] = pointers[x]
             else:
                 # A stage addresses whole tensors, of which only their boxes exist.
                 for x in filter(pointers.__contains__, kernel.parameters):

@@ -46,6 +46,10 @@ STREAMS = {
     "best few": lambda x, y: tuple((x @ y.T).topk(4)),
     "both ways": both_ways,
     "down the columns": lambda x, y: (x @ y.T).softmax(0).T @ x,
+    "over both axes": lambda x, y: (x @ y.T).logsumexp((0, 1)),
+    "divergence": lambda x, y: F.kl_div(
+        (x @ y.T).log_softmax(1), (x.flip(1) @ y.T).softmax(1), reduction="batchmean"
+    ),
     "gram": lambda x, y: (lambda h: h.T @ h)((y @ x.T[:, :40]).tanh()) + (x @ y.T).tanh().sum(),
 }
 
@@ -168,6 +172,40 @@ def searching():
     return fast, args
 
 
+def best_few(x, y, bias):
+    scores = x @ y.T + bias
+    return (*scores.topk(40), *scores.topk(3, largest=False))
+
+
+@pytest.fixture(scope="module")
+def selecting():
+    args = randn(150, 4).round(), randn(9001, 4).round(), randn(9001).round()
+    fast = eggfuse.optimize(best_few, args, target=nests.small_machine(), threads=2)
+    assert "first_few" in methods(fast)
+    return fast, args
+
+
+@pytest.mark.parametrize("name", BIASES)
+def test_the_best_few_of_all_chunks_are_those_of_a_stable_sort(selecting, name):
+    fast, (x, y, _) = selecting
+    scores = x @ y.T + BIASES[name].round()
+    top, bottom = (scores.sort(descending=way, stable=True) for way in (True, False))
+    want = (*(each[:, :40] for each in top), *(each[:, :3] for each in bottom))
+    torch.testing.assert_close(fast(x, y, BIASES[name].round()), want, equal_nan=True)
+
+
+def test_a_product_of_a_tensor_with_itself_takes_it_in_chunks():
+    fast = compiled(lambda x, w: (lambda h: h.T @ h)((x @ w).tanh()), randn(9001, 2), randn(2, 90))
+    assert held(fast) < 4 * 9001 * 90 / 5
+
+
+def test_attention_takes_its_keys_in_chunks_only_if_they_outgrow_the_cache():
+    for keys, in_chunks in ((200, False), (9001, True)):
+        args = randn(1, 256, 16), randn(1, keys, 16), randn(1, keys, 16)
+        fast = compiled(lambda *x: F.scaled_dot_product_attention(*x), *args)
+        assert ("chunks" in methods(fast)) == in_chunks
+
+
 @pytest.mark.parametrize(("rows", "columns"), [(1, 40), (128, 20000)])
 @pytest.mark.parametrize("disable", [(), "stream_stages"])
 def test_what_is_compared_with_its_own_extreme_is_computed_once(rows, columns, disable):
@@ -206,6 +244,7 @@ MASKED = {
     "a finite fill": lambda m, q, v, ids: (q @ q.mT).masked_fill(~m.keep, -1e9).softmax(-1) @ v,
     "a finite bias": lambda m, q, v, ids: (q @ q.mT - 1e4 * (1 - m.keep.float())).softmax(-1) @ v,
     "a factor": lambda m, q, v, ids: (q @ q.mT * m.keep) @ v,
+    "on one factor": lambda m, q, v, ids: q[..., :1].expand(-1, -1, 1100).where(m.keep, 0) @ v,
     "by document": lambda m, q, v, ids: (q @ q.mT).relu().where(documents(ids), 0) @ v,
 }
 
@@ -220,6 +259,14 @@ def test_what_a_mask_discards_is_not_computed(name):
     got = fast(q, spoiled, ids)
     assert torch.equal(got[:, :512], fast(q, v, ids)[:, :512]) and got[:, -1].isnan().all()
     assert compiled(model, q, v, ids, numerics="exact")(q, spoiled, ids).isnan().all()
+
+
+def test_a_mask_is_followed_within_a_chunk():
+    blocks = documents(torch.arange(1024) // 32)
+    model = Net(MASKED["a buffer"], keep=blocks)
+    q, v = randn(2, 1, 1024, 16)
+    got = compiled(model, q, v, q)(q, v.index_fill(1, torch.tensor(40), math.nan), q)
+    assert torch.equal(got.isnan().any(-1)[0], blocks[40])
 
 
 def test_a_short_example_skips_in_long_calls():
