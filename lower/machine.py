@@ -69,6 +69,11 @@ class Machine:
         return self.triple.startswith("x86_64")
 
     @property
+    def masks_lanes(self) -> bool:
+        """Whether it can load and store part of a vector."""
+        return self.has("avx2")
+
+    @property
     def needs(self) -> Needs:
         names = (each[1:] for each in self.features.split(",") if each.startswith("+"))
         return Needs(self.triple.partition("-")[0], tuple(names))

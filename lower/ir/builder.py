@@ -52,6 +52,7 @@ class Builder:
         self._shared: dict[object, Value] = {}
         self._symbols: dict[Symbol, Value] = {}
         self._floor = 0
+        self._counts: dict[Symbol, Dim] = {}  # of the lanes in use, in vectors that are not full
         self.peaks: dict[Type, Variable] = {}  # what `watch` has seen of each type
 
     def function(self) -> Function:
@@ -149,6 +150,25 @@ class Builder:
     def bind(self, symbol: Symbol, value: Value) -> None:
         self._symbols[symbol] = value
 
+    def first_lanes(self, lanes: int, count: Dim) -> Dim:
+        """As `lane(lanes)`, but memory is touched only in the first `count` of them."""
+        numbers = {each: symbol.example for symbol, each in self._counts.items()}
+        index = dims.symbol(_LANE, 0, lanes - 1, numbers.get(count, len(self._counts) + 1))
+        self._counts.update(dict.fromkeys(index.symbols, count))
+        return index
+
+    def used(self, *indices: Dim) -> Dim | None:
+        """How many of their lanes are in use, if not all."""
+        return (
+            self._counts.get(counting) if self._counts and (counting := lane_in(*indices)) else None
+        )
+
+    def in_use(self, *indices: Dim) -> Value | None:
+        if (count := self.used(*indices)) is None:
+            return None
+        counted = self.index(lane(self.lanes_of(*indices))), self.index(count)
+        return self.op("lt", *(self.convert(each, DType.int32) for each in counted))
+
     def lanes_of(self, *indices: Dim) -> int:
         values = [self._atom(symbol) for index in indices for symbol in dims.symbols(index)]
         return max([value.lanes for value in values], default=1)
@@ -194,6 +214,8 @@ class Builder:
         self, pointer: Value, index: Dim = 0, mask: Value | None = None, *, fixed: bool = False
     ) -> Value:
         """Masked lanes are not read, and give zero. Loads of `fixed` memory are shared."""
+        if used := self.in_use(index):
+            mask = self.op("and", mask, used) if mask else used
         key = ("load", pointer, index, mask)
         result = self._shared.get(key) if fixed else None
         if result is None or not self.sees(result):
@@ -204,13 +226,14 @@ class Builder:
         lanes = self.lanes_of(index)
         start, stride = self._progression(index)
         value = self.splat(value, lanes)
+        masks = [used] if (used := self.in_use(index)) else []
         if lanes == 1 or stride == 1:
-            self.effect("store", self.offset(pointer, start), value)
-        elif stride is not None:
+            self.effect("store", self.offset(pointer, start), value, *masks)
+        elif stride is not None and not masks:
             for at, scalar in enumerate(self.unpack(value)):
                 self.effect("store", self.offset(pointer, start + at * stride), scalar)
         else:
-            self.effect("scatter", pointer, self.index(index), value)
+            self.effect("scatter", pointer, self.index(index), value, *masks)
 
     def prefetch(self, pointer: Value, level: int = 1, to_write: bool = False) -> None:
         """Into the cache of that level. Any address will do."""
@@ -225,6 +248,7 @@ class Builder:
             or self.lanes_of(index) % line
             or start % line != 0
             or pointer.dtype is DType.bool
+            or self.used(index) is not None
         ):
             self.store(pointer, index, value)
             return

@@ -302,8 +302,12 @@ class _Writer:
             type, self._calling(_type(held), f"llvm.masked.load.{_suffix(held)}.p0", *arguments)
         )
 
-    def _store(self, pointer: Value, value: Value) -> str:
-        return f"store {self._storable(value)}, {_typed(pointer)}, align {value.dtype.size}"
+    def _store(self, pointer: Value, value: Value, mask: Value | None = None) -> str:
+        stored, align = self._storable(value), f"align {value.dtype.size}"
+        if mask is None:
+            return f"store {stored}, {_typed(pointer)}, {align}"
+        name = f"llvm.masked.store.{_suffix(_in_memory(value.type))}.p0"
+        return self._calling("void", name, stored, f"ptr {align} {_name(pointer)}", _typed(mask))
 
     def _stream(self, pointer: Value, value: Value) -> str:
         self._declarations["!0"] = "!0 = !{i32 1}"
@@ -325,8 +329,10 @@ class _Writer:
         name = f"llvm.masked.gather.{_suffix(held)}.v{type.lanes}p0"
         return self._loaded(type, self._calling(_type(held), name, *arguments))
 
-    def _scatter(self, pointer: Value, indices: Value, value: Value) -> str:
-        every = _typed(Value(Type(DType.bool, value.lanes), literal=True))
+    def _scatter(
+        self, pointer: Value, indices: Value, value: Value, mask: Value | None = None
+    ) -> str:
+        every = _typed(mask or Value(Type(DType.bool, value.lanes), literal=True))
         name = f"llvm.masked.scatter.{_suffix(_in_memory(value.type))}.v{value.lanes}p0"
         return self._calling(
             "void", name, self._storable(value), self._pointers(pointer, indices), every

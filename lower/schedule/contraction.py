@@ -450,6 +450,7 @@ class _Writer:
         # Narrow results are cheaper to pack two vectors at a time.
         is_narrow = formula.root.dtype.size < self.dtype.size and len(product.columns) == 1
         widths = [2 * product.lanes] * is_narrow + [product.lanes]
+        masks = bool(evaluator.masking(product.columns))
         for row in b.range(rows, unrolled=cycles <= _UNROLLED_EPILOGUE_CYCLES):
-            for column in vectors.sweep(b, columns, widths, unrolled=True):
+            for column in vectors.sweep(b, columns, widths, True, masks):
                 finish(row, column)

@@ -15,7 +15,7 @@ from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim, Symbol
 
 _CYCLES_A_LANE = {Access.STRIDED: 1.25, Access.SCATTERED: 3.0}
-_FOLDING_LANES = 12  # cycles to reduce a vector to a scalar
+FOLDING_LANES = 12  # cycles to reduce a vector to a scalar
 _LOOP = 1.5
 _GUARDED = 0.1
 _STREAMS = 20  # beyond this many pages at once, prefetchers lose track and cache sets fill
@@ -114,7 +114,7 @@ class Estimator:
             across = False
             if nests and not is_vector:
                 lanes = self.machine.lanes(node.dtype)
-                folded = self.cycles(node.operands[0], nests, nests[-1], lanes) + _FOLDING_LANES
+                folded = self.cycles(node.operands[0], nests, nests[-1], lanes) + FOLDING_LANES
                 across = (
                     folded < self.cycles(node.operands[0], nests, None, 1) + 2 * Nest(order).size
                 )
@@ -196,7 +196,7 @@ class Estimator:
         fused = node.kind == "sum" and isinstance(body, Apply) and body.op is elementwise.mul
         # One scalar accumulator waits on itself; vectors use several.
         each = (0.25 if fused else 0.75) if along or across else self.machine.rates.latency / 2
-        own = trips * (steps * each + _LOOP + _FOLDING_LANES * across)
+        own = trips * (steps * each + _LOOP + FOLDING_LANES * across)
         return own + self._cycles(body, inner, seen)
 
     def _step(self, node: Node, along: Nest | None, lanes: int) -> float:

@@ -9,7 +9,7 @@ from eggfuse.egraph.formula import Apply, Choice, Literal, Mix, Node, Position, 
 from eggfuse.egraph.operators import elementwise, reductions
 from eggfuse.egraph.term import Operator
 from eggfuse.lower.ir import primitives
-from eggfuse.lower.ir.builder import Variable
+from eggfuse.lower.ir.builder import Builder, Variable, lane_in
 from eggfuse.lower.ir.code import Value
 from eggfuse.lower.micro import mixing, vectors
 from eggfuse.lower.micro.summation import REDUCTION_BLOCK, Summation
@@ -74,6 +74,26 @@ class Evaluator:
         for point, value in zip(distinct.values(), values, strict=True):
             self.assume(node, point, value)
 
+    def reduce_across(self, node: Reduce, point: Point) -> None:
+        """For a vector of points. Each has a vector along the reduction, and they fold together."""
+        b, places = self.builder, self._places(node, point)
+        counting, native = lane_in(*places), self.estimator.machine.lanes(node.dtype)
+        if counting is None:
+            return
+        count = b.used(*places) or b.lanes_of(*places)
+        lanes = ({counting: dims.minimum(at, count - 1)} for at in range(native))
+        points = [{v: place(at, each) for v, at in point.items()} for each in lanes]
+        (nest,) = self.estimator.reduction(node, False).nests
+        (run,) = vectors.runs(nest.extent, [native])
+        folded = vectors.fold_each(
+            b, self._accumulate(node, native, [(nest, run)], points), self._combine(node)
+        )
+        self.assume(node, point, b.shuffle(folded, folded, range(b.lanes_of(*places))))
+
+    def masking(self, nest: Nest) -> Builder | None:
+        """For a vector loop whose last vector may be partial."""
+        return self.builder if self.estimator.machine.masks_lanes and len(nest) == 1 else None
+
     def hoisted(self, *indices: Dim) -> AbstractContextManager[object]:
         """Writes in the outermost loop that fixes these."""
         return self.builder.outside(max(self.floor, self.builder.depth_of(*indices)))
@@ -114,7 +134,10 @@ class Evaluator:
         if isinstance(node, Position):
             return b.index(self.index(node.index, point))
         if isinstance(node, Apply):
-            return self._apply(node.op, node.dtype, [self.value(x, point) for x in node.operands])
+            operands = [self.value(x, point) for x in node.operands]
+            if node.op is elementwise.watch and (used := b.in_use(*self._places(node, point))):
+                operands = [b.select(used, operands[0], 0)]
+            return self._apply(node.op, node.dtype, operands)
         if isinstance(node, Mix):
             return self._mix(node, point)
         if isinstance(node, Choice):
@@ -172,7 +195,7 @@ class Evaluator:
         wide = native * self.estimator.machine.side_by_side(max(ACCUMULATORS // len(points), 1))
         parts = [
             self._accumulate(node, run.lanes, [*loops[:-1], (nests[-1], run)], points)
-            for run in vectors.runs(nests[-1].extent, (wide, native))
+            for run in vectors.runs(nests[-1].extent, (wide, native), self.masking(nests[-1]))
         ]
         return [
             functools.reduce(combine, [vectors.fold(b, part, combine) for part in own])
@@ -201,7 +224,9 @@ class Evaluator:
     def _accumulate(
         self, node: Reduce, lanes: int, loops: _Loops, points: Sequence[Point], ways: int = 1
     ) -> list[Value]:
-        b, step = self.builder, functools.partial(self._step, node)
+        b = self.builder
+        used = b.in_use(loops[-1][1].counting) if loops else None
+        step = functools.partial(self._step, node, inside=used)
         is_sum = node.kind == "sum" and node.dtype.is_float
 
         def add_up(loops: _Loops, reached: Point) -> None:

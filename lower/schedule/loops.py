@@ -33,6 +33,8 @@ def propose(kernel: Kernel, setting: Setting) -> Schedule | None:
     method = ["loops"]
     if vector:
         method.append(f"vectors of {min(lanes, vector.size)}")
+    if chosen.across:
+        method.append("reduced across lanes")
     if chosen.kept:
         method.append("a row kept")
     if bundles:
@@ -50,7 +52,7 @@ def _outline(chosen: Nesting) -> list[str]:
     waiting = [node for node in estimator.formula.nodes if isinstance(node, Reduce)]
 
     def reduction(node: Reduce) -> list[str]:
-        is_vector = not set(loops.vector or ()).isdisjoint(node.free)
+        is_vector = not (chosen.across or set(loops.vector or ()).isdisjoint(node.free))
         nests, across = estimator.reduction(node, is_vector)
         lanes = estimator.machine.lanes(node.dtype) if across else 1
         kept = chosen.kept is not None and chosen.kept.reduction is node
@@ -154,9 +156,10 @@ class _Writer:
         for start, end in spans:
             # A window's borders are thin, and not worth cutting further.
             budget = pieces // len(spans) if exact or (start, end) == widest else 0
-            for run in vectors.runs(end - start, self._widths(nest)):
+            masking = self._evaluator.masking(nest) if nest == loops.vector else None
+            for run in vectors.runs(end - start, self._widths(nest), masking):
                 first, stop = chunk * run.trips // chunks, (chunk + 1) * run.trips // chunks
-                offsets = [lane(run.lanes)] if nest == loops.vector else range(run.lanes)
+                offsets = [run.counting] if nest == loops.vector else range(run.lanes)
                 with self._evaluator.builder.loop(first, stop, run.trips - 1) as counter:
                     places = [
                         nest.at(start + run.start + counter * run.lanes + at) for at in offsets
@@ -166,7 +169,7 @@ class _Writer:
 
     def _widths(self, nest: Nest) -> list[int]:
         loops, addresses = self._nesting.loops, self._evaluator.addresses
-        if nest != loops.vector or loops.bundles:
+        if nest != loops.vector or loops.bundles or self._nesting.across:
             return [loops.step(nest)]
         reads = [node for node in self._formula.nodes if isinstance(node, Read)]
         indices = [addresses.result, *(addresses.of(read).address for read in reads)]
@@ -182,7 +185,9 @@ class _Writer:
 
     def _body(self, points: Sequence[Point]) -> None:
         evaluator = self._evaluator
-        if len(points) > 1 and len(self._reductions) == 1:
+        if self._nesting.across:
+            evaluator.reduce_across(self._reductions[0], *points)
+        elif len(points) > 1 and len(self._reductions) == 1:
             evaluator.reduce_together(self._reductions[0], points)
         for read in self._nesting.transposed:
             self._transpose(read, points)
@@ -206,7 +211,12 @@ class _Writer:
         indices = [evaluator.index(address, point) for point in points]
         counting = lane_in(indices[0])
         adjacent = indices == [indices[0] + at for at in range(side)]
-        if not adjacent or counting is None or counting.last != side - 1:
+        if (
+            not adjacent
+            or counting is None
+            or counting.last != side - 1
+            or b.used(*indices) is not None
+        ):
             return  # an edge, which is read lane by lane
         buffer = evaluator.signature.operand(recipe)
         starts = [dims.substitute(indices[0], {counting: at}) for at in range(side)]

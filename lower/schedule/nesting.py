@@ -10,7 +10,7 @@ from eggfuse.extract.plan import Kernel
 from eggfuse.lower.machine import Technique
 from eggfuse.lower.micro import tiles
 from eggfuse.lower.schedule.addresses import Access, Addresses, Nest, in_result_order
-from eggfuse.lower.schedule.cost import Estimator, Loops
+from eggfuse.lower.schedule.cost import FOLDING_LANES, Estimator, Loops
 from eggfuse.lower.schedule.evaluator import ACCUMULATORS
 from eggfuse.lower.schedule.schedule import Setting, overlapped
 from eggfuse.runtime import dims
@@ -18,6 +18,8 @@ from eggfuse.runtime.dims import Dim, Symbol
 
 _TASKS_A_THREAD = 8
 _LEAST_TASK_CYCLES = 6000
+_SHORT_VECTORS = 16
+_FOLDING_TOGETHER = 1  # cycles for each row
 _NEIGHBOURS = (4, 7)  # points that share a reduction's loads: few leave a remainder by both
 
 
@@ -28,6 +30,7 @@ class Nesting:
     transposed: tuple[Read, ...]  # read in vectors along the bundle, and transposed in registers
     cycles: float
     kept: Recomputed | None = None  # stored in scratch by its reduction, rather than computed again
+    across: bool = False  # its reduction has vectors of its own, one for each of the result's lanes
     # Tasks are the points of the loops outside `level`, times `chunks` of the loop at it.
     level: int = 0
     chunks: int = 1
@@ -100,6 +103,8 @@ def _nestings(
                     estimator.total(loops, [recomputed.outer]) + keeping,
                     recomputed,
                 )
+        if vector and not periods and len(reductions) == 1 and {*order} <= {*reductions[0].free}:
+            yield from _across(estimator, loops, *reductions)
         others = [nest for nest in nests if nest != vector]
         if (
             vector is None
@@ -126,6 +131,20 @@ def _periods(estimator: Estimator, nests: Sequence[Nest]) -> tuple[tuple[Nest, i
             if Nest((variable,)) in nests and isinstance(period, int) and period <= 8:
                 periods[Nest((variable,))] = period
     return tuple(periods.items())
+
+
+def _across(estimator: Estimator, loops: Loops, node: Reduce) -> Iterator[Nesting]:
+    """Short rows spend much of their time in folding, which several can share."""
+    (nests, across), lanes = estimator.reduction(node, False), estimator.machine.lanes(node.dtype)
+    assert loops.vector
+    is_short = across and len(nests) == 1 and nests[0].size <= _SHORT_VECTORS * lanes
+    if is_short and lanes == loops.lanes > 1 and nests[0].extent % lanes == 0:
+        rows, filled = Nest(node.free).size, math.ceil(loops.vector.size / lanes) * lanes
+        each = (
+            estimator.cycles(node, loops.nests, None, 1) / rows - FOLDING_LANES + _FOLDING_TOGETHER
+        )
+        cycles = estimator.total(loops, [node]) + each * rows * filled / loops.vector.size
+        yield Nesting(estimator, loops, (), cycles, across=True)
 
 
 def _transposing(estimator: Estimator, loops: Loops, reads: Sequence[Read]) -> Iterator[Nesting]:

@@ -106,7 +106,9 @@ def _may_hold(kernel: Kernel, terms: Sequence[Term], setting: Setting) -> bool:
         return False
     if kernel.body.op is contractions.attention:
         q, *sides = (dims.example(dims.product(x.shape[-2:])) for x in kernel.body.operands[:3])
-        is_tall = q >= _SMALL_TILE * dims.example(kernel.body.operands[0].shape[-1])
+        is_tall = not kernel.body.attrs["causal"] and q >= _SMALL_TILE * dims.example(
+            kernel.body.operands[0].shape[-1]
+        )
         return is_tall and sum(sides) * kernel.body.dtype.size > setting.machine.l2_bytes
     if sum(x.op.role in HEAVY for x in terms) < 2:
         return False
