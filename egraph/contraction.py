@@ -62,6 +62,12 @@ class Network:
         picked, by = (self.scatter[0], self.scatter[1].indices) if self.scatter else ((), ())
         return {*sum(self.axes, by)} - {*picked}
 
+    @property
+    def scales(self) -> list[Term]:
+        """The running products of its scalars."""
+        one = ops.full((), 1, dtype=self.dtype)
+        return [*itertools.accumulate(self.scalars, _scaled, initial=one)][1:]
+
     def orders(self) -> list[Order]:
         """The few that may be best, where what depends on weights alone is free."""
         numbers: dict[Index, int] = defaultdict(lambda: len(numbers))
@@ -87,10 +93,10 @@ class Network:
             return steps[-1].result
 
         result = made(order, self.kept).tensor
-        for each in self.scalars:
-            scalar = each.term.reshape(())
-            scaled = result.term / scalar if each.kind is Kind.DIVISOR else result.term * scalar
-            result = result._replace(term=scaled)
+        if len(self.scalars) > 1:
+            result = result._replace(term=result.term * self.scales[-1])
+        elif self.scalars:
+            result = result._replace(term=_scaled(result.term, *self.scalars))
         result = result.scattered(*self.scatter) if self.scatter else result
         result = functools.reduce(Indexed.where, self.masks, result)
         return result.broadcast(self.axes), steps
@@ -99,6 +105,17 @@ class Network:
         if isinstance(part, int):
             return set(self.operands[part].tensor.indices)
         return self._indices(part[0]) | self._indices(part[1])
+
+
+def _scaled(x: Term, scalar: Factor) -> Term:
+    by = scalar.term.reshape(())
+    return (
+        x / by
+        if scalar.kind is Kind.DIVISOR
+        else by
+        if is_literal(x, 1) and not x.shape
+        else x * by
+    )
 
 
 def _contracted(

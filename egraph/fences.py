@@ -35,7 +35,11 @@ def fenced(graph: Graph) -> Graph:
 
 
 def _sides(term: Term) -> Iterator[tuple[Term, ...]]:
-    """Of a comparison of floats, and of each difference whose sign it may test."""
+    """Of a comparison of floats, and of each difference whose sign it may test. Also of one that
+    takes some elements away, as `s - diag(s.diagonal())` does.
+    """
+    if term.op is elementwise.sub and term.operands[1].op is elementwise.where:
+        yield term.operands
     if term.op not in _COMPARISONS or not term.operands[0].dtype.is_float:
         return
     limits = (

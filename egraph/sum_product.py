@@ -35,7 +35,7 @@ class Region(NamedTuple):
     node: Term
     parts: tuple["Region", ...] = ()
     factors: int = 1
-    is_rounded: bool = False  # it holds a matmul, or a product that is larger than its factors
+    has_product: bool = False  # it holds a matmul, or a product that is larger than its factors
     is_indicator: bool = False  # it is 1 where two positions are equal, and otherwise 0
     # The elements of its factors: all of them, and those that are not constant.
     elements: int = 0
@@ -111,16 +111,16 @@ def _region(node: Term, facts: Sequence[Region]) -> Region:
         parts[largest] = _factor(node.operands[largest])
     elements, varying = sum(x.elements for x in parts), sum(x.varying for x in parts)
     grows, is_view = _size(node) > elements, node.op in VIEWS
-    is_rounded = node.op is contractions.matmul or any(part.is_rounded for part in parts)
-    is_rounded = is_rounded or (grows and node.op in (elementwise.mul, elementwise.div))
-    # A constant is free, so it is only worth taking apart if its factors are smaller. A sum that
-    # cancels loses nothing more by being taken apart if one side was rounded at its own size.
-    if (node.is_constant and not (grows or is_view)) or (node.op in ADDITIONS and not is_rounded):
+    has_product = node.op is contractions.matmul or any(part.has_product for part in parts)
+    has_product = has_product or (grows and node.op in (elementwise.mul, elementwise.div))
+    # A constant is free, so it is only worth taking apart if its factors are smaller. So is a sum,
+    # if a product is on one side.
+    if (node.is_constant and not (grows or is_view)) or (node.op in ADDITIONS and not has_product):
         return _factor(node)
     # A sum counts as two factors, or a change anywhere would run down a whole residual network.
     factors = 2 if node.op in ADDITIONS else sum(part.factors for part in parts)
     is_indicator = parts[0].is_indicator and (is_view or node.op is elementwise.cast)
-    return Region(node, tuple(parts), factors, is_rounded, is_indicator, elements, varying)
+    return Region(node, tuple(parts), factors, has_product, is_indicator, elements, varying)
 
 
 REGIONS = Analysis(_region, lambda old, new: new if new.factors > old.factors > 0 else old)
@@ -161,6 +161,9 @@ class Form:
     groups: set[frozenset[Factor]] = field(default_factory=set)  # the factors that they multiply
     outline: list[object] = field(default_factory=list)  # the same for forms of one shape
     sums: list[tuple[Term, tuple[Axis, ...]]] = field(default_factory=list)  # each with its indices
+    additions: list[tuple[list[Product], list[Product]]] = field(
+        default_factory=list
+    )  # their sides
 
     @property
     def is_square(self) -> bool:
@@ -241,6 +244,7 @@ class _Expansion:
         if op in ADDITIONS:
             first = self.of(parts[0], _broadcast(axes, node.operands[0]), path, room - 1)
             second = self.of(parts[1], _broadcast(axes, node.operands[1]), path, room - len(first))
+            self.form.additions.append((first, second))
             return first + (_negated(second) if op is elementwise.sub else second)
         read = _READS.get(op, _elementwise)(node, axes)
         if read is None:

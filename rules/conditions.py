@@ -8,8 +8,8 @@ import numpy as np
 
 from eggfuse.egraph.alternatives import Condition
 from eggfuse.egraph.contraction import Network, Step
-from eggfuse.egraph.sum_product import Factor, Kind
-from eggfuse.egraph.term import Term
+from eggfuse.egraph.sum_product import Factor, Kind, Product, unviewed
+from eggfuse.egraph.term import Stage, Term
 from eggfuse.runtime import dims
 
 # The most that a rewrite may multiply a sum of magnitudes, and so the rounding error.
@@ -17,6 +17,7 @@ GROWTH = 36
 
 _LARGEST_FACTOR = 2.0**24
 _FEW_ELEMENTS = 2048  # to read, rather than have a product stored for its test
+_NEAR_TERMS, _CORNER = 32, 8
 _SHARE_OF_CHANNELS, _FEWEST_CHANNELS = 8, 24
 
 
@@ -52,6 +53,8 @@ def survives_underflow(
     ahead = [x for x in new if x.result.tensor.term.is_constant]
     tests = (products_stay_normal(x.a.tensor.term, x.b.tensor.term) for x in ahead)
     conditions = [Condition((test,)) for test in tests if test]
+    if len(found.scalars) > 1 and found.dtype.is_float:
+        conditions += [Condition((x.abs() >= _least_normal(x),), True) for x in found.scales]
     if not (made := [x.result for x in new if x not in ahead]):
         return conditions
     products = [x.tensor.term for x in made]
@@ -66,6 +69,51 @@ def survives_underflow(
 
     both = (modest, normal) if read(later) < read(products) + _FEW_ELEMENTS else (normal, modest)
     return [*conditions, Condition(both, is_of_range=True)]
+
+
+def was_rounded(ours: Sequence[Product], theirs: Sequence[Product]) -> list[Condition] | None:
+    """One side of a sum is a product that was rounded, so that its parts can lose nothing more.
+
+    That takes two factors which are no masks or counts, and one of them must be the side's own:
+    `s - s * mask` cancels exactly. None if there cannot be two such.
+    """
+
+    def tensors(product: Product) -> list[Term]:
+        factors = (x for x in product.factors if x.kind in (Kind.TENSOR, Kind.DIVISOR))
+        terms = (unviewed(x.term) for x in factors if x.term.stage > Stage.LITERAL)
+        terms = (x for x in terms if x.dtype.is_float and dims.example(x.type.elements) > 1)
+        return sorted(terms, key=lambda x: (x.stage, dims.example(x.type.elements)))
+
+    for side, other in ((ours, theirs), (theirs, ours)):
+        near = [x.term for product in other for x in product.factors]
+        for term in near:
+            near += term.operands if len(near) < _NEAR_TERMS else ()
+        for terms in map(tensors, side):
+            if len(terms) > 1 and (own := next((x for x in terms if x not in near), None)):
+                terms.remove(own)
+                return [_has_fractions(x) for x in (own, terms[0])]
+    return None
+
+
+def _has_fractions(x: Term) -> Condition:
+    """Or it is all zeros. A corner mostly shows that."""
+    corner = x
+    for axis, extent in enumerate(x.shape):
+        corner = corner.narrow(axis, 0, dims.minimum(extent, _CORNER))
+    whole = x.ne(x.floor()).any() | x.eq(0).all()
+    return Condition((whole,) if x.is_constant else (corner.ne(corner.floor()).any(), whole))
+
+
+def parts_do_not_cancel(parts: Sequence[Term], negated: Sequence[bool]) -> list[Condition] | None:
+    """In any row or column. None if those are so short that they would by chance."""
+    *batch, columns = parts[0].shape or (1,)
+    if min(dims.example(dims.product(batch)), dims.example(columns)) < _CORNER:
+        return None
+    # Scaled first, or this would be the sum under test, which a condition computes as written.
+    grown = (x * (-GROWTH if minus else GROWTH) for x, minus in zip(parts, negated, strict=True))
+    total = functools.reduce(Term.__add__, grown).abs()
+    margin = functools.reduce(Term.__sub__, [x.abs() for x in parts], total)
+    return [Condition(((margin.sum(-1).amin() >= 0) & _in_each_channel(margin, -1),))]
 
 
 def relative_sizes(w: Term, outputs: int) -> Term:

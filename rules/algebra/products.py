@@ -16,7 +16,13 @@ from eggfuse.egraph.operators.reductions import reduce
 from eggfuse.egraph.patterns import Head
 from eggfuse.egraph.sum_product import ADDITIONS, REGIONS, VIEWS, Form, Region, expand, unviewed
 from eggfuse.egraph.term import Operator, Role, Term, in_order, subterms
-from eggfuse.rules.conditions import pairs_do_not_cancel, size_by_row, survives_underflow
+from eggfuse.rules.conditions import (
+    pairs_do_not_cancel,
+    parts_do_not_cancel,
+    size_by_row,
+    survives_underflow,
+    was_rounded,
+)
 from eggfuse.rules.heads import Contraction, PlusOrMinus
 from eggfuse.rules.inference import Conclusion, inference
 from eggfuse.rules.rewrite import Sides, rule
@@ -132,13 +138,20 @@ def _reordered(form: Form, node: Term, work: float, margin: float) -> Iterator[C
         composes = is_regrouped and len(chosen) == 1 and chosen[0].is_composed
         if cost >= work * (margin if is_regrouped else _CHEAPER) and not composes:
             continue
-        term = _total([x.term for x in chosen], [x.is_negated for x in form.products])
+        parts, negated = [x.term for x in chosen], [x.is_negated for x in form.products]
+        term = _total(parts, negated)
         pairs = zip(chosen, networks, strict=True)
         conditions = [
             x for one, own in pairs for x in survives_underflow(one.steps, own, form.groups)
         ]
+        sides = [was_rounded(*each) for each in form.additions if node.dtype.is_float]
+        if None in sides:
+            sides = [parts_do_not_cancel(parts, negated)]
+        if None in sides:
+            continue
+        conditions += itertools.chain(*filter(None, sides))
         tested = set(subterms(each.tests[0] for each in conditions))
-        made = (step.result.tensor.term for step in steps)
+        made = [*parts, *(step.result.tensor.term for step in steps)]
         operands = [x.term for x in factors] + [x for x in made if x in tested]
         # What only picks elements gives none that the model did not.
         only_picks = not _count(_above(form, term), *_SUMS, *ADDITIONS, mul, div, ordering.scatter)

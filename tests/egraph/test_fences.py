@@ -48,6 +48,15 @@ def test_so_does_a_difference_and_a_branch():
     assert all(eggfuse.optimize(each, args)(*args).all() for each in (ties, branch))
 
 
+def test_a_diagonal_that_is_subtracted_leaves_zeros():
+    def others(x):
+        s = x @ x.T
+        return s - torch.diag(s.diagonal())
+
+    x = randn(211, 33)
+    assert not eggfuse.optimize(others, x)(x).diagonal().any()
+
+
 def test_what_is_not_compared_is_still_picked_early():
     def margin(x, y):
         s = x @ y.T

@@ -161,12 +161,6 @@ PAIRS = {
         [SQUARE, (256, 4)],
         0,
     ),
-    "kronecker sum of weights": (
-        lambda a, b, x: x @ (torch.kron(a, torch.eye(24)) + torch.kron(torch.eye(24), b)),
-        lambda a, b, x: (a.T @ x.view(-1, 24, 24) + x.view(-1, 24, 24) @ b).flatten(1),
-        [(24, 24), (24, 24), (64, 576)],
-        2,
-    ),
     "slice": (
         lambda a, b, c: (a @ b)[:, :256] @ c,
         lambda a, b, c: a @ (b[:, :256] @ c),
@@ -279,6 +273,58 @@ def test_a_new_product_neither_overflows_nor_underflows(scales):
     tensors = [randn(256, 8) * scale for scale in scales]
     fast = compiled(written, *tensors)
     assert any("associate_right" in each.checks for each in fast.report.kernels)
+
+
+def commutator(a, x):
+    return x @ (torch.kron(torch.eye(40), a) - torch.kron(a, torch.eye(40)))
+
+
+def others_in_the_group(i, x):
+    hot = F.one_hot(i, 7).float()
+    return (hot @ hot.T - torch.eye(400)) @ x
+
+
+def first_is_huge(*shape):
+    return torch.cat([torch.rand(1, *shape[1:]) * 1e9, torch.rand(shape)[1:]])
+
+
+# A program, ordinary arguments, and some on which its difference cancels exactly.
+CANCELLING = {
+    "a mask": lambda: (
+        lambda m, x: (1 - torch.eye(400) - torch.outer(m, m)) @ x,
+        (randn(400), randn(400, 64)),
+        ((torch.arange(400) < 5).float(), first_is_huge(400, 64)),
+    ),
+    "a commutator": lambda: (
+        commutator,
+        (randn(40, 40), randn(64, 1600)),
+        (torch.rand(40, 40) + 1e6 * torch.eye(40), torch.rand(64, 1600)),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CANCELLING)
+def test_a_difference_is_taken_apart_only_while_it_does_not_cancel(name):
+    written, ordinary, hard = CANCELLING[name]()
+    fast = checked(written, *ordinary)
+    assert any("associate_right" in each.checks for each in fast.report.kernels)
+    torch.testing.assert_close(fast(*hard), written(*hard), rtol=1e-4, atol=1e-4)
+
+
+def test_a_difference_of_one_hots_keeps_out_what_it_cancels():
+    args = ids(400, 7), first_is_huge(400, 64)
+    got = eggfuse.optimize(others_in_the_group, args)(*args)
+    torch.testing.assert_close(got, others_in_the_group(*args), rtol=1e-4, atol=1e-4)
+
+
+def test_scalars_that_offset_each_other_do_not_underflow():
+    def written(x, s, u, v):
+        return (x * (s * (u * v))).sum()
+
+    args = torch.ones(370), torch.tensor(1e-30), torch.full((370, 1), 1e-25), torch.tensor(1e25)
+    torch.testing.assert_close(
+        eggfuse.optimize(written, args)(*args), written(*args), rtol=1e-5, atol=0
+    )
 
 
 def test_a_retired_rule_names_its_successor():
