@@ -126,7 +126,7 @@ class _Program(torch.nn.Module):
 def any_nest(random: Random) -> Iterator[None]:
     """Every nest that can be built is then as likely as another, and beats storing."""
     with (
-        mock.patch.object(pricing, "cycles", lambda *_: random.uniform(1, 1000)),
+        mock.patch.object(pricing, "cycles", lambda *_, **__: random.uniform(1, 1000)),
         mock.patch.dict(os.environ, EGGFUSE_DISABLE_CACHE="1"),  # no other compile may get it
     ):
         yield
@@ -183,14 +183,66 @@ def check(seed: int) -> tuple[list[str], str | None]:
     return methods, None
 
 
+def check_attention(seed: int) -> tuple[list[str], str | None]:
+    """The same for the built-in. If it is causal, a late NaN must not reach the rows before it."""
+    random = Random(seed)
+    torch.manual_seed(seed)
+    batch, groups, sharing = (random.choice([1, 1, 2, 3]) for _ in range(3))
+    features, channels = (random.choice([1, 7, 16, 32, 48]) for _ in range(2))
+    mask = random.choice([None, "causal", "causal", "padding", "band", "bias"])
+    dtype, is_dynamic = random.choice([torch.float32] * 5 + [torch.float64]), random.random() < 0.4
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        gaps = torch.arange(q.shape[1])[:, None] - torch.arange(k.shape[1])
+        masks = {
+            "padding": k[:, None, None, :, 0, 0] > -1,
+            "band": gaps.abs() < 40,
+            "bias": gaps.to(dtype) / 99,
+        }
+        heads = (each.transpose(1, 2) for each in (q, k, v))
+        return F.scaled_dot_product_attention(
+            *heads, masks.get(mask), is_causal=mask == "causal", enable_gqa=True
+        )
+
+    def inputs(least: int) -> list[Tensor]:
+        rows, keys = (max(random.choice([1, 2, 5, 17, 64, 100, 197, 600]), least) for _ in range(2))
+        shapes = (
+            (rows, groups * sharing, features),
+            (keys, groups, features),
+            (keys, groups, channels),
+        )
+        return [torch.randn(batch, *shape, dtype=dtype) for shape in shapes]
+
+    args, (n, m) = inputs(1 + is_dynamic), (torch.export.Dim(name, min=2) for name in "nm")
+    fast = eggfuse.optimize(
+        attend,
+        tuple(args),
+        dynamic_shapes=({1: n}, {1: m}, {1: m}) if is_dynamic else None,
+        target=small_machine(random.choice([16 << 10, 1 << 20])),
+        threads=random.choice([1, 2, 5]),
+        numerics=random.choice(["rounding"] * 5 + ["exact"]),
+        disable="split_attention",
+    )
+    methods = [x.method.partition(":")[0] for x in fast.report.kernels if "stages" in x.method]
+    for q, k, v in [args, *(inputs(2) for _ in range(3 * is_dynamic))]:
+        want = attend(q, k, v)
+        if mask == "causal":
+            late = random.randrange(v.shape[1])
+            v[:, late], want[:, :, late:] = math.nan, math.nan
+        if not torch.allclose(fast(q, k, v), want, rtol=0, atol=2e-5, equal_nan=True):
+            return methods, f"attention, {mask}, at {q.shape} and {v.shape}"
+    return methods, None
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0, help="seed")
     parser.add_argument("--count", type=int, default=300)
+    parser.add_argument("--attention", action="store_true", help="the built-in, as it is priced")
     options, failures = parser.parse_args(), 0
     for seed in range(options.first, options.first + options.count):
         print(seed, end=" ", flush=True)
-        methods, found = check(seed)
+        methods, found = (check_attention if options.attention else check)(seed)
         print(*methods or ["no nest"], found or "", sep=" | ")
         failures += bool(found)
     raise SystemExit(f"{failures} cases differ" if failures else 0)

@@ -17,7 +17,7 @@ class Fused(enum.IntEnum):
     POINTWISE = enum.auto()
     ROWS = enum.auto()
     CONTRACTION = enum.auto()
-    ATTENTION = enum.auto()
+    COMPOUND = enum.auto()
 
 
 KIND_OF_ROLE = {
@@ -26,7 +26,7 @@ KIND_OF_ROLE = {
     Role.MOVE: Fused.POINTWISE,
     Role.REDUCTION: Fused.ROWS,
     Role.CONTRACTION: Fused.CONTRACTION,
-    Role.ATTENTION: Fused.ATTENTION,
+    Role.COMPOUND: Fused.COMPOUND,
 }
 
 

@@ -21,7 +21,14 @@ from eggfuse.egraph.formula import (
     Reduce,
     extent,
 )
-from eggfuse.egraph.operators import elementwise, indexing, reductions, sources, winograd
+from eggfuse.egraph.operators import (
+    contractions,
+    elementwise,
+    indexing,
+    reductions,
+    sources,
+    winograd,
+)
 from eggfuse.egraph.term import Operator, Role, Term
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim, Shape, Symbol
@@ -172,6 +179,12 @@ class Elements:
         if term.op.role is not Role.ELEMENTWISE:
             raise NotImplementedError(f"{term.op} has no formula for one element")
         operands = [self.at(operand, index, guards) for operand in term.operands]
+        first = operands[0]
+        if term.op is elementwise.mul and isinstance(first, Choice) and first.is_domain:
+            product = self.make(Apply, term.dtype, first.operands[0], operands[1], op=term.op)
+            return self.make(
+                Choice, term.dtype, product, first.operands[1], guards=first.guards, is_domain=True
+            )
         return self.make(Apply, term.dtype, *operands, op=term.op)
 
 
@@ -279,6 +292,12 @@ def _pad(e: Elements, term: Term, index: Shape, guards: Guards) -> Node:
         wanted += [at] * (before != 0) + [size - 1 - at] * (after != 0)
     filling = functools.partial(e.make, Literal, term.dtype, value=term.attrs["value"])
     return e.guarded(wanted, guards, functools.partial(e.at, x, inner), filling)
+
+
+@_element_of(contractions.triangle)
+def _triangle(e: Elements, term: Term, index: Shape, guards: Guards) -> Node:
+    sides = e.at(term.operands[0], index, guards), e.make(Literal, term.dtype, value=0)
+    return e.make(Choice, term.dtype, *sides, guards=(index[-2] - index[-1],), is_domain=True)
 
 
 @_element_of(indexing.concat)

@@ -67,6 +67,7 @@ class Choice(Node):
     """The first operand where the guards hold, and otherwise the second."""
 
     guards: Guards
+    is_domain: bool = False  # of a sum: the second is zero, whatever it is multiplied by
 
     @property
     def indices(self) -> Shape:

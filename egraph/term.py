@@ -27,7 +27,7 @@ class Role(enum.IntEnum):
     MOVE = enum.auto()  # each element is picked from some operand, or made from its index
     REDUCTION = enum.auto()
     CONTRACTION = enum.auto()
-    ATTENTION = enum.auto()
+    COMPOUND = enum.auto()  # several of those in turn, as attention is
     WHOLE = enum.auto()  # its elements are made in turn, by a kernel that holds nothing else
     CONTROL = enum.auto()  # a loop, a branch, or one of their results
     OPAQUE = enum.auto()  # run by PyTorch

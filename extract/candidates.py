@@ -327,6 +327,9 @@ class Candidates:
         if self._sharing.is_popular(number):
             return False
         if group.kind is Fused.CONTRACTION:
+            # Each reduction would compute it again, in a form that is unlikely to begin with.
+            if op.role is Role.REDUCTION and self._sharing.is_unlikely_and_shared(number):
+                return False
             return op not in _REPEATING and not self._sharing.is_stored(number)
         # What is best done as an epilogue is not offered as a prologue.
         is_free = op.role is Role.ELEMENTWISE and not self._sharing.is_stored(number)

@@ -28,8 +28,8 @@ class Group:
 
 
 def kind_of(node: ENode) -> Fused:
-    """What fuses with nothing ranks with attention, which joins no reader."""
-    return KIND_OF_ROLE.get(node.term.op.role, Fused.ATTENTION)
+    """What fuses with nothing ranks with a compound, which joins no reader."""
+    return KIND_OF_ROLE.get(node.term.op.role, Fused.COMPOUND)
 
 
 def fusions(classes: Mapping[int, EClass], members: Mapping[int, ENode]) -> list[str | None] | None:

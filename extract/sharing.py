@@ -9,8 +9,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from eggfuse.egraph.alternatives import EClass, ENode
-from eggfuse.egraph.operators import contractions, narrow
-from eggfuse.egraph.term import Role, Term
+from eggfuse.egraph.operators import narrow
+from eggfuse.egraph.term import Role, Term, in_order
 from eggfuse.extract.solver.problem import Node, Problem
 from eggfuse.extract.solver.search import solve_greedily
 from eggfuse.runtime import dims
@@ -27,8 +27,11 @@ def work(term: Term) -> float:
     depth: dims.Dim = 0
     if term.op in narrow.CONVOLUTIONS:
         depth = dims.product(term.operands[1].shape[1:])
-    elif term.op is contractions.attention:
-        depth = 2 * term.operands[1].shape[-2]
+    elif term.op.role is Role.COMPOUND:
+        inner = in_order([term.defined()], lambda x: () if x in term.operands else x.operands)
+        products = (x for x in inner if x.op.role is Role.CONTRACTION and x not in term.operands)
+        sums = dims.total(x.type.elements * x.operands[0].shape[-1] for x in products)
+        depth = dims.example(sums) // max(dims.example(term.type.elements), 1)
     elif term.op.role is Role.CONTRACTION:
         depth = term.operands[0].shape[-1]
     moved = sum(dims.example(each.type.elements) for each in (term, *term.operands))
@@ -72,6 +75,9 @@ class Sharing:
         """Whether it will be stored anyway, unless one kernel holds all of its readers."""
         several = len(self.readers[number]) > 1 and not self.is_view(number)
         return several and number in self.expected
+
+    def is_unlikely_and_shared(self, number: int) -> bool:
+        return len(self.readers[number]) > 1 and number not in self.expected
 
     def is_stored(self, number: int) -> bool:
         """Whether it is shared among readers that no epilogue can hold together."""

@@ -145,7 +145,7 @@ def _hidden(term: Term) -> Sequence[Term]:
     operands = term.operands
     if term.op is elementwise.div:
         operands = operands[1:]
-    elif term.op.role is Role.ATTENTION:
+    elif term.op.role is Role.COMPOUND:
         operands = tuple(map(_unviewed, operands[:2]))
     elif term.dtype.is_float:
         selects = _selects(term) or "softmax" in term.op.name

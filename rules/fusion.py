@@ -33,7 +33,7 @@ RULES = (
         family="fusion",
         doc="A contraction or attention computes its operands as it packs or reads them.",
         producers=(Fused.POINTWISE,),
-        readers=(Role.CONTRACTION, Role.ATTENTION),
+        readers=(Role.CONTRACTION, Role.COMPOUND),
     ),
     Fusion(
         name="fuse_epilogue",

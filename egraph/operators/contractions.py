@@ -18,7 +18,7 @@ from eggfuse.egraph.operators.declare import (
 from eggfuse.egraph.operators.indexing import Padding, pad, window
 from eggfuse.egraph.operators.reductions import PLAIN_TERMS, padded_windows, reduce
 from eggfuse.egraph.operators.sources import full, iota
-from eggfuse.egraph.term import Role, Term
+from eggfuse.egraph.term import Operator, Role, Term
 from eggfuse.runtime.types import Array, DType, TensorType
 
 
@@ -141,6 +141,17 @@ def masked_scores(
     return scores
 
 
+# For kernels alone. It is zero above the diagonal. A product leaves those terms out of its sums.
+triangle = Operator("triangle", Role.MOVE, lambda x: (x, {}))
+
+
+def in_stages(compound: Term) -> Term:
+    """Its definition, in which no NaN that a row does not attend to meets a weight of zero."""
+    product = compound.defined()
+    weights, v = product.operands
+    return matmul(triangle(weights), v) if compound.attrs["causal"] else product
+
+
 def _attention(
     q: Term, k: Term, v: Term, *mask: Term, zero_empty: bool, narrowed: DType | None, **form: Any
 ) -> Term:
@@ -153,7 +164,7 @@ def _attention(
     return matmul(weights.to(narrowed).to(v.dtype) if narrowed else weights, v)
 
 
-@operator(Role.ATTENTION, None, definition=_attention)
+@operator(Role.COMPOUND, None, definition=_attention)
 def attention(
     q: TensorType,
     k: TensorType,

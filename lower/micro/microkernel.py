@@ -1,4 +1,4 @@
-"""The loop that sums a tile of outer products in registers, for contractions and attention."""
+"""The loop that sums a tile of outer products in registers."""
 
 from collections.abc import Iterable, Iterator, Sequence
 

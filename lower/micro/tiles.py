@@ -1,4 +1,4 @@
-"""The register tile that contractions and attention share, and how it is fed."""
+"""A contraction's register tile, and how it is fed."""
 
 import functools
 import math

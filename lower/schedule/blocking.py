@@ -18,6 +18,7 @@ _BLOCKED = 2  # how many of the tiles and packings go on to the search for block
 _MOST_ROW_POINTERS = 8
 _TRANSPOSED_LANES = 6  # about the height of a tile
 _TILE_CYCLES = 20  # to start a tile, and to leave its loop
+_TILE_ROW_BYTES = 256  # a nest's transposed tile is so narrow that the next line is always at hand
 _TASKS_A_THREAD = (1, 4, 16)
 
 
@@ -147,7 +148,8 @@ class _Model:
         summing = step_cycles * self.k / product.group
         arithmetic = self.batches * (summing + down * across * each) + self.epilogue
         stride = product.left_stride() if left is Packing.DIRECT else None
-        if stride is not None and dims.example(stride) * self.left_size >= 64:
+        apart = 0 if stride is None else dims.example(stride) * self.left_size
+        if apart > _TILE_ROW_BYTES if self.setting.in_cache else apart >= 64:
             arithmetic += self.batches * down * across * self.k  # a new cache line at every step
         if right is Packing.DIRECT:
             plain = self.batches * self.k * math.ceil(self.n / product.lanes) / machine.rates.loads

@@ -289,8 +289,18 @@ class _Writer:
         def summed(outer: Iterable[tuple[Dim, Callable[[Dim], Point]]]) -> list[list[Value]]:
             depth = self.counts[-1] if product.scale else self.depth
             summation = Summation(b, self.dtype, depth // product.group)
-            steps = self._factors(summation, outer, part, tile, rows, panel, lanes)
-            return microkernel.multiply(summation, len(rows), lanes, steps, product.dot)
+            shared = self._taken(rows[0], part) // product.group
+
+            def words() -> Iterator[tuple[Dim, int]]:
+                return microkernel.unrolled(
+                    summation, shared, product.estimator.machine, product.step
+                )
+
+            steps = self._factors(words, outer, part, tile, rows, panel, lanes)
+            sums = microkernel.multiply(summation, len(rows), lanes, steps, product.dot)
+            return (
+                sums if product.last is None else self._with_diagonal(sums, part, tile, rows, panel)
+            )
 
         if not product.scale:
             return summed(self._outer_steps(part))
@@ -311,6 +321,34 @@ class _Writer:
             for row, line in enumerate(zeros)
         ]
 
+    def _taken(self, row: Dim, part: Dim) -> Dim:
+        """How many of a pass's innermost steps are the row's."""
+        b, product, steps = self.b, self.product, self.counts[-1]
+        if product.last is None:
+            return steps
+        count = place(product.last, {**self.point, **product.rows.at(row)}) + 1 - part * steps
+        return b.name(
+            b.variable(b.index(dims.minimum(dims.maximum(count, 0), steps))).get(), 0, steps
+        )
+
+    def _with_diagonal(
+        self, sums: list[list[Value]], part: Dim, tile: Dim, rows: Sequence[Dim], panel: Dim
+    ) -> list[list[Value]]:
+        """Adds the steps that only some rows take. A factor of 0 would let a NaN through."""
+        b, totals = self.b, [list(map(self.b.variable, line)) for line in sums]
+        taken, lanes = [self._taken(row, part) for row in rows], [each.lanes for each in sums[0]]
+        with b.loop(taken[0], taken[-1], self.counts[-1] - 1) as step:
+            steps = self._factors(
+                lambda: [(step, 0)], self._outer_steps(part), part, tile, rows, panel, lanes
+            )
+            for scalars, columns in steps:
+                for line, scalar, count in [*zip(totals, scalars, taken, strict=True)][1:]:
+                    is_taken = b.holds(count - 1 - step)
+                    for total, column in zip(line, columns, strict=True):
+                        added = b.op("fmuladd", scalar, column, total.get())
+                        total.set(b.select(is_taken, added, total.get()))
+        return [[total.get() for total in line] for line in totals]
+
     def _panel(self, panel: Dim) -> Dim:
         """Its place among all the batches' panels."""
         return self.batch * self.panels + panel
@@ -326,7 +364,7 @@ class _Writer:
 
     def _factors(
         self,
-        summation: Summation,
+        words: Callable[[], Iterable[tuple[Dim, int]]],
         outer: Iterable[tuple[Dim, Callable[[Dim], Point]]],
         part: Dim,
         tile: Dim,
@@ -349,9 +387,7 @@ class _Writer:
             pointers = [self._row_pointer(row, part, done, point(0)) for row in rows]
             if product.dot:
                 pointers = [b.pure("bitcast", Type(dots.WORD, 1, MAIN), each) for each in pointers]
-            words = self.counts[-1] // group
-            machine = product.estimator.machine
-            for word, leads in microkernel.unrolled(summation, words, machine, product.step):
+            for word, leads in words():
                 step = done + word * group
                 if packing is Packing.DIRECT:
                     places = [product.columns.at(panel * self.width + at) for at in offsets]

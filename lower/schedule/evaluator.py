@@ -80,7 +80,7 @@ class Evaluator:
         counting, native = lane_in(*places), self.estimator.machine.lanes(node.dtype)
         if counting is None:
             return
-        count = b.used(*places) or b.lanes_of(*places)
+        count = b.lanes_of(*places) if (used := b.used(*places)) is None else used
         lanes = ({counting: dims.minimum(at, count - 1)} for at in range(native))
         points = [{v: place(at, each) for v, at in point.items()} for each in lanes]
         (nest,) = self.estimator.reduction(node, False).nests

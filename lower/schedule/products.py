@@ -10,7 +10,7 @@ narrow, a dot-product instruction takes several steps at once.
 import enum
 from dataclasses import dataclass
 
-from eggfuse.egraph.formula import Apply, Node, Read, Reduce, extent
+from eggfuse.egraph.formula import Apply, Choice, Node, Read, Reduce, extent
 from eggfuse.egraph.operators import elementwise, indexing, narrow
 from eggfuse.egraph.term import Term, subterms
 from eggfuse.extract.plan import Kernel
@@ -54,6 +54,7 @@ class Product:
     transposed: bool  # whether the epilogue's vectors run down the rows
     dot: Dot | None  # if there is one, the factors are the narrow values under their casts
     scale: Node | None  # a weight that multiplies each sum over the innermost steps
+    last: Dim | None  # the last step that a row takes, if that grows with the row
 
     @property
     def group(self) -> int:
@@ -106,7 +107,11 @@ class Product:
         return Nest(sorted(used & self.addresses.counters))
 
     def left_packings(self) -> list[Packing]:
-        if not self.dot and _plain_weight(self.addresses, self.left) is self.left:
+        if (
+            self.last is None
+            and not self.dot
+            and _plain_weight(self.addresses, self.left) is self.left
+        ):
             return [Packing.AHEAD]
         return (
             [Packing.DIRECT, Packing.SCRATCH]
@@ -187,7 +192,7 @@ def find(kernel: Kernel, setting: Setting, transposed: bool = False) -> Product 
     if not sums or not order:
         return None
     total = max(sums, key=lambda node: Nest(node.variables).size)
-    left, right = total.operands[0].operands
+    left, right = _terms(total).operands
     if (order[-1] in left.free) != transposed:
         left, right = right, left
     if order[-1] in left.free and order[-1] in right.free:
@@ -201,7 +206,16 @@ def find(kernel: Kernel, setting: Setting, transposed: bool = False) -> Product 
     steps, dot = _steps(estimator.addresses, total, left, right, scale), None
     if scale and not set(scale.free).isdisjoint(steps[-1]):
         return None
-    if weight and steps[-1] and not scale:
+    last = None
+    if isinstance(domain := total.operands[0], Choice):
+        if scale or len(total.variables) != 1 or len(domain.guards) != 1:
+            return None
+        last = domain.guards[0] + dims.of(total.variables[0])
+        if dims.symbols(last) & {*total.variables, *columns} or len(rows) > 1:
+            return None
+        if any(dims.coefficient(last, row) not in (0, 1) for row in rows):
+            return None
+    elif weight and steps[-1] and not scale:
         short = _short_sums(kernel, weight, steps[-1][-1])
         dot = dots.find(setting.machine, total.dtype, _narrow(left).dtype, weight.dtype, short)
         dot = dot if dot and steps[-1].extent % dot.group == 0 else None
@@ -219,11 +233,18 @@ def find(kernel: Kernel, setting: Setting, transposed: bool = False) -> Product 
         transposed=transposed,
         dot=dot,
         scale=scale,
+        last=last,
     )
 
 
+def _terms(total: Reduce) -> Node:
+    """Within its domain."""
+    body = total.operands[0]
+    return body.operands[0] if isinstance(body, Choice) and body.is_domain else body
+
+
 def _is_product(node: Reduce, order: list[Symbol]) -> bool:
-    body = node.operands[0]
+    body = _terms(node)
     multiplies = isinstance(body, Apply) and body.op is elementwise.mul
     return node.kind == "sum" and multiplies and set(node.free) == set(order)
 

@@ -151,7 +151,7 @@ def _gathered_early(y: Term, indices: Sequence[Term]) -> Term | None:
     ):
         if own[0] is None and any(axis is not None for axis in own):
             # The picked elements must lie along the first axis, which this operand lacks.
-            batched = y.op.role is Role.ATTENTION and axes[0] < y.ndim - 2
+            batched = y.op.role is Role.COMPOUND and axes[0] < y.ndim - 2
             if not batched and y.op.role is not Role.ELEMENTWISE:
                 return None
             own = [axis if axis is None else axis + y.ndim - operand.ndim for axis in own]

@@ -87,7 +87,9 @@ def test_a_long_sequences_scores_are_never_stored():
     def written(q, k, v):
         return (q @ k.mT / 8).softmax(-1) @ v
 
-    assert count(compiled(written, *[(1024, 256)] * 3), "attention") == 1
+    assert not any(
+        "2048, 2048" in x.result for x in compiled(written, *[(2048, 64)] * 3).report.kernels
+    )
     shapes = [{0: torch.export.Dim("length", min=2)}] * 3
     short = checked(written, *torch.randn(3, 3, 64), dynamic_shapes=shapes)
     assert count(short, "attention") == 1

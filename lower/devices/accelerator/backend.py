@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Self
 
-from eggfuse.egraph.operators import contractions, elementwise
+from eggfuse.egraph.operators import elementwise
 from eggfuse.egraph.term import Role, Term, subterms
 from eggfuse.extract.overlap import HOST
 from eggfuse.extract.plan import Kernel, Plan, Step
@@ -103,7 +103,7 @@ class AcceleratorBackend:
         if step.nested:
             return "it is inside a loop or a branch, where it is counted once"
         for term in terms:
-            if term.op is contractions.attention or term.op.role is Role.CONTRACTION:
+            if term.op.role in (Role.CONTRACTION, Role.COMPOUND):
                 given = {_unwidened(each).dtype for each in term.operands[:2]}
                 if (*given, term.dtype) not in kinds:
                     found = " and ".join(sorted(map(str, given)))

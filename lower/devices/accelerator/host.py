@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from eggfuse.egraph.operators import contractions, elementwise, indexing, narrow
+from eggfuse.egraph.operators import elementwise, indexing, narrow
 from eggfuse.egraph.term import Role, Term, subterms
 from eggfuse.extract.plan import Kernel
 from eggfuse.runtime import dims
@@ -14,7 +14,7 @@ _SLOW |= {"sin", "cos", "atan2"}
 
 def multiply_adds(term: Term, sizes: Mapping[dims.Symbol, int] | None = None) -> int:
     """Of the term's own operator, at these sizes or else at the example's."""
-    if term.op is contractions.attention:
+    if term.op.role is Role.COMPOUND:
         return sum(multiply_adds(each, sizes) for each in _outermost(term.defined(), term.operands))
     if term.op in narrow.CONVOLUTIONS:
         depth = dims.product(term.operands[1].shape[1:])

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from eggfuse.egraph import interpreter
-from eggfuse.egraph.formula import Apply, Formula, Literal, Node, Read, Reduce
+from eggfuse.egraph.formula import Apply, Choice, Formula, Literal, Node, Read, Reduce
 from eggfuse.egraph.operators import elementwise as op
 from eggfuse.egraph.operators import reductions
 from eggfuse.egraph.term import Operator, Term
@@ -133,6 +133,8 @@ class _Masks:
         """That the node has this value."""
         if isinstance(node, Literal):
             return scalar(True, DType.bool) if node.value == value else None
+        if isinstance(node, Choice) and node.is_domain and value == 0:
+            return self._equals(node.operands[0], value)
         if node.dtype is DType.bool and value == 0:  # under a cast
             mask = self._mask(node)
             return mask and ~mask.high

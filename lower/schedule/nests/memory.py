@@ -38,8 +38,8 @@ def offsets(nest: Nest, phase: Phase, placed: Container[Term]) -> tuple[dict[Ter
     return starts, end
 
 
-def accumulators(nest: Nest, before: Phase) -> tuple[dict[Term, Dim], Dim]:
-    """The same for a tile's accumulators, which its first phase empties."""
+def lasting(nest: Nest, before: Phase) -> tuple[dict[Term, Dim], Dim]:
+    """The same for a phase whose buffers later ones read: accumulators, or packed factors."""
     starts: dict[Term, Dim] = {}
     end: Dim = 0
     for part in before.parts:

@@ -31,6 +31,7 @@ from eggfuse.runtime.dims import Dim, Shape
 from eggfuse.runtime.types import DType
 
 _WIDE = DType.float64
+_EXPONENTIALS = (elementwise.exp, exp_of_negative)
 _MOST_NARROW = 64  # chunks; more are merged in the wide type, so that the error stays as it is
 
 FIRST = "first few"  # the kind of an accumulator of the first elements in a sorted order
@@ -255,8 +256,11 @@ class _Splitter:
     def _factors(self, term: Term, axis: int, weighted: bool) -> _Factors:
         """If it may be `weighted`, one factor that varies along the axis can stay in the sum."""
         op, operands, axes = term.op, term.operands, along(term, axis)
-        if op is elementwise.exp:
+        if op in _EXPONENTIALS:
             return self._powers(operands[0], axis)
+        if op is contractions.triangle:
+            powers = self._factors(operands[0], axis, weighted)
+            return powers._replace(local=lambda run: op(powers.local(run)))
         if axes is None or op.role not in (Role.VIEW, Role.ELEMENTWISE):
             raise Unbounded
         rows = [self._is_row(x, own) for x, own in zip(operands, axes, strict=True)]
@@ -370,7 +374,7 @@ def _is_peak(shift: Term, x: Term, axis: int) -> bool:
 def _is_positive(term: Term) -> bool:
     while term.op.role is Role.VIEW:
         (term,) = term.operands
-    return term.op is elementwise.exp
+    return term.op in _EXPONENTIALS
 
 
 def _counts(index: Term) -> bool:

@@ -53,7 +53,9 @@ class Tiles:
         else:
             # Symbols with these bounds let every index be seen to stay in range.
             start = dims.symbol(f"{name}.start", 0, size - length)
-            short = dims.symbol(f"{name}.rest", 1, dims.minimum(size, length), spare or length // 2)
+            short = dims.symbol(
+                f"{name}.rest", 1, dims.minimum(size, length - 1), spare or length // 2
+            )
             runs = Run(start, length), Run(size - short, short)
             values = [(start, counter * length), (short, rest)]
         named = [dict.fromkeys(symbol.symbols, value) for symbol, value in values]

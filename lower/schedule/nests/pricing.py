@@ -10,21 +10,24 @@ from eggfuse.extract.holding import at_large
 from eggfuse.lower.schedule import outline
 from eggfuse.lower.schedule.nests import bounds, memory
 from eggfuse.lower.schedule.nests.pieces import Piece, Tiles
-from eggfuse.lower.schedule.nests.tiling import Nest, Phase, Tile
+from eggfuse.lower.schedule.nests.tiling import Nest, Part, Phase, Tile
 from eggfuse.lower.schedule.nests.writer import Writer
 from eggfuse.lower.schedule.schedule import Schedule, overlapped
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim
 
+# A pass over a tile of a few L1s hides its loads and stores behind its arithmetic, and takes about
+# this share of what the same loops do as a kernel.
+_SMALL_L1S, _SMALL_PASS = 6, 0.6
 _TYPICAL = 4096  # the length of a masked axis that has no fixed one
 
 
 def _repeats(axis: Tiles, piece: Piece, every: bool) -> float:
     """Without `every` piece, whole tiles stand for the last one too."""
-    return piece.repeats if every else dims.example(axis.extent) / axis.length
+    return piece.repeats if every else dims.example(axis.extent) / dims.example(piece.run.length)
 
 
-def _left(nest: Nest, every: bool) -> float:
+def _left(nest: Nest, as_band: bool) -> float:
     """The share of chunks that a mask is taken to leave, since no price may read a weight.
 
     The price is for a causal one. Nests are compared on a band, which suits both well enough.
@@ -35,27 +38,30 @@ def _left(nest: Nest, every: bool) -> float:
         nest.chunked.tiles.extent,
     )
     edge = finest.length + sum(each.tiles.length for each in nest.parallel[-1:])
-    if every:
+    if not as_band:
         return min(0.5 + edge / 2 / dims.example(size), 1)
     return min(0.1 + edge / min(at_large(size), max(dims.example(size), _TYPICAL)), 1)
 
 
-def _phases(nest: Nest, tiles: Sequence[Tile], every: bool) -> Iterator[tuple[Phase, float]]:
+def _phases(
+    nest: Nest, tiles: Sequence[Tile], every: bool, as_band: bool
+) -> Iterator[tuple[Phase, float]]:
     """Each, with how often it runs."""
     groups = nest.chunked.groups if nest.chunked else 1
+    yield nest.packing, dims.example(dims.product(nest.tasks))
     for tile in tiles if every else tiles[:1]:
         count: float = math.prod(dims.example(size) for size in nest.grid[:-1])
         count *= _repeats(nest.parallel[-1].tiles, tile.piece, every) if tile.piece else 1
         yield tile.before, count * groups
-        left = _left(nest, every) if tile.follows_pattern else 1
+        left = _left(nest, as_band) if tile.follows_pattern else 1
         for piece, phase in tile.chunks if every else tile.chunks[:1]:
             chunks = count * _repeats(nest.axes[-1], piece, every and not nest.runs)
             yield phase, chunks * left
         for gate in tile.gates[:1]:
             chunks = count * dims.example(nest.axes[-1].count)
             yield from zip(gate.verdicts, (chunks, chunks, chunks * (1 - left)), strict=False)
-            if nest.runs and tile.fine_gates:
-                yield tile.fine_gates[0].verdicts[0], chunks * left * nest.runs.most
+            if nest.runs and gate.verdicts:
+                yield gate.verdicts[0], chunks * left * nest.runs.most
         if tile.merge:
             yield tile.merge, count * groups
         yield tile.after, count
@@ -66,10 +72,10 @@ def scratch(nest: Nest, tiles: Sequence[Tile]) -> Dim:
     sizes = [
         memory.offsets(nest, phase, totals)[1] + size
         for tile in tiles
-        for totals, size in [memory.accumulators(nest, tile.before)]
+        for totals, size in [memory.lasting(nest, tile.before)]
         for phase in (tile.after, *(chunk.phase for chunk in tile.chunks))
     ]
-    return functools.reduce(dims.maximum, sizes)
+    return functools.reduce(dims.maximum, sizes) + memory.lasting(nest, nest.packing)[1]
 
 
 def _bytes_read(nest: Nest, phase: Phase, operands: Sequence[Term]) -> float:
@@ -89,15 +95,24 @@ def _bytes_read(nest: Nest, phase: Phase, operands: Sequence[Term]) -> float:
     )
 
 
-def cycles(nest: Nest, tiles: Sequence[Tile], every: bool) -> float:
+def _is_pass(part: Part) -> bool:
+    return all(x.op.role <= Role.REDUCTION for x in part.kernel.terms)
+
+
+def cycles(nest: Nest, tiles: Sequence[Tile], every: bool, as_band: bool = False) -> float:
     kernel, setting, rates = nest.kernel, nest.outer, nest.outer.machine.rates
-    phases = list(_phases(nest, tiles, every))
-    work = sum(count * part.schedule.cycles for phase, count in phases for part in phase.parts)
+    phases = list(_phases(nest, tiles, every, as_band))
+    passing = _SMALL_PASS if nest.live <= _SMALL_L1S * setting.machine.l1_bytes else 1
+    work = sum(
+        count * part.schedule.cycles * (passing if _is_pass(part) else 1)
+        for phase, count in phases
+        for part in phase.parts
+    )
     operands = [x for x in kernel.parameters if not x.is_constant]
     once = sum(dims.example(x.type.bytes) for x in operands)
     written = sum(dims.example(root.type.bytes) for root, _ in kernel.results)
     traffic = setting.traffic(once, nest.setting.weight_bytes, written)
-    count = dims.example(dims.product(nest.grid))
+    count = dims.example(dims.product(nest.tasks))
     # The stages' prices take their operands to be in L2, which those of a long tile are not.
     read = sum(times * _bytes_read(nest, phase, operands) for phase, times in phases)
     rate = setting.bandwidth(min(read / count, once))
@@ -106,8 +121,9 @@ def cycles(nest: Nest, tiles: Sequence[Tile], every: bool) -> float:
     return setting.elapsed(overlapped(work, traffic), count * groups) + rates.barrier * (groups > 1)
 
 
-def schedule(nest: Nest, tiles: Sequence[Tile]) -> Schedule:
-    count, chunked = dims.product(nest.grid), nest.chunked
+def schedule(nest: Nest, tiles: Sequence[Tile], every: bool) -> Schedule:
+    """Without `every` piece, the others are made only if the kernel is emitted."""
+    count, chunked = dims.product(nest.tasks), nest.chunked
     groups = chunked.groups if chunked else 1
     whole = [*(chunk.phase for chunk in tiles[0].chunks[:1]), tiles[0].after]
     lengths = "x".join(str(each.tiles.length) for each in nest.parallel)
@@ -128,13 +144,15 @@ def schedule(nest: Nest, tiles: Sequence[Tile]) -> Schedule:
             price,
             method,
             tasks,
-            lambda signature: Writer(nest, tiles, then is None, signature).task(),
+            lambda signature: Writer(
+                nest, tiles if every else nest.tiles(True), then is None, signature
+            ).task(),
             functools.partial(_outline, nest, tiles[0]),
             then=then,
         )
 
     merging = launch(count, 0, None) if groups > 1 else None
-    return launch(count * groups, cycles(nest, tiles, True), merging)
+    return launch(count * groups, cycles(nest, tiles, every), merging)
 
 
 def _outline(nest: Nest, tile: Tile) -> list[str]:
@@ -142,13 +160,18 @@ def _outline(nest: Nest, tile: Tile) -> list[str]:
         f"axis {axes[0]} < {tiles.extent}" + f" in tiles of {tiles.length}" * (tiles.length > 1)
         for tiles, axes in nest.parallel
     ]
-    count, chunked = dims.product(nest.grid), nest.chunked
+    count, chunked = dims.product(nest.tasks), nest.chunked
+    hoisted: list[outline.Block] = []
+    if nest.hoisting:
+        hoisted = [*_stages(nest.packing), f"for {spans.pop()}:"]
+        spans.append(f"{nest.hoisting.shares} shares of the tiles" * (nest.hoisting.shares > 1))
     if chunked is None:
-        return outline.lines(outline.parallel(count, *spans), *_stages(tile.after))
+        return outline.lines(outline.parallel(count, *spans), *hoisted, *_stages(tile.after))
     axis, groups, (chunk, *_) = chunked.tiles, chunked.groups, tile.chunks
     totals = ", ".join(f"{each.tensor} ({each.kind})" for each in chunked.split.accumulators)
     accumulating: list[outline.Block] = [
         outline.parallel(count * groups, *spans, f"{groups} groups of chunks" * (groups > 1)),
+        *hoisted,
         f"empty {totals}",
         [
             f"for the reduced axis < {axis.extent} in chunks of {axis.length}:",

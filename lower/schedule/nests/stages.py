@@ -7,16 +7,17 @@ from typing import NamedTuple
 from eggfuse.egraph.alternatives import ROW_MAJOR, Layout
 from eggfuse.egraph.formula import Read
 from eggfuse.egraph.operators import contractions, indexing, narrow, reductions, sources, winograd
-from eggfuse.egraph.term import Role, Term, subterms
+from eggfuse.egraph.term import Role, Term, in_order, replace, subterms
 from eggfuse.lower.ir import primitives
 from eggfuse.lower.schedule import sorting
 from eggfuse.lower.schedule.schedule import Setting
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim
+from eggfuse.runtime.types import DType
 
-HEAVY = (Role.REDUCTION, Role.CONTRACTION, Role.ATTENTION, Role.WHOLE)
+HEAVY = (Role.REDUCTION, Role.CONTRACTION, Role.COMPOUND, Role.WHOLE)
 
-_SPELLED_OUT = (contractions.attention, reductions.softmax, reductions.log_softmax)
+_SPELLED_OUT = (reductions.softmax, reductions.log_softmax)
 _REARRANGING = (indexing.reshape, indexing.permute)
 _READ_IMAGES = (*narrow.CONVOLUTIONS, reductions.pool, winograd.to_tiles)
 _DEAR = 4  # cycles for a vector; such an operator is stored rather than computed twice
@@ -41,13 +42,27 @@ def placeholder(name: str, like: Term) -> Term:
 
 
 def spelled_out(roots: Sequence[Term]) -> list[Term]:
-    """With softmax and attention in the reductions that define them, which can then be stages."""
+    """With compounds and softmax in the reductions that define them, which can then be stages."""
     made: dict[Term, Term] = {}
     for term in subterms(roots):
         made[term] = term.with_operands(map(made.__getitem__, term.operands))
-        if term.op in _SPELLED_OUT:
+        if term.op.role is Role.COMPOUND:
+            made[term] = _flushing(contractions.in_stages(made[term]), made[term].operands)
+        elif term.op in _SPELLED_OUT:
             (made[term],) = spelled_out([made[term].defined()])
     return [made[root] for root in roots]
+
+
+def _flushing(root: Term, operands: Sequence[Term]) -> Term:
+    """Spelled out, with no subnormal powers: they would slow the product that reads them."""
+    for term in in_order([root], lambda x: () if x in operands else x.operands):
+        if term.op is reductions.softmax and term not in operands:
+            weights = term.defined()
+            if term.dtype is DType.float32:
+                powers = weights.operands[0]
+                weights = replace(weights, {powers: primitives.exp_of_negative(*powers.operands)})
+            return replace(root, {term: weights})
+    return root
 
 
 def cut(
@@ -167,7 +182,7 @@ def _is_dear(term: Term) -> bool:
 def _through(term: Term, readers: _Readers) -> Iterator[Term]:
     """Its readers, beyond any views and padding."""
     for reader in filter(None, readers[term]):
-        if reader.op.role is Role.VIEW or reader.op is indexing.pad:
+        if reader.op.role is Role.VIEW or reader.op in (indexing.pad, contractions.triangle):
             yield from _through(reader, readers)
         else:
             yield reader

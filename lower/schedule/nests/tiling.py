@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from eggfuse.egraph.alternatives import ROW_MAJOR, Layout, Scheduling
-from eggfuse.egraph.term import Role, Term, subterms
+from eggfuse.egraph.term import Role, Term, replace, subterms
 from eggfuse.extract.plan import Kernel
 from eggfuse.lower.machine import PAGE_BYTES
 from eggfuse.lower.schedule import contraction, loops, ordering
@@ -39,6 +39,13 @@ class Chunked(NamedTuple):
     axes: Sequence[int | None]  # in each result that has it
     groups: int = 1  # tasks that share the chunks of one tile; a second launch merges theirs
     runs: Runs | None = None  # if a chunk is computed only in the runs that its mask leaves
+
+
+class Hoisting(NamedTuple):
+    """Factors that all tiles of the last axis read. A task packs them once, for several tiles."""
+
+    factors: Mapping[Term, Sequence[int | None]]  # where each has the other parallel axes
+    shares: int  # tasks that take those tiles in turn
 
 
 class Buffer(NamedTuple):
@@ -103,8 +110,9 @@ class Nest:
     parallel: Sequence[Parallel]  # all but the last have tiles of 1
     chunked: Chunked | None
     layouts: Callable[[Stage], Layout]
-    in_cache: bool
+    live: float  # the bytes of a tile of its largest stage
     outer: Setting
+    hoisting: Hoisting | None = None
 
     @property
     def axes(self) -> list[Tiles]:
@@ -120,18 +128,42 @@ class Nest:
     def grid(self) -> Shape:
         return tuple(each.tiles.count for each in self.parallel)
 
+    @property
+    def tasks(self) -> Shape:
+        """The grid, less the tiles that share a task."""
+        return (*self.grid[:-1], self.hoisting.shares) if self.hoisting else self.grid
+
+    @functools.cached_property
+    def _packed(self) -> dict[Term, Term]:
+        factors = self.hoisting.factors if self.hoisting else ()
+        return {x: stages.placeholder(f"packed{at}", x) for at, x in enumerate(factors)}
+
+    @functools.cached_property
+    def packing(self) -> Phase:
+        buffers = {}
+        for factor, axes in self.hoisting.factors.items() if self.hoisting else ():
+            box = list(bounds.whole(factor.shape))
+            for each, axis in zip(self.parallel, axes, strict=False):
+                if axis is not None:
+                    box[axis] = each.tiles.pieces[0].run
+            buffers[self._packed[factor]] = self._buffer(tuple(box), ROW_MAJOR, factor)
+        copies = (stages.plain(tensor, factor) for factor, tensor in self._packed.items())
+        return Phase([self._part(each, buffers) for each in copies], buffers, {}, {})
+
     @functools.cached_property
     def setting(self) -> Setting:
         """For the stages, which run on one thread and without a launch."""
         machine, parameters = self.outer.machine, self.kernel.parameters
         axes = [*self.axes, *([self.runs.granules] if self.runs else [])]
         rates = dataclasses.replace(machine.rates, launch=40, barrier=40, task=20)
+        if self.live <= machine.l1_bytes:
+            rates = dataclasses.replace(rates, l2=rates.loads * machine.vector_bytes)
         return dataclasses.replace(
             self.outer,
             machine=dataclasses.replace(machine, rates=rates),
             threads=1,
             weight_bytes=sum(dims.example(x.type.bytes) for x in parameters if x.is_constant),
-            in_cache=self.in_cache,
+            in_cache=self.live <= machine.l2_bytes,
             counters=frozenset().union(*(tiles.counters for tiles in axes)),
         )
 
@@ -170,7 +202,7 @@ class Nest:
         if chunked.runs:
             if not any(gate.tests and gate.tests.is_pattern for gate in gates):
                 raise Unbounded
-            fine = self._gates(f"{name}f", chunked.runs.granules.pieces[:count], kept)
+            fine = [] if count else self._gates(f"{name}f", chunked.runs.granules.pieces, kept)
             pieces = [Piece(chunked.runs.run, 0, {}, dims.example(chunked.tiles.count))]
         for number, own in enumerate(pieces):
             along = {
@@ -253,6 +285,9 @@ class Nest:
         results: Mapping[Term, int] | None = None,
         totals: Iterable[Accumulator] = (),
     ) -> Phase:
+        if self._packed:
+            ordered = [x._replace(body=replace(x.body, self._packed)) for x in ordered]
+            given = {**given, **self.packing.buffers}
         inferred = Bounds(name, self.setting, {x: each.box for x, each in given.items()})
         inferred.infer(ordered)
         buffers = dict(given)

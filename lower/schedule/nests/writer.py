@@ -29,16 +29,31 @@ class Writer:
         self._groups = nest.chunked.groups if nest.chunked else 1
         self._result, self._most = signature.result, signature.scratch_bytes
         signature.streams = False
-        sizes = (memory.accumulators(nest, tile.before)[1] for tile in tiles)
+        sizes = (memory.lasting(nest, tile.before)[1] for tile in tiles)
         self._state = functools.reduce(dims.maximum, sizes)
 
     def task(self) -> None:
         signature, nest = self._signature, self._nest
         groups = 1 if self._finishes else self._groups
         number, group = signature.task // groups, signature.task % groups
-        for each, counter in zip(nest.parallel, dims.unflatten(number, nest.grid), strict=True):
+        counters = dims.unflatten(number, nest.tasks)
+        for each, counter in zip(nest.parallel, counters, strict=True):
             self._count(each.tiles, counter)
+        starts, size = memory.lasting(nest, nest.packing)
+        self._packed = self._typed(signature.scratch(DType.uint8, size), starts)
         own = signature.scratch(DType.uint8, self._state) if self._finishes else None
+        if nest.hoisting:
+            left, shares = nest.grid[-1] - counters[-1], nest.hoisting.shares
+            for _ in self._b.only_if(self._b.holds(left - 1)):
+                self._run(nest.packing, {})
+            for turn in self._b.range(dims.ceildiv(left, shares)):
+                self._count(nest.parallel[-1].tiles, counters[-1] + turn * shares)
+                self._tile(number, group, own)
+        else:
+            self._tile(number, group, own)
+        signature.result, signature.scratch_bytes = self._result, self._most
+
+    def _tile(self, number: Dim, group: Dim, own: Value | None) -> None:
         for tile in self._tiles:
             for _ in self._within(tile.piece):
                 self._bind(tile.after.values)
@@ -49,11 +64,10 @@ class Writer:
                         found = self._totals(tile, self._shared(number, other)).values()
                         theirs = list(tile.merge.buffers)[len(totals) : 2 * len(totals)]
                         self._run(tile.merge, {**totals, **dict(zip(theirs, found, strict=True))})
-                elif nest.chunked:
-                    self._chunks(nest.chunked.tiles, tile, group, totals)
+                elif self._nest.chunked:
+                    self._chunks(self._nest.chunked.tiles, tile, group, totals)
                 if self._finishes:
                     self._run(tile.after, totals)
-        signature.scratch_bytes = self._most
 
     def _shared(self, tile: Dim, group: Dim) -> Value:
         """One group's accumulators, in memory that lasts from one launch to the next."""
@@ -63,7 +77,7 @@ class Writer:
         return self._b.offset(self._signature.operand(every), start)
 
     def _totals(self, tile: Tile, base: Value) -> dict[Term, Value]:
-        return self._typed(base, memory.accumulators(self._nest, tile.before)[0])
+        return self._typed(base, memory.lasting(self._nest, tile.before)[0])
 
     def _typed(self, base: Value, starts: Mapping[Term, Dim]) -> dict[Term, Value]:
         b = self._b
@@ -152,6 +166,7 @@ class Writer:
 
     def _run(self, phase: Phase, placed: Pointers) -> dict[Term, Value]:
         b, signature, nest = self._b, self._signature, self._nest
+        placed = {**placed, **self._packed}
         floor, (starts, size) = signature.scratch_bytes, memory.offsets(nest, phase, placed)
         pointers = {**placed, **self._typed(signature.scratch(DType.uint8, size), starts)}
         for tensor, place in phase.results.items():

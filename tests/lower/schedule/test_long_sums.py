@@ -111,9 +111,9 @@ def test_infinities_and_overflow_are_not_turned_into_nan():
     np.testing.assert_array_equal(got, [math.inf, -math.inf, math.inf, math.nan, math.nan])
 
 
-@pytest.mark.parametrize(("queries", "method"), [(1, "one query"), (16, "queries at a time")])
+@pytest.mark.parametrize("queries", [1, 16])
 @pytest.mark.parametrize("is_dynamic", [False, True])
-def test_attention_over_many_keys(queries, method, is_dynamic):
+def test_attention_over_many_keys(queries, is_dynamic):
     def attend(q, k, v):
         return F.scaled_dot_product_attention(q, k, v)
 
@@ -124,7 +124,7 @@ def test_attention_over_many_keys(queries, method, is_dynamic):
     else:
         fast = eggfuse.optimize(attend, args, disable="split_attention")
     assert_accurate(fast, attend, *args, rtol=2e-5)
-    assert is_dynamic or method in fast.explain()
+    assert is_dynamic or "stages share" in fast.explain()
 
 
 def test_the_interpreter_multiplies_long_operands():

@@ -153,7 +153,7 @@ def test_attention_for_one_query(cpu):
     mask = torch.rand(2, 1, 1, 43) > 0.3
     mask[1] = False
     inputs = torch.randn(2, 4, 1, 32), torch.randn(2, 2, 43, 32), torch.randn(2, 2, 43, 139), mask
-    assert "one query at a time" in methods(checked(Net(body), *inputs, target=CPUS[cpu]))
+    assert "stages share" in methods(checked(Net(body), *inputs, target=CPUS[cpu]))
 
 
 @pytest.mark.parametrize("short", [2, 4])

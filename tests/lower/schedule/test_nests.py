@@ -313,6 +313,10 @@ def test_several_results_and_two_launches_survive_saving(tmp_path):
         torch.testing.assert_close(torch.as_tensor(got), want)
 
 
+def test_random_attention_agrees_with_eager():
+    assert [nests.check_attention(seed)[1] for seed in range(10)] == [None] * 10
+
+
 def test_random_nests_agree_with_eager():
     tilings, differences = zip(*map(nests.check, range(6, 12)), strict=True)
     assert differences == (None,) * 6 and sum(map(bool, tilings)) >= 4
