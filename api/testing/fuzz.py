@@ -21,7 +21,7 @@ from eggfuse.rules.rule import Rule
 from eggfuse.rules.saturate import saturate
 from eggfuse.runtime.types import Array, DType
 from eggfuse.testing import plans
-from eggfuse.testing.bounds import Bounds, Leeway, enclose, telling
+from eggfuse.testing.bounds import Bounds, Leeway, apart, enclose, telling
 from eggfuse.testing.plans import Arrays, difference
 from eggfuse.testing.programs import Program
 from eggfuse.testing.values import Flavour
@@ -97,6 +97,7 @@ class Extractions:
     def check(self, plan: Plan, tally: Tally) -> None:
         outputs, equalities = plan.graph.outputs, self.saturation.equalities
         chosen, loaded = plans.as_terms(plan), plans.Loaded(plan, self._backend, self._trials[0])
+        is_guarded = any(step.guard for step in plan.steps)
         for arrays in self._trials:
             known = enclose([*outputs, *chosen, *flat(equalities)], _points(arrays), Leeway())
             for (left, right), name in equalities.items():
@@ -105,7 +106,10 @@ class Extractions:
             for output, term, result in zip(outputs, chosen, loaded(arrays), strict=True):
                 if found := difference(known[output], known[term]):
                     raise AssertionError(f"{spell(output, 3)} became {spell(term, 3)}: {found}")
-                if found := difference(known[term], Bounds.at(result)):
+                got = Bounds.at(result)
+                # Where a check fails, its step is computed as the model wrote it.
+                as_written = is_guarded & ~apart(known[output], got, True)
+                if found := difference(known[term].freed(as_written), got):
                     fault = plans.faulty_kernel(plan, self._new_backend(), arrays)
                     raise AssertionError(f"Compiled code is wrong: {fault or found}")
                 tally.elements += result.size
