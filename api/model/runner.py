@@ -13,10 +13,10 @@ from eggfuse.frontends.torch import internals, tensors
 from eggfuse.frontends.torch.boundary import Fixed, Result
 from eggfuse.frontends.torch.capture import repeats_in
 from eggfuse.frontends.torch.layouts import Layout
+from eggfuse.frontends.torch.recycling import LARGE_BYTES, Recycler
 from eggfuse.frontends.torch.tensors import TORCH_DTYPES
 from eggfuse.model import snapshot
 from eggfuse.model.arguments import Arguments
-from eggfuse.model.outputs import LARGE_BYTES, Recycler
 from eggfuse.model.weights import Weights
 from eggfuse.pipeline import Compiled
 from eggfuse.runtime import dims

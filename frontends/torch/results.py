@@ -14,6 +14,7 @@ from eggfuse.egraph.term import Term, flat
 from eggfuse.frontends.torch import aliases, sizes, tensors
 from eggfuse.frontends.torch.aten import Complex
 from eggfuse.frontends.torch.layouts import Layout
+from eggfuse.frontends.torch.recycling import LARGE_BYTES, Recycler
 from eggfuse.frontends.torch.writes import sees_strides, storages, written_by
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim, Shape, Symbol
@@ -120,7 +121,7 @@ class Results:
         is_known = all(size in self._symbols for dim in wanted for size in dims.symbols(dim))
         steps: list[Step] = []
         if is_known and not layout.is_dense:
-            steps.append(functools.partial(_spread, wanted))
+            steps.append(functools.partial(_spread, wanted, Recycler()))
         strided = None
         if width > 1:
             steps.append(lambda x, _: tensors.complex_of(x))
@@ -171,10 +172,16 @@ class Results:
         return self._replays.setdefault(node, replay)
 
 
-def _spread(strides: Shape, x: torch.Tensor, known: Sizes) -> torch.Tensor:
+def _spread(strides: Shape, recycler: Recycler, x: torch.Tensor, known: Sizes) -> torch.Tensor:
     """Eager's result is a view with gaps or overlaps. The memory between is never touched."""
-    steps = [dims.evaluate(each, known) for each in strides]
-    spread = torch.empty_strided(x.shape, steps, dtype=x.dtype, device="cpu")
+    steps = tuple(dims.evaluate(each, known) for each in strides)
+    size = (1 + sum((n - 1) * step for n, step in zip(x.shape, steps, strict=True))) * x.itemsize
+    if x.numel() and size >= LARGE_BYTES:  # a diagonal would take a fresh page for each element
+        spread = recycler.empty(size, x.shape, steps, x.dtype)
+    else:
+        spread = torch.empty_strided(x.shape, steps, dtype=x.dtype, device="cpu")
+    if all(steps):
+        return tensors.copy(spread, x)
     once = tuple(slice(None if step else 1) for step in steps)
     tensors.copy(spread[once], x[once])
     return spread

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import eggfuse
+from eggfuse.frontends.torch.recycling import LARGE_BYTES
 from eggfuse.lower.machine import Technique
-from eggfuse.model.outputs import LARGE_BYTES
 from support.machines import reshaped
 from support.models import assert_matches, checked, residual_block
 
@@ -67,6 +67,16 @@ def test_a_large_result_is_reused_only_once_every_view_of_it_is_gone():
     view = fast(x)[5:].numpy()
     second = fast(x + 1)
     assert (view == 1).all() and (second == 2).all()
+    address = second.data_ptr()
+    del second
+    assert fast(x).data_ptr() == address
+
+
+def test_so_is_one_that_is_mostly_gaps():
+    x = torch.randn(2100, 2)
+    fast = eggfuse.optimize(lambda x: (x @ x.T).diagonal(), (x,))
+    first, second = fast(x), fast(2 * x)
+    assert first.stride() == (2101,) and torch.equal(4 * first, second)
     address = second.data_ptr()
     del second
     assert fast(x).data_ptr() == address

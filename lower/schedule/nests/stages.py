@@ -6,7 +6,15 @@ from typing import NamedTuple
 
 from eggfuse.egraph.alternatives import ROW_MAJOR, Layout
 from eggfuse.egraph.formula import Read
-from eggfuse.egraph.operators import contractions, indexing, narrow, reductions, sources, winograd
+from eggfuse.egraph.operators import (
+    contractions,
+    elementwise,
+    indexing,
+    narrow,
+    reductions,
+    sources,
+    winograd,
+)
 from eggfuse.egraph.term import Role, Term, in_order, replace, subterms
 from eggfuse.lower.ir import primitives
 from eggfuse.lower.schedule import sorting
@@ -49,7 +57,7 @@ def spelled_out(roots: Sequence[Term]) -> list[Term]:
         if term.op.role is Role.COMPOUND:
             made[term] = _flushing(contractions.in_stages(made[term]), made[term].operands)
         elif term.op in _SPELLED_OUT:
-            (made[term],) = spelled_out([made[term].defined()])
+            made[term] = _defined(made[term], flushes=term.op is reductions.log_softmax)
     return [made[root] for root in roots]
 
 
@@ -57,12 +65,17 @@ def _flushing(root: Term, operands: Sequence[Term]) -> Term:
     """Spelled out, with no subnormal powers: they would slow the product that reads them."""
     for term in in_order([root], lambda x: () if x in operands else x.operands):
         if term.op is reductions.softmax and term not in operands:
-            weights = term.defined()
-            if term.dtype is DType.float32:
-                powers = weights.operands[0]
-                weights = replace(weights, {powers: primitives.exp_of_negative(*powers.operands)})
-            return replace(root, {term: weights})
+            return replace(root, {term: _defined(term, flushes=True)})
     return root
+
+
+def _defined(softmax: Term, flushes: bool) -> Term:
+    """If it `flushes`, powers that would be subnormal are zero, which is quicker."""
+    root = softmax.defined()
+    own = in_order([root], lambda x: () if x in softmax.operands else x.operands)
+    powers = next(x for x in reversed(own) if x.op is elementwise.exp)
+    flushed = primitives.exp_of_negative(*powers.operands)
+    return replace(root, {powers: flushed}) if flushes and root.dtype is DType.float32 else root
 
 
 def cut(

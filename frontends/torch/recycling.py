@@ -25,6 +25,9 @@ class Recycler:
         alone = torch.UntypedStorage(0)
         self._references = sys.getrefcount(alone)
 
+    def __reduce__(self) -> tuple[type["Recycler"], tuple[()]]:
+        return Recycler, ()
+
     def empty(
         self, size: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
     ) -> torch.Tensor:
