@@ -14,7 +14,7 @@ from eggfuse.rules.algebra import (
     views,
 )
 from eggfuse.rules.convolution import im2col, winograd
-from eggfuse.rules.rule import Rule
+from eggfuse.rules.rule import RESERVED, Rule
 
 _TOPICS = (
     views,
@@ -34,5 +34,6 @@ _TOPICS = (
 )
 
 BUILTIN: tuple[Rule, ...] = tuple(rule for topic in _TOPICS for rule in topic.RULES)
+RESERVED.update(rule.name for rule in BUILTIN)
 
 __all__ = ["BUILTIN", "Rule"]

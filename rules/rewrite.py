@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from random import Random
 from typing import Any, overload
@@ -26,7 +25,7 @@ from eggfuse.rules.equation import (
     parameters_of,
     several,
 )
-from eggfuse.rules.rule import Numerics, Rule
+from eggfuse.rules.rule import RESERVED, Numerics, Rule
 from eggfuse.rules.variables import Variables, variables_of
 from eggfuse.runtime.errors import RuleError
 
@@ -271,7 +270,7 @@ def _costs(cost: Any, left: set[Any], right: set[Any]) -> dict[Any, Any]:
 
 def _refuse_duplicate(name: str, sides: Callable[..., Sides]) -> None:
     """Running a definition again, as a notebook does, is no duplicate."""
-    if any(each.name == name for each in getattr(sys.modules["eggfuse.rules"], "BUILTIN", ())):
+    if name in RESERVED:
         raise RuleError("duplicate name: a built-in rule has it")
     code, frame = sides.__code__, inspect.currentframe()
     while frame and not any(each is code for each in frame.f_code.co_consts):

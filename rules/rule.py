@@ -46,6 +46,8 @@ class Checking(Rule):
     runs: bool = True
 
 
+RESERVED: set[str] = set()  # the built-in rules' names, once those are all defined
+
 CHECKING = Checking(name="check_rewrites", family="checks", numerics=Numerics.rounding)
 ASSUMING_FINITE = Checking(name="assume_finite", family="checks", runs=False)
 
