@@ -138,6 +138,8 @@ class Candidates:
         tasks = math.prod(dims.example(each.tiles.extent) for each in outer)
         if min(read / tasks, 2 * row * _SMALL_TILE) > self._cache:
             yield from tiled(_CHUNKS[0], _CHUNKS[0])
+        if isinstance(columns, int) and columns > _CHUNKS[0] * 2:
+            yield from tiled(_SMALL_TILE, _SMALL_CHUNK)
         yield from tiled(tile)
 
     def _hoisting(self, parallel: Sequence[Parallel]) -> Hoisting | None:

@@ -96,7 +96,7 @@ def _bytes_read(nest: Nest, phase: Phase, operands: Sequence[Term]) -> float:
 
 
 def _is_pass(part: Part) -> bool:
-    return all(x.op.role <= Role.REDUCTION for x in part.kernel.terms)
+    return part.schedule.method.startswith("loops")
 
 
 def cycles(nest: Nest, tiles: Sequence[Tile], every: bool, as_band: bool = False) -> float:
@@ -134,9 +134,9 @@ def schedule(nest: Nest, tiles: Sequence[Tile], every: bool) -> Schedule:
             x.peak and not x.missing for x in chunked.split.accumulators
         )
         ways += ["masked chunks skipped"] * bool(tiles[0].gates)
-    inside = [part.schedule.method for phase in whole for part in phase.parts]
+    inside = [part for phase in whole for part in phase.parts]
     method = f"stages share {', '.join(ways)}: " + "; ".join(
-        [each for each in inside if not each.startswith("loops")] or inside[:1]
+        each.schedule.method for each in [x for x in inside if not _is_pass(x)] or inside[:1]
     )
 
     def launch(tasks: Dim, price: float, then: Schedule | None) -> Schedule:
