@@ -142,9 +142,9 @@ class Indexed(NamedTuple):
         """Summed over the indices of `by`, each term at the position of `picked` that it holds."""
         rest = tuple(x for x in self.indices if x not in by.indices)
         updates, dtype = self.broadcast([by.indices, rest]), self.term.dtype
-        if dtype.is_float and not dims.at_most(extent(by.indices), reductions.PLAIN_TERMS):
-            updates = updates.to(DType.float64)  # since they are added in plain order
-        zeros = ops.full(_shape([picked, rest]), 0, dtype=updates.dtype)
+        # They are added in plain order.
+        is_long = dtype.is_float and not dims.at_most(extent(by.indices), reductions.PLAIN_TERMS)
+        zeros = ops.full(_shape([picked, rest]), 0, dtype=DType.float64 if is_long else dtype)
         sums = ordering.scatter(zeros, by.viewed([by.indices]), updates, kind="sum", axis=0)
         return Indexed(sums.to(dtype), (picked, rest))
 

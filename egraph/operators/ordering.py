@@ -84,10 +84,12 @@ def scatter(
     """`x`, with each update in turn set at, or reduced into, the place along `axis` in `index`.
 
     There is an index for each update, or one for each of their slices along `axis`. An update
-    whose index is out of range is dropped: the graph's checks raise errors.
+    whose index is out of range is dropped: the graph's checks raise errors. A sum of float32 may be
+    kept in float64.
     """
     axis = axis_of(axis, len(x.shape))
-    common_dtype(x, updates)
+    if (kind, x.dtype, updates.dtype) != ("sum", DType.float64, DType.float32):
+        common_dtype(x, updates)
     if kind != "set":
         _require_kind(kind, x)
     require(len(updates.shape) == len(x.shape), "the ranks differ")

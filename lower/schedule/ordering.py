@@ -100,7 +100,7 @@ def _scatter(signature: Signature, share: Share, term: Term) -> None:
                 at = share.at(plane, row, column)
                 value = b.load(updates, (plane * count + position) * share.inner + column)
                 if kind != "set":
-                    value = _combine(b, kind, b.load(result, at), value)
+                    value = _combine(b, kind, b.load(result, at), b.convert(value, term.dtype))
                 b.store(result, at, value)
 
     # The linker may give the result the memory of `x`.

@@ -83,6 +83,18 @@ PAIRS = {
         [(48, 48), (64, 768)],
         0,
     ),
+    "blocks of their own": (
+        lambda b, x: x @ torch.block_diag(*b),
+        lambda b, x: einsum("nbi,bij->nbj", x.view(-1, 12, 48), b).flatten(1),
+        [(12, 48, 40), (256, 576)],
+        0,
+    ),
+    "blocks of weights": (
+        lambda b, x: x @ torch.block_diag(*b),
+        lambda b, x: einsum("nbi,bij->nbj", x.view(-1, 12, 48), b).flatten(1),
+        [(12, 48, 40), (256, 576)],
+        1,
+    ),
     "bilinear form": (
         lambda w, x, y: (x[:, :, None] * y[:, None]).flatten(1) @ w.flatten(1).T,
         lambda w, x, y: ((x @ w.transpose(0, 1).flatten(1)).view(-1, 4, 96) * y[:, None]).sum(-1),

@@ -32,6 +32,20 @@ def _full(call: AtenCall, *arguments: Any, **_: Any) -> Term:
     return _filled(call, value)
 
 
+@translates("block_diag")
+def _block_diag(call: AtenCall, blocks: list[Term]) -> Term:
+    """Equal blocks are picked by an identity matrix, which a product can be reordered through."""
+    is_alike = all(isinstance(x, Term) and x.type == blocks[0].type for x in blocks)
+    if len(blocks) < 2 or not is_alike or blocks[0].ndim != 2:
+        raise NotImplementedError
+    count, (rows, columns) = len(blocks), blocks[0].shape
+    shape = count, rows, count, columns
+    is_own = ops.coordinate(shape, 0).eq(ops.coordinate(shape, 2))
+    stacked = ops.cat(blocks, 0).reshape((count, rows, 1, columns))
+    picked = stacked.where(is_own, ops.full((), 0, dtype=stacked.dtype))
+    return picked.reshape((count * rows, count * columns))
+
+
 @translates("eye")
 def _eye(call: AtenCall, *_: Any, **__: Any) -> Term:
     dtype, shape = call.result
