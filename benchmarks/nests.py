@@ -158,7 +158,9 @@ def check(seed: int) -> tuple[list[str], str | None]:
     """How its nests were tiled, and what differed from eager."""
     random = Random(seed)
     torch.manual_seed(seed)
-    sizes = [random.choice(each) for each in ([1, 2, 3], [128, 211, 333], [384, 521, 640])]
+    sizes = [
+        random.choice(each) for each in ([1, 2, 3], [128, 129, 211, 333], [384, 513, 521, 640])
+    ]
     keys = _inputs(*sizes, True)[1][0] if random.random() < 0.3 else None
     program, varying = _Program(random, keys), random.choice([(), (), (1,), (1, 2), (2,)])
     varying = tuple(axis for axis in varying if keys is None or axis != 2)
@@ -205,7 +207,9 @@ def check_attention(seed: int) -> tuple[list[str], str | None]:
         )
 
     def inputs(least: int) -> list[Tensor]:
-        rows, keys = (max(random.choice([1, 2, 5, 17, 64, 100, 197, 600]), least) for _ in range(2))
+        rows, keys = (
+            max(random.choice([1, 2, 5, 17, 65, 97, 128, 197, 513, 769]), least) for _ in range(2)
+        )
         shapes = (
             (rows, groups * sharing, features),
             (keys, groups, features),

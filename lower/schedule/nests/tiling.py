@@ -200,7 +200,9 @@ class Nest:
         gates = self._gates(f"{name}g", pieces, kept) if skips else []
         fine: Sequence[Gate] = ()
         if chunked.runs:
-            if not any(gate.tests and gate.tests.is_pattern for gate in gates):
+            is_first = not piece or piece is self.parallel[-1].tiles.pieces[0]
+            # A last tile of one row shows no pattern, and needs none.
+            if is_first and not any(gate.tests and gate.tests.is_pattern for gate in gates):
                 raise Unbounded
             fine = [] if count else self._gates(f"{name}f", chunked.runs.granules.pieces, kept)
             pieces = [Piece(chunked.runs.run, 0, {}, dims.example(chunked.tiles.count))]

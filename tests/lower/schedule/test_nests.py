@@ -269,6 +269,11 @@ def test_a_mask_is_followed_within_a_chunk():
     assert torch.equal(got.isnan().any(-1)[0], blocks[40])
 
 
+def test_a_last_tile_may_have_one_row_and_a_last_chunk_one_column():
+    model, q = Net(MASKED["from arange"]), randn(1, 513, 16)
+    assert "skipped" in methods(compiled(lambda q, v: model(q, v, None), q, q + 1))
+
+
 def test_a_short_example_skips_in_long_calls():
     model, q = Net(MASKED["from arange"]), randn(1, 20, 16)
     sizes = ({1: torch.export.Dim("n")},) * 2
