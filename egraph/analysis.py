@@ -46,7 +46,7 @@ class Classes:
         self._facts: dict[Analysis[Any], dict[Term, Any]] = {each: {} for each in analyses}
         self._changed: dict[Analysis[Any], dict[Term, None]] = {each: {} for each in self._facts}
 
-    def __contains__(self, term: Term) -> bool:
+    def __contains__(self, term: object) -> bool:
         return term in self._ages
 
     def __len__(self) -> int:

@@ -19,7 +19,7 @@ from typing import Self
 from egglog import bindings
 
 from eggfuse.egraph.patterns import ANY_OF, Head, Match, is_variable
-from eggfuse.egraph.term import Operator, Term, in_order, subterms
+from eggfuse.egraph.term import Operator, Term, subterms
 from eggfuse.runtime import writing
 
 Row = tuple[int, ...]
@@ -94,7 +94,7 @@ class EGraph:
     def add(self, roots: Iterable[Term]) -> list[Term]:
         """Adds terms, and returns those of their subterms that were new."""
         known = self.ids
-        order = in_order(roots, lambda term: () if term in known else term.operands)
+        order = subterms(roots, down_to=known)
         fresh = [term for term in order if term not in known]
         for term in fresh:
             known[term] = len(self.terms)

@@ -148,7 +148,7 @@ def _parameter(name: str, like: Term, source: Operator = sources.input_) -> Term
 
 def _own_terms(graphs: Sequence[Graph], outer: Collection[Term]) -> list[Term]:
     roots = [root for graph in graphs for root in graph.roots]
-    terms = in_order(roots, lambda term: () if term in outer else term.operands)
+    terms = subterms(roots, down_to=outer)
     own = [term for term in terms if term not in outer]
     for term in own:
         if term.op.role is Role.OPAQUE:

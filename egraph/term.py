@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -169,13 +169,14 @@ def in_order(roots: Iterable[T], children: Callable[[T], Iterable[T]]) -> list[T
     return order
 
 
-def subterms(roots: Iterable[Term]) -> list[Term]:
-    return in_order(roots, lambda term: term.operands)
+def subterms(roots: Iterable[Term], down_to: Container[Term] = ()) -> list[Term]:
+    """Operands first. Terms in `down_to` are listed, but not entered."""
+    return in_order(roots, lambda term: () if term in down_to else term.operands)
 
 
 def replace(root: Term, replacements: Mapping[Term, Term]) -> Term:
     made = dict(replacements)
-    for term in in_order([root], lambda term: () if term in replacements else term.operands):
+    for term in subterms([root], down_to=replacements):
         if term not in made:
             made[term] = (
                 term.with_operands(made[x] for x in term.operands) if term.operands else term

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from eggfuse.egraph.alternatives import ROW_MAJOR, Alternatives, Scheduling
 from eggfuse.egraph.operators import sources
-from eggfuse.egraph.term import Term, in_order
+from eggfuse.egraph.term import Term, in_order, subterms
 from eggfuse.extract.candidates import Candidate, Candidates, Place
 from eggfuse.extract.checks import with_checks
 from eggfuse.extract.comparison import Change, Comparison
@@ -182,7 +182,7 @@ class _Steps:
     def _recipe(self, constant: Term) -> tuple[str, ...]:
         """The rules that built a weight. A chain of rewrites leaves its traces there."""
         recipes = self._recipes
-        for term in in_order([constant], lambda term: () if term in recipes else term.operands):
+        for term in subterms([constant], down_to=recipes):
             if term not in recipes:
                 nodes = self._classes[self._alternatives.class_of[term]].nodes
                 own = [node.rule for node in nodes if node.term is term and node.rule]

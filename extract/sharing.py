@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 
 from eggfuse.egraph.alternatives import EClass, ENode
 from eggfuse.egraph.operators import narrow
-from eggfuse.egraph.term import Role, Term, in_order
+from eggfuse.egraph.term import Role, Term, subterms
 from eggfuse.extract.solver.problem import Node, Problem
 from eggfuse.extract.solver.search import solve_greedily
 from eggfuse.runtime import dims
@@ -28,7 +28,7 @@ def work(term: Term) -> float:
     if term.op in narrow.CONVOLUTIONS:
         depth = dims.product(term.operands[1].shape[1:])
     elif term.op.role is Role.COMPOUND:
-        inner = in_order([term.defined()], lambda x: () if x in term.operands else x.operands)
+        inner = subterms([term.defined()], down_to=term.operands)
         products = (x for x in inner if x.op.role is Role.CONTRACTION and x not in term.operands)
         sums = dims.total(x.type.elements * x.operands[0].shape[-1] for x in products)
         depth = dims.example(sums) // max(dims.example(term.type.elements), 1)

@@ -17,7 +17,7 @@ from eggfuse.egraph.alternatives import Condition
 from eggfuse.egraph.graph import Graph
 from eggfuse.egraph.operators import sources
 from eggfuse.egraph.patterns import Head, Match, is_variable
-from eggfuse.egraph.term import Term, in_order
+from eggfuse.egraph.term import Term, subterms
 from eggfuse.rules.rule import Rule
 from eggfuse.rules.variables import Bindings, Variables, bound_by, guesses
 from eggfuse.runtime.errors import IllTyped, RuleError
@@ -70,7 +70,7 @@ class Equation(Rule):
                     rooted.setdefault(match.terms[root], []).append(match)
             matches = rooted.get(left, [])
             bound = {x for match in matches for x in operands_of(match)}
-            read = set(in_order([right], lambda x: () if x in bound else x.operands))  # noqa: B023
+            read = set(subterms([right], down_to=bound))
             yield (left, right), [x for x in matches if read >= {*operands_of(x)}] or matches
 
     def conditions(self, match: Match) -> list[Condition]:

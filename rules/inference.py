@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from eggfuse.egraph.alternatives import Condition
 from eggfuse.egraph.analysis import Analysis, Classes
 from eggfuse.egraph.patterns import Match, variable
-from eggfuse.egraph.term import Operator, Term, in_order, subterms
+from eggfuse.egraph.term import Operator, Term, subterms
 from eggfuse.rules.equation import UNSUITED, Equality, Equation
 from eggfuse.rules.rule import Numerics
 
@@ -80,7 +80,7 @@ class Inference(Equation):
 
 
 def _known_in(term: Term, classes: Classes) -> list[Term]:
-    terms = in_order([term], lambda x: () if x in classes else x.operands)
+    terms = subterms([term], down_to=classes)
     return [each for each in terms if each in classes]
 
 

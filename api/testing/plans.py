@@ -12,7 +12,7 @@ from eggfuse.egraph import interpreter
 from eggfuse.egraph.alternatives import Alternatives
 from eggfuse.egraph.graph import Graph
 from eggfuse.egraph.operators import sources
-from eggfuse.egraph.term import Term, in_order, replace, spell, subterms
+from eggfuse.egraph.term import Term, replace, spell, subterms
 from eggfuse.extract.choose import extract
 from eggfuse.extract.plan import CostModel, Kernel, Plan, Stored
 from eggfuse.extract.solver.problem import Problem, Unsolvable
@@ -115,8 +115,8 @@ def faulty_rule(saturation: Saturation, arrays: Arrays) -> str | None:
     values = dict(arrays)
     for (left, right), name in saturation.equalities.items():
         below = set(subterms([left]))
-        shared = [term for term in _down_to([right], below) if term in below]
-        shared += [term for term in _down_to([left], set(shared)) if term in arrays]
+        shared = [term for term in subterms([right], down_to=below) if term in below]
+        shared += [term for term in subterms([left], down_to=set(shared)) if term in arrays]
         values.update(zip(shared, list(interpreter.evaluate(shared, values)), strict=True))
         given = {term: Bounds.at(values[term]) for term in (*shared, *arrays)}
         known = enclose([left, right], given, Leeway())
@@ -124,10 +124,6 @@ def faulty_rule(saturation: Saturation, arrays: Arrays) -> str | None:
             origin = saturation.alternatives.graph.origins.get(left)
             return f"rule {name}, applied to {origin or spell(left, 3)}: {found}"
     return None
-
-
-def _down_to(roots: list[Term], floor: set[Term]) -> list[Term]:
-    return in_order(roots, lambda term: () if term in floor else term.operands)
 
 
 def faulty_kernel(plan: Plan, backend: Backend, arrays: Arrays) -> str | None:

@@ -95,7 +95,7 @@ def with_terms(graph: Graph, made: Mapping[Term, Term], origins: Mapping[Term, O
     inherited: dict[Term, Origin] = {}
     for old, new in made.items():
         if old in origins:
-            for term in in_order([new], lambda each: () if each in inherited else each.operands):
+            for term in subterms([new], down_to=inherited):
                 inherited.setdefault(term, origins[old])
     return dataclasses.replace(graph.with_roots(made), origins=inherited)
 

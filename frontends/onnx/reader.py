@@ -18,7 +18,7 @@ from eggfuse.egraph import ops
 from eggfuse.egraph.graph import Check, Origin
 from eggfuse.egraph.operators import sources
 from eggfuse.egraph.ops.promotion import arithmetic_dtype
-from eggfuse.egraph.term import Term, flat, in_order
+from eggfuse.egraph.term import Term, flat, in_order, subterms
 from eggfuse.frontends import limits
 from eggfuse.frontends.onnx import schemas
 from eggfuse.frontends.onnx.elements import element, narrowed
@@ -111,7 +111,7 @@ class Reader:
             raise _refusal(error, node, inputs, origin) from error
         scope.values.update(made)
         terms += self._explain_checks(first, origin)
-        for term in in_order(terms, lambda term: () if term in self.origins else term.operands):
+        for term in subterms(terms, down_to=self.origins):
             self.origins.setdefault(term, origin)
 
     def _explain_checks(self, first: int, origin: Origin) -> list[Term]:

@@ -12,7 +12,7 @@ from eggfuse.egraph import ops
 from eggfuse.egraph.graph import Check, Origin
 from eggfuse.egraph.operators import sources
 from eggfuse.egraph.regions import Body
-from eggfuse.egraph.term import Term, flat, in_order
+from eggfuse.egraph.term import Term, flat, subterms
 from eggfuse.frontends import limits
 from eggfuse.frontends.torch import assumptions, aten, flow, sizes, strides, tensors
 from eggfuse.frontends.torch.capture.lines import origin_of, refuse_in_a_layer
@@ -119,7 +119,7 @@ class Importer:
                 self.effects[place] = Check(effect.failed, failure)
                 self._located.add(failure)
             made.append(effect.failed if isinstance(effect, Check) else effect)
-        for term in in_order(made, lambda term: () if term in self.origins else term.operands):
+        for term in subterms(made, down_to=self.origins):
             self.origins.setdefault(term, origin)
 
     def _fall_back(self, node: fx.Node, values: Values, error: NotImplementedError) -> Any:

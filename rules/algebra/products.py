@@ -15,7 +15,7 @@ from eggfuse.egraph.operators.elementwise import add, div, mul, sub
 from eggfuse.egraph.operators.reductions import reduce
 from eggfuse.egraph.patterns import Head
 from eggfuse.egraph.sum_product import ADDITIONS, REGIONS, VIEWS, Form, Region, expand, unviewed
-from eggfuse.egraph.term import Operator, Role, Term, in_order, subterms
+from eggfuse.egraph.term import Operator, Role, Term, subterms
 from eggfuse.rules.conditions import (
     pairs_do_not_cancel,
     parts_do_not_cancel,
@@ -53,7 +53,7 @@ def _work(x: Term) -> float:
 def _above(form: Form, term: Term) -> list[Term]:
     """What it computes from the form's factors."""
     factors = {factor.term for product in form.products for factor in product.factors}
-    terms = in_order([term], lambda x: () if x in factors else x.operands)
+    terms = subterms([term], down_to=factors)
     return [each for each in terms if each not in factors]
 
 

@@ -151,11 +151,8 @@ class Candidates:
                 owns = (self._linked.members_of[each.axes[0]].get(value, []) for each in outer)
                 axes = [(along(product, own[0]) or [None])[-1] if own else None for own in owns]
                 factor = product.operands[1]
-                factor = (
-                    factor.operands[0]
-                    if factor.op is indexing.permute and factor.operands[0].mT is factor
-                    else factor
-                )
+                if factor.op is indexing.permute and factor.operands[0].mT is factor:
+                    factor = factor.operands[0]
                 size += dims.example(dims.product(factor.shape[-2:])) * factor.dtype.size
                 if factor.operands and not factor.is_constant:
                     factors[factor] = axes
@@ -174,12 +171,13 @@ class Candidates:
     def _may_be_masked(self) -> bool:
         """Whether a term that is as large as the largest stage, and is no product, goes into it."""
         face, light = self._anchor.shape[-2:], set[Term]()
-        for term in subterms([self._anchor]):
+        terms = subterms([self._anchor])
+        for term in terms:
             if term.op.role not in HEAVY and light.issuperset(term.operands):
                 light.add(term)
         masks = [
             x
-            for each in subterms([self._anchor])
+            for each in terms
             if each not in light and each.op.role not in HEAVY
             for x in each.operands
             if x in light and x.shape[-2:] == face

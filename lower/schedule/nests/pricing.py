@@ -47,12 +47,11 @@ def _phases(
     nest: Nest, tiles: Sequence[Tile], every: bool, as_band: bool
 ) -> Iterator[tuple[Phase, float]]:
     """Each, with how often it runs."""
-    groups = nest.chunked.groups if nest.chunked else 1
     yield nest.packing, dims.example(dims.product(nest.tasks))
     for tile in tiles if every else tiles[:1]:
         count: float = math.prod(dims.example(size) for size in nest.grid[:-1])
         count *= _repeats(nest.parallel[-1].tiles, tile.piece, every) if tile.piece else 1
-        yield tile.before, count * groups
+        yield tile.before, count * nest.groups
         left = _left(nest, as_band) if tile.follows_pattern else 1
         for piece, phase in tile.chunks if every else tile.chunks[:1]:
             chunks = count * _repeats(nest.axes[-1], piece, every and not nest.runs)
@@ -63,7 +62,7 @@ def _phases(
             if nest.runs and gate.verdicts:
                 yield gate.verdicts[0], chunks * left * nest.runs.most
         if tile.merge:
-            yield tile.merge, count * groups
+            yield tile.merge, count * nest.groups
         yield tile.after, count
 
 
@@ -117,14 +116,13 @@ def cycles(nest: Nest, tiles: Sequence[Tile], every: bool, as_band: bool = False
     read = sum(times * _bytes_read(nest, phase, operands) for phase, times in phases)
     rate = setting.bandwidth(min(read / count, once))
     traffic += max(read - once, 0) * (1 / rate - 1 / rates.l2)
-    groups = nest.chunked.groups if nest.chunked else 1
-    return setting.elapsed(overlapped(work, traffic), count * groups) + rates.barrier * (groups > 1)
+    merging = rates.barrier * (nest.groups > 1)
+    return setting.elapsed(overlapped(work, traffic), count * nest.groups) + merging
 
 
 def schedule(nest: Nest, tiles: Sequence[Tile], every: bool) -> Schedule:
     """Without `every` piece, the others are made only if the kernel is emitted."""
-    count, chunked = dims.product(nest.tasks), nest.chunked
-    groups = chunked.groups if chunked else 1
+    count, chunked, groups = dims.product(nest.tasks), nest.chunked, nest.groups
     whole = [*(chunk.phase for chunk in tiles[0].chunks[:1]), tiles[0].after]
     lengths = "x".join(str(each.tiles.length) for each in nest.parallel)
     ways = [f"tiles of {lengths}"] if nest.parallel else []

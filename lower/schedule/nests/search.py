@@ -84,7 +84,7 @@ def _roughly_cheapest(nests: Iterable[Nest]) -> Schedule:
 
 
 def _best(kernel: Kernel, setting: Setting, skipping: bool = False) -> Schedule | None:
-    """If `skipping`, only a nest that follows a mask's pattern will do."""
+    """If `skipping`, the kernel is a product with a masked factor."""
     terms, machine = kernel.terms, setting.machine
     if not machine.uses(Technique.TILING) or any(0 in x.shape for x in terms):
         return None

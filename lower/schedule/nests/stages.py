@@ -15,7 +15,7 @@ from eggfuse.egraph.operators import (
     sources,
     winograd,
 )
-from eggfuse.egraph.term import Role, Term, in_order, replace, subterms
+from eggfuse.egraph.term import Role, Term, replace, subterms
 from eggfuse.lower.ir import primitives
 from eggfuse.lower.schedule import sorting
 from eggfuse.lower.schedule.schedule import Setting
@@ -63,7 +63,7 @@ def spelled_out(roots: Sequence[Term]) -> list[Term]:
 
 def _flushing(root: Term, operands: Sequence[Term]) -> Term:
     """Spelled out, with no subnormal powers: they would slow the product that reads them."""
-    for term in in_order([root], lambda x: () if x in operands else x.operands):
+    for term in subterms([root], down_to=operands):
         if term.op is reductions.softmax and term not in operands:
             return replace(root, {term: _defined(term, flushes=True)})
     return root
@@ -72,10 +72,11 @@ def _flushing(root: Term, operands: Sequence[Term]) -> Term:
 def _defined(softmax: Term, flushes: bool) -> Term:
     """If it `flushes`, powers that would be subnormal are zero, which is quicker."""
     root = softmax.defined()
-    own = in_order([root], lambda x: () if x in softmax.operands else x.operands)
+    if not flushes or root.dtype is not DType.float32:
+        return root
+    own = subterms([root], down_to=softmax.operands)
     powers = next(x for x in reversed(own) if x.op is elementwise.exp)
-    flushed = primitives.exp_of_negative(*powers.operands)
-    return replace(root, {powers: flushed}) if flushes and root.dtype is DType.float32 else root
+    return replace(root, {powers: primitives.exp_of_negative(*powers.operands)})
 
 
 def cut(

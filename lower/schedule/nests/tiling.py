@@ -125,6 +125,10 @@ class Nest:
         return self.chunked.runs if self.chunked else None
 
     @property
+    def groups(self) -> int:
+        return self.chunked.groups if self.chunked else 1
+
+    @property
     def grid(self) -> Shape:
         return tuple(each.tiles.count for each in self.parallel)
 

@@ -26,7 +26,6 @@ class Writer:
     ) -> None:
         self._nest, self._tiles, self._finishes = nest, tiles, finishes
         self._signature, self._b = signature, signature.builder
-        self._groups = nest.chunked.groups if nest.chunked else 1
         self._result, self._most = signature.result, signature.scratch_bytes
         signature.streams = False
         sizes = (memory.lasting(nest, tile.before)[1] for tile in tiles)
@@ -34,7 +33,7 @@ class Writer:
 
     def task(self) -> None:
         signature, nest = self._signature, self._nest
-        groups = 1 if self._finishes else self._groups
+        groups = 1 if self._finishes else self._nest.groups
         number, group = signature.task // groups, signature.task % groups
         counters = dims.unflatten(number, nest.tasks)
         for each, counter in zip(nest.parallel, counters, strict=True):
@@ -60,7 +59,7 @@ class Writer:
                 totals = self._totals(tile, own or self._shared(number, group))
                 self._run(tile.before, totals)
                 if tile.merge and self._finishes:
-                    for other in self._b.range(self._groups):
+                    for other in self._b.range(self._nest.groups):
                         found = self._totals(tile, self._shared(number, other)).values()
                         theirs = list(tile.merge.buffers)[len(totals) : 2 * len(totals)]
                         self._run(tile.merge, {**totals, **dict(zip(theirs, found, strict=True))})
@@ -71,9 +70,9 @@ class Writer:
 
     def _shared(self, tile: Dim, group: Dim) -> Value:
         """One group's accumulators, in memory that lasts from one launch to the next."""
-        size = dims.product(self._nest.grid) * self._groups * self._state
+        size = dims.product(self._nest.grid) * self._nest.groups * self._state
         every = sources.input_(name="accumulators", dtype=DType.uint8, shape=(size,))
-        start = (tile * self._groups + group) * self._state
+        start = (tile * self._nest.groups + group) * self._state
         return self._b.offset(self._signature.operand(every), start)
 
     def _totals(self, tile: Tile, base: Value) -> dict[Term, Value]:
@@ -89,7 +88,7 @@ class Writer:
     def _chunks(self, axis: Tiles, tile: Tile, group: Dim, totals: Pointers) -> None:
         """Those that are deferred have a second turn."""
         b, runs = self._b, self._nest.runs
-        first, stop = ((group + end) * axis.count // self._groups for end in (0, 1))
+        first, stop = ((group + end) * axis.count // self._nest.groups for end in (0, 1))
         defers = any(len(gate.verdicts) > 1 for gate in (*tile.gates, *tile.fine_gates))
         for turn in b.range(1 + defers):
             with b.loop(first, stop, axis.count - 1) as counter:
