@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from eggfuse.egraph.graph import Graph
 from eggfuse.egraph.operators import elementwise, indexing, reductions, sources
-from eggfuse.egraph.term import Role, Term, subterms
+from eggfuse.egraph.term import Role, Term, subterms, under_views
 
 _COMPARISONS = (elementwise.eq, elementwise.ne, elementwise.lt, elementwise.le)
 _IN_PLACE = (indexing.reshape, indexing.broadcast)
@@ -81,6 +81,5 @@ def _picks(term: Term) -> bool | None:
 
 
 def _is_computed(term: Term) -> bool:
-    while term.op.role is Role.VIEW and term.operands:
-        (term,) = term.operands
+    term = under_views(term)
     return Role.VIEW < term.op.role < Role.WHOLE and term.op is not indexing.fence

@@ -174,6 +174,13 @@ def subterms(roots: Iterable[Term], down_to: Container[Term] = ()) -> list[Term]
     return in_order(roots, lambda term: () if term in down_to else term.operands)
 
 
+def under_views(term: Term) -> Term:
+    """What it is a view of, or else itself."""
+    while term.op.role is Role.VIEW and term.operands:
+        (term,) = term.operands
+    return term
+
+
 def replace(root: Term, replacements: Mapping[Term, Term]) -> Term:
     made = dict(replacements)
     for term in subterms([root], down_to=replacements):

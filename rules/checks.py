@@ -11,7 +11,7 @@ from typing import NamedTuple
 from eggfuse.egraph.alternatives import Checked, Condition
 from eggfuse.egraph.operators import elementwise
 from eggfuse.egraph.patterns import Head, Match, is_variable
-from eggfuse.egraph.term import Operator, Role, Term
+from eggfuse.egraph.term import Operator, Role, Term, under_views
 from eggfuse.rules.conditions import is_finite
 from eggfuse.rules.equation import Equation, operands_of
 from eggfuse.rules.inference import Visit, conclusion_of
@@ -146,7 +146,7 @@ def _hidden(term: Term) -> Sequence[Term]:
     if term.op is elementwise.div:
         operands = operands[1:]
     elif term.op.role is Role.COMPOUND:
-        operands = tuple(map(_unviewed, operands[:2]))
+        operands = tuple(map(under_views, operands[:2]))
     elif term.dtype.is_float:
         selects = _selects(term) or "softmax" in term.op.name
         is_function = term.op.role in (Role.ELEMENTWISE, Role.OPAQUE) and term.op not in _PASSING_ON
@@ -154,12 +154,6 @@ def _hidden(term: Term) -> Sequence[Term]:
     return [x for x in operands if x.dtype.is_float and _rounds(x)]
 
 
-def _unviewed(term: Term) -> Term:
-    while term.op.role is Role.VIEW and term.operands:
-        (term,) = term.operands
-    return term
-
-
 def _rounds(term: Term) -> bool:
-    role = _unviewed(term).op.role
+    role = under_views(term).op.role
     return role >= Role.ELEMENTWISE and role is not Role.MOVE

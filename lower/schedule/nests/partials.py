@@ -20,7 +20,7 @@ from eggfuse.egraph.operators import (
     reductions,
     sources,
 )
-from eggfuse.egraph.term import Role, Term, replace, subterms
+from eggfuse.egraph.term import Role, Term, replace, subterms, under_views
 from eggfuse.lower.ir.primitives import exp_of_negative
 from eggfuse.lower.schedule.nests.bounds import Run, Unbounded
 from eggfuse.lower.schedule.nests.stages import Stage, placeholder, plain, reduced_axes, sliced
@@ -372,15 +372,11 @@ def _is_peak(shift: Term, x: Term, axis: int) -> bool:
 
 
 def _is_positive(term: Term) -> bool:
-    while term.op.role is Role.VIEW:
-        (term,) = term.operands
-    return term.op in _EXPONENTIALS
+    return under_views(term).op in _EXPONENTIALS
 
 
 def _counts(index: Term) -> bool:
-    while index.op.role is Role.VIEW and index.operands:
-        (index,) = index.operands
-    return index.op is sources.iota
+    return under_views(index).op is sources.iota
 
 
 def _is_coordinate(index: Term, shape: Shape, axis: int) -> bool:
