@@ -1,4 +1,4 @@
-"""Writes the catalogue of built-in rules at the end of docs/rules.md."""
+"""Writes the catalogue of built-in rules in docs/catalogue.md."""
 
 from pathlib import Path
 
@@ -7,14 +7,14 @@ from eggfuse.rules import BUILTIN
 from eggfuse.rules.equation import Equation
 from eggfuse.rules.inference import Inference
 
-PAGE = Path(__file__).parent.parent / "docs" / "rules.md"
+PAGE = Path(__file__).parent.parent / "docs" / "catalogue.md"
 MARK = "<!-- The rest is written by `make catalogue`. -->"
 
 
 def catalogue() -> str:
     lines = []
     for family in dict.fromkeys(rule.family for rule in BUILTIN):
-        lines += ["", f"### `{family}`", "", "| Rule | Numerics | Looks for | What it says |"]
+        lines += ["", f"## `{family}`", "", "| Rule | Numerics | Looks for | What it says |"]
         lines.append("|---|---|---|---|")
         for rule in BUILTIN:
             if rule.family == family:
