@@ -1,25 +1,43 @@
-"""Property-based tests of rules and models. `graphs` needs Hypothesis: install eggfuse[testing]."""
+"""Tests and proofs of rules and models. Hypothesis and z3 come with eggfuse[testing]."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from eggfuse.testing.equivalence import check_equivalent
+    from eggfuse.testing.inputs import model_inputs
     from eggfuse.testing.programs import Program
+    from eggfuse.testing.proofs import Proof, prove_rule
+    from eggfuse.testing.rule_strategies import rule_instances
     from eggfuse.testing.rules import check_rule, rule_tests
     from eggfuse.testing.strategies import graphs
     from eggfuse.testing.targets import check_target
 
 _DEFINED_IN = {
     "Program": "programs",
+    "Proof": "proofs",
     "check_equivalent": "equivalence",
     "check_rule": "rules",
     "check_target": "targets",
     "graphs": "strategies",
+    "model_inputs": "inputs",
+    "prove_rule": "proofs",
+    "rule_instances": "rule_strategies",
     "rule_tests": "rules",
 }
 
-__all__ = ["Program", "check_equivalent", "check_rule", "check_target", "graphs", "rule_tests"]
+__all__ = [
+    "Program",
+    "Proof",
+    "check_equivalent",
+    "check_rule",
+    "check_target",
+    "graphs",
+    "model_inputs",
+    "prove_rule",
+    "rule_instances",
+    "rule_tests",
+]
 
 
 def __getattr__(name: str) -> Any:
