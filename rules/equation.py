@@ -111,7 +111,7 @@ class Rewrite(Equation):
     def conditions(self, match: Match) -> list[Condition]:
         if self.condition is None:
             return []
-        bindings = next(each for each in self._bindings(match) if self._fits(each, match))
+        bindings = self.bindings(match)
         try:
             stated = self.condition(*map(bindings.__getitem__, parameters_of(self.condition)))
         except Exception as error:
@@ -124,6 +124,10 @@ class Rewrite(Equation):
             complaint = f"its condition must give a bool tensor or None, not {stated!r}"
             raise mistake(self.name, self.condition, complaint)
         return [Condition((stated.all(),))]
+
+    def bindings(self, match: Match) -> Bindings:
+        """What its variables stand for. Empty if no attributes give the left side that matched."""
+        return next((each for each in self._bindings(match) if self._fits(each, match)), {})
 
     def _fits(self, bindings: Bindings, match: Match) -> bool:
         try:

@@ -306,8 +306,14 @@ def mod(dim: Dim, divisor: Dim) -> Dim:
     return _compound(mod, rest, divisor, 0, interval(divisor)[1] - 1)
 
 
-@_memoised
 def minimum(left: Dim, right: Dim) -> Dim:
+    if isinstance(left, int) and isinstance(right, int):
+        return min(left, right)
+    return _minimum(left, right)
+
+
+@_memoised
+def _minimum(left: Dim, right: Dim) -> Dim:
     if at_most(left, right):
         return left
     if at_most(right, left):

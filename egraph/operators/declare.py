@@ -13,6 +13,14 @@ Typed = tuple[TensorType, Attributes]
 OPERATORS: dict[str, Operator] = {}
 
 
+class Traced:
+    """Passes for a Python number, while a prover follows what a rule does with it."""
+
+    def broadcast(self, other: Dim) -> Dim:
+        """The common extent. Asking which of them is 1 would triple the cases for each axis."""
+        raise NotImplementedError
+
+
 def register(declared: Operator) -> Operator:
     assert declared.name not in OPERATORS, f"{declared.name} is declared twice"
     OPERATORS[declared.name] = declared
@@ -71,7 +79,11 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     result: list[Dim] = [1] * max(map(len, shapes), default=0)
     for shape in shapes:
         for place, extent in enumerate(shape, len(result) - len(shape)):
-            if result[place] == 1:
+            if isinstance(extent, Traced):
+                result[place] = extent.broadcast(result[place])
+            elif isinstance(known := result[place], Traced):
+                result[place] = known.broadcast(extent)
+            elif known == 1:
                 result[place] = extent
             else:
                 require(extent in (1, result[place]), "the shapes do not broadcast")

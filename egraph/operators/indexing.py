@@ -115,8 +115,8 @@ def pad(x: TensorType, *, padding: Padding, value: Any = 0) -> Typed:
 @operator(Role.MOVE, None, meaning=lambda *pieces, axis: np.concatenate(pieces, axis))
 def concat(*pieces: TensorType, axis: int) -> Typed:
     axis = axis_of(axis, len(pieces[0].shape))
-    others = {(len(piece.shape), with_extent(piece.shape, axis, 0)) for piece in pieces}
-    require(len(others) == 1, "the shapes differ")
+    first, *others = ((len(piece.shape), with_extent(piece.shape, axis, 0)) for piece in pieces)
+    require(all(each == first for each in others), "the shapes differ")
     shape = with_extent(pieces[0].shape, axis, dims.total(piece.shape[axis] for piece in pieces))
     return TensorType(common_dtype(*pieces), shape), {"axis": axis}
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from eggfuse.egraph.operators.declare import Typed, operator
+from eggfuse.egraph.operators.declare import Traced, Typed, operator
 from eggfuse.egraph.term import Role, Stage
 from eggfuse.runtime.dims import Dim, Expr, Shape
 from eggfuse.runtime.types import Array, DType, TensorType
@@ -32,7 +32,7 @@ def _scalar(value: Any, dtype: DType) -> Array:
 )
 def full(*, value: Any, dtype: DType, shape: Shape) -> Typed:
     """One value, which may be a symbolic size, everywhere."""
-    if not isinstance(value, Expr):
+    if not isinstance(value, Expr | Traced):
         value = _scalar(value, dtype).item()
     return TensorType(dtype, tuple(shape)), {"value": value, "dtype": dtype, "shape": tuple(shape)}
 

@@ -39,8 +39,9 @@ def _wider(a: DType, b: DType) -> DType:
 def scalar_dtype(scalar: Any) -> DType:
     if not isinstance(scalar, int | float | Expr):
         raise NotImplementedError(f"a {type(scalar).__name__} is not supported as an operand")
-    kind = {bool: Kind.BOOL, int: Kind.INTEGER, Expr: Kind.INTEGER}.get(type(scalar), Kind.FLOAT)
-    return _DEFAULTS[kind]
+    if isinstance(scalar, bool):
+        return DType.bool
+    return _DEFAULTS[Kind.FLOAT if isinstance(scalar, float) else Kind.INTEGER]
 
 
 def result_dtype(*operands: Operand) -> DType:
