@@ -1,7 +1,8 @@
 """Simulated cycles on ftmatrix: kernels against their limits and against hand-scheduled assembly,
-the ablation, whole models, and the compile of Qwen3-0.6B. Every result is checked.
+the ablation, stages that share tiles, whole models, and the compile of Qwen3-0.6B. Every result is
+checked.
 
-    python -m benchmarks.ftmatrix [kernels] [ablation] [models] [qwen]
+    python -m benchmarks.ftmatrix [kernels] [ablation] [streams] [models] [qwen]
 """
 
 import argparse
@@ -80,6 +81,15 @@ KERNELS = {
         lambda x, y, bias: np.maximum(np.tanh(x * y + bias), 0) * x - y,
         *([_MATRIX, _MATRIX, (1024,)], [_SMALL, _SMALL, (1024,)]),
     ),
+}
+
+STREAMS = {
+    "gated MLP": (
+        lambda x, gate, up, down: (F.silu(x @ gate) * (x @ up)) @ down,
+        [(2048, 64), (64, 512), (64, 512), (512, 64)],
+    ),
+    "attention with ReLU": (lambda q, k, v: (q @ k.T).relu() @ v, [(1024, 64)] * 3),
+    "logsumexp of a product": (lambda x, y: (x @ y.T).logsumexp(-1), [(1024, 64), (2048, 64)]),
 }
 
 # Each step adds to those before it. Attention must be split into kernels to run at all.
@@ -212,6 +222,17 @@ def ablation(names: Sequence[str]) -> None:
         row(name, f"{total(scalar):,}", *(f"{total(scalar) / total(x):.1f}" for x in later))
 
 
+def streams(_: object) -> None:
+    heading("Program", "Cycles, stage by stage", "Sharing tiles", "Gain")
+    for name, (function, shapes) in STREAMS.items():
+        inputs, cycles = [torch.randn(shape) / 2 for shape in shapes], []
+        for disable in ("stream_stages", ()):
+            fast = eggfuse.optimize(function, inputs, target=target_for(8), disable=disable)
+            check(name, fast(*inputs), function(*inputs))
+            cycles.append(fast.report.cycles)
+        row(name, *(f"{each:,}" for each in cycles), f"{cycles[0] / cycles[1]:.1f}")
+
+
 def models(_: object) -> None:
     heading("Model", "Cores", "Launches", "Cycles", "Predicted", "Error", "Scalar cycles", "Gain")
     for name in ("lenet", "encoder"):
@@ -276,7 +297,7 @@ def qwen(_: object, tokens: int = 32) -> None:
     )
 
 
-PARTS = {part.__name__: part for part in (kernels, ablation, models, qwen)}
+PARTS = {part.__name__: part for part in (kernels, ablation, streams, models, qwen)}
 
 
 def main() -> None:

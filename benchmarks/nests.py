@@ -5,6 +5,7 @@ The machine is given a tiny cache, so that small tensors count as large. Each ca
 
 import argparse
 import dataclasses
+import functools
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -24,6 +25,12 @@ from eggfuse.targets.cpu import Cpu, host
 
 _FEATURES, _CHANNELS = 9, 5
 _LARGEST = 700
+_CLUSTERS = {
+    "default": {},
+    "cramped": {"cores": 3, "scalar_kib": 4, "vector_kib": 28, "shared_kib": 256},
+    "narrow": {"cores": 2, "lanes": 8, "shared_kib": 64},
+    "plain": {"cores": 5, "shared_kib": 512, "without": ["overlap", "unrolling"]},
+}
 
 
 def _gaps(s: Tensor) -> Tensor:
@@ -136,6 +143,11 @@ def small_machine(cache_bytes: int = 16 << 10) -> Cpu:
     return Cpu(machine=dataclasses.replace(host.machine(), l2_bytes=cache_bytes))
 
 
+def _nests(report: Any) -> list[str]:
+    methods = [x.tiling for x in report.layers] or [x.method for x in report.kernels]
+    return [each.partition(":")[0] for each in methods if "stages" in each]
+
+
 def _inputs(batch: int, rows: int, columns: int, is_whole: bool) -> list[Tensor]:
     q, k = torch.randn(batch, rows, _FEATURES), torch.randn(batch, columns, _FEATURES)
     q, k = (q.round(), k.round()) if is_whole else (q, k)
@@ -154,7 +166,12 @@ def _difference(fast: Callable[..., Any], program: _Program, inputs: list[Tensor
     return None
 
 
-def check(seed: int) -> tuple[list[str], str | None]:
+@functools.cache
+def _dsp(machine: str) -> eggfuse.targets.Target:
+    return eggfuse.targets.get("ftmatrix", **_CLUSTERS[machine])
+
+
+def check(seed: int, on_dsp: bool = False) -> tuple[list[str], str | None]:
     """How its nests were tiled, and what differed from eager."""
     random = Random(seed)
     torch.manual_seed(seed)
@@ -164,6 +181,9 @@ def check(seed: int) -> tuple[list[str], str | None]:
     keys = _inputs(*sizes, True)[1][0] if random.random() < 0.3 else None
     program, varying = _Program(random, keys), random.choice([(), (), (1,), (1, 2), (2,)])
     varying = tuple(axis for axis in varying if keys is None or axis != 2)
+    target: eggfuse.targets.Target = small_machine(random.choice([16 << 10, 16 << 10, 32 << 10]))
+    if on_dsp:
+        target, varying = _dsp(random.choice(list(_CLUSTERS))), ()
     n, m = (torch.export.Dim(name, min=5, max=_LARGEST) for name in "nm")
     rows, columns = ({1: size} if axis in varying else {} for axis, size in ((1, n), (2, m)))
     with any_nest(random):
@@ -171,12 +191,12 @@ def check(seed: int) -> tuple[list[str], str | None]:
             program,
             _inputs(*sizes, program.is_whole),
             dynamic_shapes=(rows, columns, columns, rows) if varying else None,
-            target=small_machine(random.choice([16 << 10, 16 << 10, 32 << 10])),
+            target=target,
             threads=random.choice([1, 2, 2, 5]),
             numerics=random.choice(["rounding"] * 5 + ["exact"]),
             strict=True,
         )
-    methods = [x.method.partition(":")[0] for x in fast.report.kernels if "stages" in x.method]
+    methods = _nests(fast.report)
     for _ in range(1 + 3 * bool(varying)):
         if found := _difference(fast, program, _inputs(*sizes, program.is_whole)):
             return methods, f"{program} at {sizes}, of which {varying} vary: {found}"
@@ -227,7 +247,7 @@ def check_attention(seed: int) -> tuple[list[str], str | None]:
         numerics=random.choice(["rounding"] * 5 + ["exact"]),
         disable="split_attention",
     )
-    methods = [x.method.partition(":")[0] for x in fast.report.kernels if "stages" in x.method]
+    methods = _nests(fast.report)
     for q, k, v in [args, *(inputs(2) for _ in range(3 * is_dynamic))]:
         want = attend(q, k, v)
         if mask == "causal":
@@ -243,10 +263,11 @@ def main() -> None:
     parser.add_argument("--first", type=int, default=0, help="seed")
     parser.add_argument("--count", type=int, default=300)
     parser.add_argument("--attention", action="store_true", help="the built-in, as it is priced")
+    parser.add_argument("--dsp", action="store_true", help="on simulated vector DSPs")
     options, failures = parser.parse_args(), 0
     for seed in range(options.first, options.first + options.count):
         print(seed, end=" ", flush=True)
-        methods, found = (check_attention if options.attention else check)(seed)
+        methods, found = check_attention(seed) if options.attention else check(seed, options.dsp)
         print(*methods or ["no nest"], found or "", sep=" | ")
         failures += bool(found)
     raise SystemExit(f"{failures} cases differ" if failures else 0)

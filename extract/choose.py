@@ -12,7 +12,7 @@ from eggfuse.extract.checks import with_checks
 from eggfuse.extract.comparison import Change, Comparison
 from eggfuse.extract.groups import fusions
 from eggfuse.extract.overlap import HOST, balance
-from eggfuse.extract.plan import Alternative, CostModel, Kernel, Plan, Step, Stored
+from eggfuse.extract.plan import Alternative, CostModel, Kernel, Plan, Room, Step, Stored
 from eggfuse.extract.recomputing import compared_with_itself
 from eggfuse.extract.solver.problem import Node, Problem, Unsolvable
 from eggfuse.extract.solver.search import solve
@@ -72,10 +72,10 @@ def _plan(alternatives: Alternatives, costs: CostModel, solver: Solver, explaine
         return {places[n]: offered[places[n]][x] for n, x in choice.items() if offered[places[n]]}
 
     apart = chosen = solved(lambda _, candidate: candidate.cost)
-    if Scheduling.STREAM in alternatives.allows and (cache := getattr(costs, "cache_bytes", 0)):
+    if Scheduling.STREAM in alternatives.allows and (room := getattr(costs, "room", None)):
         # The fastest plan may hold tensors that streaming does away with. If it holds any, so may
         # another form of the program, which only the solver can find.
-        streamer, plans = Streamer(alternatives, roots, costs.price, cache), [apart]
+        streamer, plans = Streamer(alternatives, roots, costs.price, room), [apart]
         if held := streamer.held(apart):
             frugal = solved(lambda *each: each[1].cost + streamer.holding(*each))
             # A small example says too little of large calls to prefer a nest to such a form.
@@ -115,8 +115,8 @@ class _Native:
         return math.inf if kernel.is_fallback else self.costs.price(kernel)
 
     @property
-    def cache_bytes(self) -> int:
-        return getattr(self.costs, "cache_bytes", 0)
+    def room(self) -> Room | None:
+        return getattr(self.costs, "room", None)
 
 
 def _stored(alternatives: Alternatives, place: Place) -> Stored:

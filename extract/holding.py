@@ -5,8 +5,7 @@ from eggfuse.extract.plan import Kernel
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim
 
-LARGE_CACHES = 8  # a tensor is large once it would fill a core's own cache so many times
-BULGE = 8  # it is held for nothing up to so many times the size of what it is made from
+BULGE = 8  # a tensor is held for nothing up to so many times the size of what it is made from
 _SECONDS_A_BYTE = 0.5e-9  # about what the system takes to supply fresh pages, and take them back
 _LARGE_SIZE = 1 << 16
 _LEAST_BYTES = 1 << 16  # or a tiny example would trade it all for a launch
@@ -18,13 +17,13 @@ def at_large(size: Dim) -> int:
     return dims.evaluate(size, {x: int(min(x.high, max(x.example, _LARGE_SIZE))) for x in symbols})
 
 
-def holding(kernel: Kernel, cache_bytes: int) -> float:
+def holding(kernel: Kernel, cheap_bytes: int) -> float:
     """In seconds at the example's sizes, for the share of its result that a large call pays for."""
     if kernel.body.op.role >= Role.CONTROL:
         return 0
     size = kernel.body.type.bytes
-    if (large := at_large(size)) <= LARGE_CACHES * cache_bytes:
+    if (large := at_large(size)) <= cheap_bytes:
         return 0
     operands = [at_large(x.type.bytes) for x in kernel.parameters if not x.is_constant]
-    free = max(LARGE_CACHES * cache_bytes, BULGE * sum(operands))
+    free = max(cheap_bytes, BULGE * sum(operands))
     return _SECONDS_A_BYTE * max(dims.example(size), _LEAST_BYTES) * max(1 - free / large, 0)

@@ -27,6 +27,7 @@ class Kernel(NamedTuple):
     allows: frozenset[Scheduling] = frozenset()
     # For a stage of a nest, the extents of the memory that each parameter and the result lie in.
     pitches: tuple[Shape, ...] = ()
+    in_scratch: tuple[bool, ...] = ()  # and whether that memory is the nest's own
 
     @property
     def results(self) -> tuple[tuple[Term, Layout], ...]:
@@ -99,10 +100,17 @@ def copy_kernel(type: TensorType, source: Layout = ROW_MAJOR, result: Layout = R
     return Kernel(x, (x,), (source,), result)
 
 
+class Room(NamedTuple):
+    """The sizes, in bytes, up to which a tensor between two kernels is not worth streaming."""
+
+    cached: int  # for the time that it takes to move
+    cheap: int  # for the memory that it takes
+
+
 class CostModel(Protocol):
     """One whose kernels can overlap also has `unit(kernel)`, which names where that runs.
 
-    One that can stream has `cache_bytes`, against which a tensor is large or small.
+    One that can stream has a `room`.
     """
 
     def price(self, kernel: Kernel) -> float:

@@ -13,8 +13,8 @@ from eggfuse.egraph.alternatives import PACKED, ROW_MAJOR, Alternatives, ENode
 from eggfuse.egraph.operators import ordering, sources
 from eggfuse.egraph.term import Role, Term, in_order
 from eggfuse.extract.candidates import Candidate, Place
-from eggfuse.extract.holding import BULGE, LARGE_CACHES, at_large, holding
-from eggfuse.extract.plan import Kernel, parameter
+from eggfuse.extract.holding import BULGE, at_large, holding
+from eggfuse.extract.plan import Kernel, Room, parameter
 from eggfuse.runtime import dims
 
 _MOST_KERNELS = 24
@@ -30,13 +30,13 @@ class Streamer:
         alternatives: Alternatives,
         roots: Sequence[Place],
         price: Callable[[Kernel], float],
-        cache_bytes: int,
+        room: Room,
     ) -> None:
         self._alternatives, self._classes, self._roots = alternatives, alternatives.classes, roots
-        self._price, self._cache_bytes = price, cache_bytes
+        self._price, self._room = price, room
 
     def holding(self, place: Place, candidate: Candidate) -> float:
-        return 0 if place in self._roots else holding(candidate.kernel, self._cache_bytes)
+        return 0 if place in self._roots else holding(candidate.kernel, self._room.cheap)
 
     def held(self, chosen: Chosen) -> list[Candidate]:
         """The kernels whose results cost something to hold."""
@@ -49,7 +49,7 @@ class Streamer:
 
     def streamed(self, chosen: Chosen) -> Chosen:
         """The same plan, with each such group merged if that costs less."""
-        least = LARGE_CACHES * self._cache_bytes
+        least = self._room.cached
         seeds = [
             place
             for place, each in chosen.items()

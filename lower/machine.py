@@ -1,4 +1,4 @@
-"""What the kernel generators and the cost model know about a CPU."""
+"""What the kernel generators and the cost model know about a processor."""
 
 import dataclasses
 import enum
@@ -12,10 +12,14 @@ PAGE_BYTES = 4096
 
 
 class Technique(enum.IntEnum):
+    """What the compiler can be told to do without, to measure its worth."""
+
     TILING = enum.auto()
+    OVERLAP = enum.auto()  # of transfers with arithmetic, where the program makes them
     VECTORS = enum.auto()
     REGISTER_BLOCKING = enum.auto()
     UNROLLING = enum.auto()
+    SCHEDULING = enum.auto()  # of instructions, where the processor does not
 
 
 @dataclass(frozen=True)

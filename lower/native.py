@@ -8,13 +8,13 @@ from typing import NamedTuple
 from eggfuse.egraph.graph import Graph
 from eggfuse.egraph.operators import sources
 from eggfuse.egraph.term import Term, flat, replace, subterms
-from eggfuse.extract.plan import Kernel, Plan
+from eggfuse.extract.plan import Kernel, Plan, Room
 from eggfuse.lower.ir import llvm
 from eggfuse.lower.ir.code import Function
 from eggfuse.lower.link import linker, thread_pool
 from eggfuse.lower.machine import Machine
-from eggfuse.lower.schedule import GENERATORS
-from eggfuse.lower.schedule.schedule import Schedule, Setting, best_of
+from eggfuse.lower.schedule import CPU_GENERATORS, best_schedule
+from eggfuse.lower.schedule.schedule import Schedule, Setting
 from eggfuse.lower.schedule.signature import Signature
 from eggfuse.lower.target import Lowered
 from eggfuse.runtime import dims
@@ -22,6 +22,7 @@ from eggfuse.runtime.dims import Dim, Symbol
 from eggfuse.runtime.types import DType
 
 _FALLBACK_SECONDS = 50e-6
+_LARGE_CACHES = 8  # a tensor is large once it would fill a core's own cache so many times
 
 
 class _Compiled(NamedTuple):
@@ -42,7 +43,7 @@ class NativeBackend:
         self._schedules: dict[Kernel, Schedule | None] = dict(schedules or {})
         self._compiled: dict[tuple[Kernel, bool], list[_Compiled]] = {}
         self._numbers = itertools.count()
-        self.cache_bytes = setting.machine.l2_bytes
+        self.room = setting.room
 
     def price(self, kernel: Kernel) -> float:
         if kernel.is_fallback:
@@ -56,7 +57,7 @@ class NativeBackend:
         if kernel.is_control:
             return None
         if kernel not in self._schedules:
-            self._schedules[kernel] = best_of(GENERATORS, kernel, self._setting)
+            self._schedules[kernel] = best_schedule(kernel, self._setting)
         return self._schedules[kernel]
 
     def lower(self, plan: Plan) -> Lowered:
@@ -108,7 +109,8 @@ class NativeBackend:
 
 def setting_for(graph: Graph, machine: Machine, threads: int) -> Setting:
     weights = [term for term in subterms(graph.roots) if term.op is sources.weight]
-    return Setting(machine, threads, sum(dims.example(term.type.bytes) for term in weights))
+    size, large = sum(dims.example(x.type.bytes) for x in weights), _LARGE_CACHES * machine.l2_bytes
+    return Setting(machine, threads, size, CPU_GENERATORS, Room(large, large))
 
 
 def _sizes(kernel: Kernel) -> list[Symbol]:

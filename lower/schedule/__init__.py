@@ -1,12 +1,12 @@
-"""Generators of native kernels. Each proposes a schedule for a kernel, with its predicted time."""
+"""The scheduler: nests for kernels of several stages, and a machine's own generators for one."""
 
+from eggfuse.extract.plan import Kernel
 from eggfuse.lower.schedule import contraction, loops, ordering
 from eggfuse.lower.schedule.nests import search
-from eggfuse.lower.schedule.schedule import Generator
+from eggfuse.lower.schedule.schedule import Generator, Schedule, Setting, best_of
 
-GENERATORS: tuple[Generator, ...] = (
-    search.propose,
-    contraction.propose,
-    loops.propose,
-    ordering.propose,
-)
+CPU_GENERATORS: tuple[Generator, ...] = (ordering.propose, contraction.propose, loops.propose)
+
+
+def best_schedule(kernel: Kernel, setting: Setting) -> Schedule | None:
+    return best_of((search.propose, *setting.generators), kernel, setting)

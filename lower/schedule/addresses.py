@@ -80,6 +80,7 @@ class Addresses:
         *pitches, own = kernel.pitches or (kernel.body.shape,)
         self.result = address(formula.index, own, kernel.layout.axes(kernel.body.ndim))
         self._pitches = dict(zip(kernel.parameters, pitches, strict=False))
+        self.in_scratch = dict(zip((*kernel.parameters, None), kernel.in_scratch, strict=False))
         self._layouts = dict(zip(kernel.parameters, kernel.layouts, strict=True))
         self._depths = {variable: depth for depth, variable in enumerate(loops)}
         self._locations: dict[Read, Location] = {}

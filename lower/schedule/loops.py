@@ -44,7 +44,8 @@ def propose(kernel: Kernel, setting: Setting) -> Schedule | None:
         _Writer(signature, chosen).task(signature.task)
 
     nest = functools.partial(_outline, chosen)
-    return Schedule(chosen.cycles, ", ".join(method), dims.product(chosen.grid), emit, nest)
+    tasks = dims.product(chosen.grid)
+    return Schedule(chosen.cycles, ", ".join(method), tasks, emit, nest, is_pass=True)
 
 
 def _outline(chosen: Nesting) -> list[str]:

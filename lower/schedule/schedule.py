@@ -8,7 +8,7 @@ from typing import NamedTuple
 from eggfuse.egraph import elements
 from eggfuse.egraph.formula import Formula
 from eggfuse.egraph.term import Term
-from eggfuse.extract.plan import Kernel
+from eggfuse.extract.plan import Kernel, Room
 from eggfuse.lower.machine import Machine
 from eggfuse.lower.schedule.signature import Signature
 from eggfuse.runtime import dims
@@ -24,6 +24,9 @@ class Setting:
     machine: Machine
     threads: int
     weight_bytes: int
+    generators: Sequence["Generator"]  # of kernels with one stage, and of a nest's stages
+    room: Room
+    scratch_bytes: float = math.inf  # the most that one thread's buffers can take
     in_cache: bool = False  # whether activations are known to be in L2, whatever their size
     counters: frozenset[Symbol] = frozenset()  # number the tiles of a nest around the kernel
     stages: dict[object, "Schedule | None"] = field(default_factory=dict)  # that nests share
@@ -78,6 +81,8 @@ class Schedule(NamedTuple):
     outline: Callable[[], Sequence[str]]  # the nest, as indented lines: made only for a report
     decisive: bool = False  # no later generator could do better, so none need be asked
     then: "Schedule | None" = None  # a launch that follows, once all of these tasks are done
+    is_pass: bool = False  # it runs through its elements, with no register tile of a product
+    traffic: float = 0  # bytes to and from main memory, on a machine whose program moves them
 
 
 def versioned(guard: Dim, long: Schedule, short: Schedule) -> Schedule:

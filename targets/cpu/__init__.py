@@ -12,10 +12,10 @@ from eggfuse.extract.plan import Plan
 from eggfuse.lower.machine import Machine
 from eggfuse.lower.native import NativeBackend, setting_for
 from eggfuse.lower.target import Backend, Lowered, Target
-from eggfuse.rules import integers
+from eggfuse.rules import integers, streaming
 from eggfuse.runtime.errors import OptionError
 from eggfuse.runtime.types import Array
-from eggfuse.targets.cpu import host, levels, rates, streaming
+from eggfuse.targets.cpu import host, levels, rates
 from eggfuse.targets.cpu.tuning import Tuner
 
 

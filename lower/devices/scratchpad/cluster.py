@@ -37,17 +37,6 @@ class File(enum.Enum):
     VECTOR = "v"
 
 
-class Technique(enum.Enum):
-    """What the compiler can be told to do without, to measure its worth."""
-
-    TILING = "tiling"
-    OVERLAP = "overlap"
-    VECTORS = "vectors"
-    REGISTER_BLOCKING = "register_blocking"
-    UNROLLING = "unrolling"
-    SCHEDULING = "scheduling"
-
-
 @dataclass(frozen=True, eq=False)
 class Operation:
     """`effect(core, *sources, immediate)` gives the result, which can be used `latency` later.
@@ -121,6 +110,11 @@ class Cluster:
     @property
     def capacities(self) -> tuple[int, int, int]:
         return self.scalar_bytes, self.vector_bytes, self.shared_bytes
+
+    @property
+    def scratch_bytes(self) -> int:
+        """Each core's share of the shared memory, in whole bursts."""
+        return self.shared_bytes // self.cores // self.shared_port.burst * self.shared_port.burst
 
     @property
     def registers(self) -> int:

@@ -9,10 +9,11 @@ import numpy as np
 from eggfuse.egraph.formula import Apply, Choice, Mix, Node, Position, Read, Reduce
 from eggfuse.lower.devices.accelerator.isa import Unit
 from eggfuse.lower.devices.scratchpad import operators
-from eggfuse.lower.devices.scratchpad.cluster import WORD, Cluster, Technique
+from eggfuse.lower.devices.scratchpad.cluster import WORD, Cluster
 from eggfuse.lower.devices.scratchpad.operators import Work
 from eggfuse.lower.devices.scratchpad.staging import Arrangement
 from eggfuse.lower.devices.scratchpad.tiling import RegisterTile, Sizes, ceil
+from eggfuse.lower.machine import Technique
 from eggfuse.lower.schedule.addresses import Nest
 from eggfuse.lower.schedule.evaluator import is_product
 from eggfuse.runtime import dims

@@ -3,12 +3,14 @@
 It reads the indices of lookups, and is the whole kernel when nothing is to be tiled.
 """
 
+import functools
 from collections.abc import Sequence
 
 from eggfuse.egraph.formula import Apply, Read, Reduce
 from eggfuse.egraph.term import Operator, Term
 from eggfuse.lower.devices.scratchpad import operators
-from eggfuse.lower.devices.scratchpad.cluster import WORD, Cluster, window
+from eggfuse.lower.devices.scratchpad.cluster import SHARED, WORD, Cluster, window
+from eggfuse.lower.devices.scratchpad.transfers import OnChip
 from eggfuse.lower.ir.builder import Builder
 from eggfuse.lower.ir.code import INDEX, MAIN, Type, Value
 from eggfuse.lower.machine import Machine, Technique
@@ -28,11 +30,18 @@ _CYCLES_A_STEP = 4
 class DeviceSignature(Signature):
     """Each buffer of a launch lies at the start of its window: the result first."""
 
-    def __init__(self, name: str, cores: int) -> None:
+    def __init__(self, name: str, cluster: Cluster) -> None:
         self.builder = b = Builder(name)
         self.sizes, self.operands, self.internal, self.streams = (), {}, {}, False
         self.result = b.pure("bitcast", Type(DType.float32, 1, MAIN), self._argument(0))
-        self.task = b.name(b.pure("core", INDEX), 0, cores - 1) if cores > 1 else 0
+        self.core = b.name(b.pure("core", INDEX), 0, cluster.cores - 1) if cluster.cores > 1 else 0
+        self._cluster = cluster
+
+    @functools.cached_property
+    def _scratch(self) -> Value:  # type: ignore[override]
+        share = self._cluster.scratch_bytes
+        shared = OnChip(self.builder).take(DType.uint8, share * self._cluster.cores, SHARED)
+        return self.builder.offset(shared, self.core * share)
 
     def _argument(self, place: int) -> Value:
         return self.builder.index(window(place))

@@ -9,9 +9,9 @@ import numpy as np
 from eggfuse.lower.devices.accelerator.errors import ProgramError
 from eggfuse.lower.devices.accelerator.host import Host
 from eggfuse.lower.devices.scratchpad import listing
-from eggfuse.lower.devices.scratchpad.cluster import Cluster, Technique
+from eggfuse.lower.devices.scratchpad.cluster import Cluster
 from eggfuse.lower.devices.scratchpad.simulator import Run, Simulator
-from eggfuse.lower.machine import Machine
+from eggfuse.lower.machine import Machine, Technique
 from eggfuse.runtime.errors import unknown
 from eggfuse.runtime.types import Array
 
@@ -24,7 +24,7 @@ class HostedCluster:
     ) -> None:
         self.name, self.cluster, self.host, self._machine = name, cluster, host, machine
         self.hertz, self.peak = cluster.hertz, cluster.peak
-        known = {each.value: each for each in Technique}
+        known = {each.name.lower(): each for each in Technique}
         names = [without] if isinstance(without, str) else list(without)
         for each in names:
             if each not in known:

@@ -13,7 +13,7 @@ from eggfuse.lower.devices.scratchpad.cost import Estimator
 from eggfuse.lower.devices.scratchpad.direct import DeviceEvaluator
 from eggfuse.lower.devices.scratchpad.staging import Stream
 from eggfuse.lower.devices.scratchpad.tiling import Tiling
-from eggfuse.lower.devices.scratchpad.transfers import Box, Mover, here
+from eggfuse.lower.devices.scratchpad.transfers import Box, Mover, OnChip, here
 from eggfuse.lower.ir.code import Value
 from eggfuse.lower.schedule.addresses import Nest
 from eggfuse.lower.schedule.signature import Signature
@@ -33,20 +33,20 @@ class _Pipeline:
     def __init__(self, signature: Signature, tiling: Tiling, estimator: Estimator) -> None:
         self._estimator = estimator
         self._signature, self._tiling, self._core = signature, tiling, signature.task
-        self._builder = b = signature.builder
-        arrangement = tiling.arrangement
-        self._mover = Mover(DeviceEvaluator(signature, arrangement.addresses), tiling)
+        self._builder = signature.builder
+        arrangement, chip = tiling.arrangement, OnChip(signature.builder)
+        self._mover = Mover(DeviceEvaluator(signature, arrangement.addresses), tiling, chip)
         self._result, streams = arrangement.result, arrangement.operands.values()
         self._words = {stream: tiling.words(stream) for stream in arrangement.streams}
         loaded = list(filter(tiling.is_loaded, streams))
         self._own = [each for each in loaded if not tiling.is_shared(each)]
         self._shared = {
-            each: b.local(DType.float32, self._words[each] * tiling.shared_copies(each), SHARED)
+            each: chip.take(DType.float32, self._words[each] * tiling.shared_copies(each), SHARED)
             for each in loaded
             if tiling.is_shared(each)
         }
         self._buffers = {
-            each: b.local(DType.float32, self._words[each] * tiling.copies(each), each.space)
+            each: chip.take(DType.float32, self._words[each] * tiling.copies(each), each.space)
             for each in (*loaded, self._result)
         }
         self._first = 0 if tiling.split else self._core * tiling.share

@@ -18,12 +18,12 @@ from eggfuse.lower.devices.scratchpad.cluster import (
     SHARED,
     WORD,
     Cluster,
-    Technique,
 )
 from eggfuse.lower.devices.scratchpad.cost import Estimator
 from eggfuse.lower.devices.scratchpad.staging import Arrangement, Stream
 from eggfuse.lower.devices.scratchpad.tiling import RegisterTile, Sizes, TiledAxis, Tiling, ceil
 from eggfuse.lower.devices.scratchpad.transfers import LONGEST_LIST
+from eggfuse.lower.machine import Technique
 from eggfuse.lower.schedule.addresses import Nest
 from eggfuse.runtime import dims
 from eggfuse.runtime.abi import CACHE_LINE

@@ -6,6 +6,7 @@ otherwise be idle, so they hold no register across a loop.
 
 The loop IR's statements for these machines are `core`, `barrier`, `wait(channel)`, the transfers
 `copy`, `widen`, `fill` and `gather`, each `(source, target, channel, *shape)`, and `fold`.
+`place` gives the address of some bytes of an on-chip memory.
 `read_ahead` says that the loads before it in its loop could also be made for one round more.
 """
 
@@ -30,7 +31,6 @@ from eggfuse.lower.ir.code import (
     Statement,
     Value,
 )
-from eggfuse.runtime.memory import aligned
 from eggfuse.runtime.types import DType
 
 _TRANSFERS = {mode.name.lower() for mode in Mode}
@@ -317,10 +317,10 @@ class _Selector:
 
     # Memory
 
-    def _spell_allocate(self, result: Value, detail: tuple[int, int]) -> None:
-        space = str(result.type.space)
-        self._pointers[result] = _Pointer(ZERO, base_of(space) + self.footprint[space], result)
-        self.footprint[space] += aligned(detail[0] * result.dtype.size)
+    def _spell_place(self, result: Value, detail: tuple[int, int]) -> None:
+        space, (start, end) = str(result.type.space), detail
+        self._pointers[result] = _Pointer(ZERO, base_of(space) + start, result)
+        self.footprint[space] = max(self.footprint[space], end)
 
     def _spell_offset(self, result: Value, pointer: Value, index: Value) -> None:
         old, size = self._pointers[pointer], pointer.dtype.size

@@ -101,15 +101,15 @@ def write_launch(
     signature: Signature,
     words: Array,
     footprint: Sequence[int],
-    buffers: Sequence[tuple[Value, int]],
+    buffers: Sequence[tuple[Value, int, bool]],
     scratch_bytes: int,
     counters: Value,
 ) -> None:
-    """The body of a native kernel that simulates `words`. Only the first buffer may be written."""
+    """The body of a native kernel that simulates `words`. A buffer says if it may be written."""
     b = signature.builder
     records: list[tuple[Value | int, int, int]] = [(0, size, 0) for size in footprint]
-    for place, (pointer, size) in enumerate(buffers):
-        records.append((b.pure("bitcast", INDEX, pointer), size, -place))
+    for pointer, size, is_written in buffers:
+        records.append((b.pure("bitcast", INDEX, pointer), size, 0 if is_written else -1))
     windows = b.local(DType.int64, len(records) * len(Window))
     for place, value in enumerate(value for record in records for value in record):
         b.store(windows, place, value if isinstance(value, Value) else b.index(value))
@@ -117,4 +117,5 @@ def write_launch(
     code = b.pure("data", Type(DType.int64, 1, MAIN), detail=data)
     scratch = b.pure("bitcast", INDEX, signature.scratch(DType.uint8, scratch_bytes))
     arguments = code, b.index(len(words)), windows, b.index(len(records)), scratch, counters
-    b.effect("return", b.ordered("call", INDEX, *arguments, detail=SIMULATE))
+    fault = b.ordered("call", INDEX, *arguments, detail=SIMULATE)
+    b.effect("return", b.convert(b.op("ne", fault, 0), DType.int64))  # any other status is a jump

@@ -36,6 +36,7 @@ class Stream:
     space: str
     # In elements. The others take a loop, because no one transfer can describe them.
     strides: Mapping[Symbol, int]
+    is_near: bool  # whether its tensor lies in the shared memory, as those between stages do
 
     @property
     def variables(self) -> list[Symbol]:
@@ -185,7 +186,8 @@ class Arrangement:
         ordered = tuple(sorted(axes, key=self.in_lanes.__contains__))
         space = SCALAR if self.in_lanes.isdisjoint(axes) else VECTOR
         strides = {v: step for v, step in steps.items() if isinstance(step, int)}
-        return Stream(recipe, address, guards, ordered, space, strides)
+        is_near = self.addresses.in_scratch.get(recipe, False)
+        return Stream(recipe, address, guards, ordered, space, strides, is_near)
 
 
 def arrangements(formula: Formula, kernel: Kernel, lanes: int) -> Iterator[Arrangement]:

@@ -8,9 +8,11 @@ from eggfuse.lower.devices.scratchpad.hosted import HostedCluster
 from eggfuse.lower.native import setting_for
 from eggfuse.lower.target import Backend, Target
 from eggfuse.lower.usage import Resources, Usage
+from eggfuse.rules.streaming import stream_stages
 
 
 class ClusterTarget(HostedCluster, Target):
+    rules = (stream_stages,)
     wants_fixed_sizes = True
 
     def backend(self, graph: Graph, threads: int) -> Backend:

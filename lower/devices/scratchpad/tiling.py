@@ -17,8 +17,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from eggfuse.lower.devices.scratchpad.cluster import Technique
 from eggfuse.lower.devices.scratchpad.staging import Arrangement, Stream
+from eggfuse.lower.machine import Technique
 from eggfuse.lower.schedule import outline
 from eggfuse.lower.schedule.addresses import Nest
 from eggfuse.runtime.dims import Symbol
@@ -200,12 +200,14 @@ class Tiling:
             way = " through the shared memory" * is_shared
             return f"load tiles of {outline.operands(chosen)}{way}" * bool(chosen)
 
-        cores = f" ({self.cores} cores):"
+        loop, cores = (
+            ("parallel for", f" ({self.cores} cores):") if self.cores > 1 else ("for", ":")
+        )
         spans = [tiles(axis) for axis in self.order if axis]
-        steps = [f"parallel for {', '.join(spans)}{cores}"] * bool(spans)
+        steps = [f"{loop} {', '.join(spans)}{cores}"] * bool(spans)
         if self.split:
             steps = [
-                f"parallel for {tiles(x)}{cores}" if x == self.split else f"for {tiles(x)}:"
+                f"{loop} {tiles(x)}{cores}" if x == self.split else f"for {tiles(x)}:"
                 for x in filter(None, self.order)
             ]
         waiting = [*arrangement.reductions][::-1]

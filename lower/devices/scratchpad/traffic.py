@@ -18,7 +18,7 @@ _DESCRIBING = 20  # and to work out and start one transfer
 class Moving(NamedTuple):
     """The cycles that one tile of a stream takes."""
 
-    main: Sizes  # of the main memory's port
+    port: Sizes  # of the memory that its tensor lies in
     engine: Sizes
     describing: Sizes
     bytes: Sizes
@@ -39,7 +39,8 @@ def moving(cluster: Cluster, tiling: Tiling, stream: Stream) -> Moving:
 
     tiled = [tiling.tiled[axis] for axis in stream.axes]
     words = math.prod(a.size / cut.tiles for a, cut in zip(stream.axes, tiled, strict=True))
-    port, engine, strided = cluster.main_port, cluster.engine, stream.in_far_order
+    port = cluster.shared_port if stream.is_near else cluster.main_port
+    engine, strided = cluster.engine, stream.in_far_order
     burst, run = port.burst // stream.element_bytes, run_along(strided)
     ragged = stream.guards or any(n % burst for n in stream.strides.values() if n > burst)
     aligned = (not ragged) & (run % burst == 0)
@@ -82,7 +83,8 @@ def predict(
     cluster: Cluster, tiling: Tiling, moves: Mapping[Stream, Moving], computing: Sizes
 ) -> tuple[Sizes, Sizes]:
     """The cycles, and the bytes of main memory. `computing` is for an average step."""
-    share, split, latency = tiling.share, tiling.split, cluster.main_port.latency
+    share, split = tiling.share, tiling.split
+    latency = max((cluster.shared_port if x.is_near else cluster.main_port).latency for x in moves)
     cores = tiling.tiled[split].tiles / tiling.radices[split] if split else tiling.steps / share
     step = computing + _STEP + bool(split) * (cluster.barrier_cycles + _STEP)
     loads, fetches, counts = {}, {}, {}
@@ -94,11 +96,13 @@ def predict(
             often = 1 / where(tiling.keeps, tiling.visits(stream), 1)
             port = move.bytes / cluster.shared_port.bytes_a_cycle
             loads[stream] = _Load(0, port * tiling.cores, move.bytes / cluster.engine.bytes_a_cycle)
-            fetches[stream] = _Load(move.main, port, move.engine / tiling.cores), often
+            fetches[stream] = _Load(move.port, port, move.engine / tiling.cores), often
             fetching = np.minimum(fetching, often)
             traffic = traffic + move.bytes * count * often
+        elif stream.is_near:
+            loads[stream] = _Load(0, move.port * cores, move.engine)
         else:
-            loads[stream] = _Load(move.main * cores, 0, move.engine)
+            loads[stream] = _Load(move.port * cores, 0, move.engine)
             traffic = traffic + move.bytes * count * cores
     result, strips = tiling.arrangement.result, tiling.strips
     if not tiling.overlaps:

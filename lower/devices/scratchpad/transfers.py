@@ -4,6 +4,7 @@ Where guards pad a read, the inside is copied and only the border is filled.
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -12,11 +13,12 @@ from eggfuse.lower.devices.scratchpad.cluster import SCALAR, TRANSFER_RANK, WORD
 from eggfuse.lower.devices.scratchpad.staging import Stream
 from eggfuse.lower.devices.scratchpad.tiling import Tiling
 from eggfuse.lower.ir.builder import Builder
-from eggfuse.lower.ir.code import INDEX, Value
+from eggfuse.lower.ir.code import INDEX, Type, Value
 from eggfuse.lower.schedule.addresses import Nest
 from eggfuse.lower.schedule.evaluator import Evaluator
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim, Symbol
+from eggfuse.runtime.memory import aligned
 from eggfuse.runtime.types import DType
 
 LONGEST_LIST = 128  # offsets; tilings leave room for them in the scalar memory
@@ -44,6 +46,18 @@ class Box(NamedTuple):
         return dims.product(self.spans[v][1] if v in self.spans else extent(v) for v in variables)
 
 
+class OnChip:
+    """Hands out each memory from its start. Stages run in turn, so each has all of it."""
+
+    def __init__(self, builder: Builder) -> None:
+        self._builder, self._used = builder, Counter[str]()
+
+    def take(self, dtype: DType, count: int, space: str) -> Value:
+        start = self._used[space]
+        self._used[space] += aligned(count * dtype.size)
+        return self._builder.pure("place", Type(dtype, 1, space), detail=(start, self._used[space]))
+
+
 class _Dimension(NamedTuple):
     length: Dim
     far: int  # strides, in elements
@@ -51,8 +65,9 @@ class _Dimension(NamedTuple):
 
 
 class Mover:
-    def __init__(self, evaluator: Evaluator, tiling: Tiling) -> None:
+    def __init__(self, evaluator: Evaluator, tiling: Tiling, chip: OnChip) -> None:
         self._evaluator, self._tiling, self._builder = evaluator, tiling, evaluator.builder
+        self._chip = chip
         self._list: Value | None = None
 
     def move(self, stream: Stream, box: Box, buffer: Value, channel: Dim) -> None:
@@ -81,17 +96,19 @@ class Mover:
                 return
             variable, lists = variables[0], gathers and len(variables) == 1
             count = box.positions([variable])
+            # A nest holds only a box of the tensor, so its start may be no address at all.
+            first = self._evaluator.index(stream.address, point) if lists and stream.is_near else 0
             with b.loop(0, count, sizes[variable] - 1) as counter:
                 moved = {**point, variable: point[variable] + counter}
                 if lists:
-                    offset = b.index(self._evaluator.index(stream.address, moved) * WORD)
+                    offset = b.index((self._evaluator.index(stream.address, moved) - first) * WORD)
                     b.store(self._offsets(), counter, b.convert(offset, DType.int32))
                 else:
                     loops(variables[1:], moved, b.offset(at, counter * near[variable]))
             if lists:
                 shape = self._shape(self._joined(stream, box, strided, near, set()), WORD, WORD)
                 shape += [b.index(count), self._offsets(), b.index(near[variable] * WORD)]
-                b.effect("gather", tensor, at, b.index(channel), *shape)
+                b.effect("gather", b.offset(tensor, first), at, b.index(channel), *shape)
 
         loops(looped, {variable: box.start(variable) for variable in stream.variables}, buffer)
 
@@ -121,7 +138,7 @@ class Mover:
 
     def _offsets(self) -> Value:
         """An engine reads a list as the transfer starts, so one list serves them all."""
-        self._list = self._list or self._builder.local(DType.int32, LONGEST_LIST, SCALAR)
+        self._list = self._list or self._chip.take(DType.int32, LONGEST_LIST, SCALAR)
         return self._list
 
     def _layout(self, stream: Stream) -> tuple[dict[Symbol, int], dict[Symbol, int]]:

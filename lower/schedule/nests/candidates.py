@@ -9,7 +9,7 @@ from typing import NamedTuple
 from eggfuse.egraph.alternatives import Layout, Scheduling
 from eggfuse.egraph.operators import contractions, indexing, reductions, winograd
 from eggfuse.egraph.term import Role, Term, subterms
-from eggfuse.extract.holding import BULGE, LARGE_CACHES, at_large
+from eggfuse.extract.holding import BULGE, at_large
 from eggfuse.extract.plan import Kernel
 from eggfuse.lower.schedule.nests import partials, stages
 from eggfuse.lower.schedule.nests.bounds import Unbounded
@@ -59,7 +59,7 @@ def masked_factors(product: Term) -> list[Term]:
 
 def bulges(term: Term, kernel: Kernel, setting: Setting) -> bool:
     results = max(at_large(root.type.bytes) for root, _ in kernel.results)
-    least = max(LARGE_CACHES * setting.machine.l2_bytes + 1, BULGE // 2 * results)
+    least = max(setting.room.cached + 1, BULGE // 2 * results)
     return at_large(term.type.bytes) >= least
 
 
@@ -87,6 +87,8 @@ class Candidates:
         self.most_scratch = self.size / BULGE
         if not self.is_wide:
             self.most_scratch = min(4 * self._cache, 0.75 * self._live)
+        if setting.scratch_bytes < math.inf:  # it is set aside, and so costs nothing
+            self.most_scratch = setting.scratch_bytes
 
     def nests(self) -> Iterator[Nest]:
         if not self._inner or len(self._inner) > _MOST_STAGES:

@@ -10,7 +10,7 @@ from eggfuse.extract.holding import at_large
 from eggfuse.lower.schedule import outline
 from eggfuse.lower.schedule.nests import bounds, memory
 from eggfuse.lower.schedule.nests.pieces import Piece, Tiles
-from eggfuse.lower.schedule.nests.tiling import Nest, Part, Phase, Tile
+from eggfuse.lower.schedule.nests.tiling import Nest, Phase, Tile
 from eggfuse.lower.schedule.nests.writer import Writer
 from eggfuse.lower.schedule.schedule import Schedule, overlapped
 from eggfuse.runtime import dims
@@ -94,16 +94,12 @@ def _bytes_read(nest: Nest, phase: Phase, operands: Sequence[Term]) -> float:
     )
 
 
-def _is_pass(part: Part) -> bool:
-    return part.schedule.method.startswith("loops")
-
-
 def cycles(nest: Nest, tiles: Sequence[Tile], every: bool, as_band: bool = False) -> float:
     kernel, setting, rates = nest.kernel, nest.outer, nest.outer.machine.rates
     phases = list(_phases(nest, tiles, every, as_band))
     passing = _SMALL_PASS if nest.live <= _SMALL_L1S * setting.machine.l1_bytes else 1
     work = sum(
-        count * part.schedule.cycles * (passing if _is_pass(part) else 1)
+        count * part.schedule.cycles * (passing if part.schedule.is_pass else 1)
         for phase, count in phases
         for part in phase.parts
     )
@@ -132,10 +128,12 @@ def schedule(nest: Nest, tiles: Sequence[Tile], every: bool) -> Schedule:
             x.peak and not x.missing for x in chunked.split.accumulators
         )
         ways += ["masked chunks skipped"] * bool(tiles[0].gates)
-    inside = [part for phase in whole for part in phase.parts]
-    method = f"stages share {', '.join(ways)}: " + "; ".join(
-        each.schedule.method for each in [x for x in inside if not _is_pass(x)] or inside[:1]
-    )
+    inside = [part.schedule for phase in whole for part in phase.parts]
+    telling = [each for each in inside if not each.is_pass] or inside[:1]
+    method = f"stages share {', '.join(ways)}: " + "; ".join(each.method for each in telling)
+
+    phases = _phases(nest, tiles, every, False)
+    traffic = sum(n * part.schedule.traffic for phase, n in phases for part in phase.parts)
 
     def launch(tasks: Dim, price: float, then: Schedule | None) -> Schedule:
         return Schedule(
@@ -147,6 +145,7 @@ def schedule(nest: Nest, tiles: Sequence[Tile], every: bool) -> Schedule:
             ).task(),
             functools.partial(_outline, nest, tiles[0]),
             then=then,
+            traffic=traffic,
         )
 
     merging = launch(count, 0, None) if groups > 1 else None

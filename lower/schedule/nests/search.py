@@ -36,7 +36,7 @@ def propose(kernel: Kernel, setting: Setting) -> Schedule | None:
     heavy = [x for x in terms if x.op.role in HEAVY]
     if [x.op.role for x in heavy] == [Role.COMPOUND] and not kernel.more:
         return None if any(0 in x.shape for x in terms) else _of_a_compound(kernel, setting)
-    if kernel.more or _has_stages(terms) or compares_a_sum(terms):
+    if has_stages(kernel):
         return (_best(kernel, setting) or _HOPELESS)._replace(decisive=True)
     if [x.op for x in heavy] == [contractions.matmul] and Scheduling.SKIP in kernel.allows:
         return _best(kernel, setting, skipping=True) if masked_factors(*heavy) else None
@@ -46,7 +46,14 @@ def propose(kernel: Kernel, setting: Setting) -> Schedule | None:
     return None
 
 
-def _has_stages(terms: Sequence[Term]) -> bool:
+def has_stages(kernel: Kernel) -> bool:
+    """Whether only a nest can compute it."""
+    terms = kernel.terms
+    is_compound = [x.op.role for x in terms if x.op.role in HEAVY] == [Role.COMPOUND]
+    return bool(kernel.more) or (not is_compound and (_is_chain(terms) or compares_a_sum(terms)))
+
+
+def _is_chain(terms: Sequence[Term]) -> bool:
     """Whether some heavy operator reads another, other than as a reduction reads a reduction."""
     heaviest: dict[Term, Role] = {}
     for term in terms:
@@ -77,7 +84,10 @@ def _roughly_cheapest(nests: Iterable[Nest]) -> Schedule:
     found = [_HOPELESS]
     for nest in nests:
         with contextlib.suppress(Unbounded):
-            found.append(pricing.schedule(nest, nest.tiles(every=False), every=False))
+            tiles, most = nest.tiles(every=False), nest.outer.scratch_bytes
+            if most < math.inf and at_large(pricing.scratch(nest, tiles)) > most:
+                continue
+            found.append(pricing.schedule(nest, tiles, every=False))
             if nest.runs:
                 return found[-1]
     return min(found, key=lambda each: each.cycles)
@@ -89,7 +99,8 @@ def _best(kernel: Kernel, setting: Setting, skipping: bool = False) -> Schedule 
     if not machine.uses(Technique.TILING) or any(0 in x.shape for x in terms):
         return None
     inner = [x for x in terms if x.op.role > Role.VIEW and x is not kernel.body]
-    is_small = all(at_large(x.type.bytes) < machine.l2_bytes for x in inner)
+    small = min(machine.l2_bytes, setting.room.cached)
+    is_small = all(at_large(x.type.bytes) < small for x in inner)
     if is_small and not skipping and not any(x.op.role is Role.COMPOUND for x in terms):
         return None
     found = Candidates(kernel, setting, skipping)
@@ -107,7 +118,8 @@ def _best(kernel: Kernel, setting: Setting, skipping: bool = False) -> Schedule 
             if is_dynamic:
                 rank = math.sqrt(rank * pricing.cycles(nest, tiles, True))
             follows, is_unbounded = tiles[0].follows_pattern, dims.interval(scratch)[1] > 2 * held
-            rank *= 1 + 4 * held * setting.threads / found.size
+            if setting.scratch_bytes == math.inf:
+                rank *= 1 + 4 * held * setting.threads / found.size
             ranked.append(((is_dynamic and not follows, is_unbounded, rank), nest, tiles, is_whole))
             if not found.is_wide:
                 break  # such chains are many, and little is to be won on each

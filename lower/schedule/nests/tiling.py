@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,7 +10,6 @@ from eggfuse.egraph.alternatives import ROW_MAJOR, Layout, Scheduling
 from eggfuse.egraph.term import Role, Term, replace, subterms
 from eggfuse.extract.plan import Kernel
 from eggfuse.lower.machine import PAGE_BYTES
-from eggfuse.lower.schedule import contraction, loops, ordering
 from eggfuse.lower.schedule.nests import bounds, masks, partials, stages
 from eggfuse.lower.schedule.nests.bounds import Bounds, Box, Run, Unbounded
 from eggfuse.lower.schedule.nests.partials import Accumulator
@@ -20,8 +19,6 @@ from eggfuse.lower.schedule.schedule import Schedule, Setting, best_of
 from eggfuse.runtime import dims
 from eggfuse.runtime.abi import CACHE_LINE
 from eggfuse.runtime.dims import Dim, Shape, Symbol
-
-_GENERATORS = (ordering.propose, contraction.propose, loops.propose)
 
 
 class Parallel(NamedTuple):
@@ -152,7 +149,7 @@ class Nest:
                     box[axis] = each.tiles.pieces[0].run
             buffers[self._packed[factor]] = self._buffer(tuple(box), ROW_MAJOR, factor)
         copies = (stages.plain(tensor, factor) for factor, tensor in self._packed.items())
-        return Phase([self._part(each, buffers) for each in copies], buffers, {}, {})
+        return Phase([self._part(each, buffers, ()) for each in copies], buffers, {}, {})
 
     @functools.cached_property
     def setting(self) -> Setting:
@@ -312,7 +309,7 @@ class Nest:
                 buffers[stage.tensor] = Buffer(box, ROW_MAJOR, bounds.lengths(box))
             elif stage.tensor not in buffers:
                 buffers[stage.tensor] = self._buffer(box, self.layouts(stage), stage.tensor)
-        parts = [self._part(stage, buffers) for stage in ordered]
+        parts = [self._part(stage, buffers, results or ()) for stage in ordered]
         return Phase(parts, buffers, inferred.values, results or {})
 
     def _buffer(self, box: Box, layout: Layout, tensor: Term) -> Buffer:
@@ -322,7 +319,7 @@ class Nest:
             pitches[long[-1]] += CACHE_LINE // tensor.dtype.size  # or rows would share cache sets
         return Buffer(box, layout, tuple(pitches))
 
-    def _part(self, stage: Stage, buffers: Mapping[Term, Buffer]) -> Part:
+    def _part(self, stage: Stage, buffers: Mapping[Term, Buffer], results: Container[Term]) -> Part:
         own, layouts = buffers[stage.tensor], dict(zip(*self.kernel[1:3], strict=True))
         if stage.body.op.role is Role.WHOLE:
             given, axis = stage.body.operands, stage.body.attrs.get("axis", stage.body.ndim - 1)
@@ -344,6 +341,7 @@ class Nest:
             tuple(buffers[x].layout if x in buffers else layouts.get(x, ROW_MAJOR) for x in read),
             own.layout,
             pitches=(*(buffers[x].pitches if x in buffers else x.shape for x in read), own.pitches),
+            in_scratch=tuple(x in buffers and x not in results for x in (*read, stage.tensor)),
         )
         spare = [x for x in kernel._replace(body=stage.body).overwritable if buffers.get(x) == own]
         return Part(stage.tensor, kernel, self._schedule(kernel), spare)
@@ -353,7 +351,7 @@ class Nest:
         weights = setting.bandwidth(setting.weight_bytes)
         key = kernel, setting.machine, setting.in_cache, weights, setting.counters
         if key not in setting.stages:
-            setting.stages[key] = best_of(_GENERATORS, kernel, setting)
+            setting.stages[key] = best_of(setting.generators, kernel, setting)
         if (found := setting.stages[key]) is None:
             raise Unbounded
         return found

@@ -1,9 +1,16 @@
-"""Fusion that only a machine with caches wants: several heavy stages, a tile at a time."""
+"""Fusion for a machine that runs nests: several heavy stages, a tile at a time."""
 
 from eggfuse.egraph.alternatives import Fused, Scheduling
 from eggfuse.egraph.term import Role
 from eggfuse.rules.placement import Fusion, ScheduleRule
 from eggfuse.rules.rule import Numerics
+
+stream_stages = ScheduleRule(
+    name="stream_stages",
+    family="fusion",
+    doc="The kernels around a large tensor share its tiles, so that it is never stored.",
+    allows=Scheduling.STREAM,
+)
 
 RULES = (
     Fusion(
@@ -20,12 +27,7 @@ RULES = (
         producers=(Fused.CONTRACTION,),
         readers=(Role.REDUCTION,),
     ),
-    ScheduleRule(
-        name="stream_stages",
-        family="fusion",
-        doc="The kernels around a large tensor share its tiles, so that it is never stored.",
-        allows=Scheduling.STREAM,
-    ),
+    stream_stages,
     ScheduleRule(
         name="rescale_sums",
         family="fusion",
