@@ -19,6 +19,7 @@ _MOST_ROW_POINTERS = 8
 _TRANSPOSED_LANES = 6  # about the height of a tile
 _TILE_CYCLES = 20  # to start a tile, and to leave its loop
 _TILE_ROW_BYTES = 256  # a nest's transposed tile is so narrow that the next line is always at hand
+_PAIRED_VECTORS = 3  # about the width of a tile
 _TASKS_A_THREAD = (1, 4, 16)
 
 
@@ -71,6 +72,7 @@ class _Model:
             product.depth.size,
         )
         self.left_size, self.right_size = product.left_dtype.size, product.right_dtype.size
+        self.right_size *= len(product.rights)
         self.result_size = formula.root.dtype.size
         self.rows_are_even = (
             not isinstance(product.left, Read)
@@ -105,18 +107,22 @@ class _Model:
             self.batches * self.m * self.k * (vectors(steps[-1]) + 4 / steps[-1].size)
         )
         elements = self.batches * self.k * self.n
-        self.right_reading = estimator.cycles(
-            product.right, (batch, columns, *steps), columns, lanes
-        )
-        self.right_packing = self.right_reading + elements * vectors(columns)
-        if product.right_transposes():
-            self.right_packing = estimator.cycles(
-                product.right, (batch, columns, *steps), steps[-1], lanes
-            )
-            self.right_packing += tiles.transposing_cycles(elements, lanes)
-        self.left_bytes = estimator.bytes_read(formula.below(product.left))
+        self.right_reading = self.right_packing = 0.0
+        for right in product.rights:
+            reading = estimator.cycles(right, (batch, columns, *steps), columns, lanes)
+            packing = reading + elements * vectors(columns)
+            if product.transposes(right):
+                packing = estimator.cycles(right, (batch, columns, *steps), steps[-1], lanes)
+                packing += tiles.transposing_cycles(elements, lanes)
+            self.right_reading += reading
+            self.right_packing += packing
+        lefts = product.pairing.lefts if product.pairing else (product.left,)
+        for left in lefts[1:]:  # computed in place, by every tile
+            each = estimator.cycles(left, (batch, rows, *steps), None, 1)
+            self.epilogue += each * math.ceil(self.n / lanes / _PAIRED_VECTORS)
+        self.left_bytes = estimator.bytes_read(formula.below(*lefts))
         self.right_bytes = estimator.bytes_read(
-            formula.below(product.right, *filter(None, [product.scale]))
+            formula.below(*product.rights, *filter(None, [product.scale]))
         )
         inside = set(formula.below(product.sum))
         others = estimator.bytes_read([node for node in formula.nodes if node not in inside])
@@ -178,7 +184,7 @@ class _Model:
         """A panel of the right factor must stay in L2 while the rows stream past it."""
         outermost = self.product.steps[0].extent
         if len(self.product.steps) == 1:
-            outermost //= self.product.group * self.product.step.words
+            outermost //= self.product.group * (self.product.dot.words if self.product.dot else 1)
         panel = self.k * tile.vectors * self.product.lanes * self.right_size
         wanted = math.ceil(panel / (self.setting.machine.l2_bytes / 4))
         if wanted == 1 or not isinstance(outermost, int):

@@ -6,9 +6,10 @@ A task is a block of tiles. It takes one panel of columns at a time, and runs do
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from eggfuse.egraph.formula import Apply, Node, Read, Reduce
-from eggfuse.egraph.operators import indexing
+from eggfuse.egraph.operators import indexing, reductions
 from eggfuse.egraph.term import Term
 from eggfuse.extract.plan import Kernel
 from eggfuse.lower.ir import primitives
@@ -30,6 +31,14 @@ from eggfuse.runtime.dims import Dim
 
 _UNROLLED_EPILOGUE_CYCLES = 6
 _STREAMS = 4
+
+
+class _Step(NamedTuple):
+    scalars: Iterable[Value]  # of the rows
+    columns: Sequence[Value]
+    place: Dim  # in the pass
+    row_points: Sequence[Point]
+    column_points: Sequence[Point]
 
 
 def propose(kernel: Kernel, setting: Setting) -> Schedule | None:
@@ -72,16 +81,19 @@ def propose(kernel: Kernel, setting: Setting) -> Schedule | None:
         return _outline(product, blocks, dims.product(grid))
 
     fills_tiles = min(product.rows.size, product.columns.size, product.depth.size) >= 16
+    fills_tiles &= not product.pairing
     return Schedule(blocks.cycles, method, dims.product(grid), emit, nest, decisive=fills_tiles)
 
 
 def _outline(product: Product, blocks: Blocking, tasks: Dim) -> list[str]:
     height, width = blocks.tile.rows, blocks.tile.vectors * product.lanes
     below, depth = product.addresses.formula.below, product.depth
-    left, right = (outline.operands(below(side)) for side in (product.left, product.right))
+    sides = product.pairing[:2] if product.pairing else ([product.left], [product.right])
+    left, right = (outline.operands(below(*side)) for side in sides)
     rows = outline.span(product.rows, height * blocks.tiles_down)
     columns = outline.span(product.columns, width * blocks.tiles_across)
     steps = list(map(outline.loop, product.steps))
+    totals = "sums" if product.sum.kind == "sum" else "results"
     if blocks.passes > 1:
         steps[0] = f"for {outline.names(product.steps[0])} in the block:"
     return outline.lines(
@@ -93,7 +105,7 @@ def _outline(product: Product, blocks: Blocking, tasks: Dim) -> list[str]:
         outline.inner(product.rows, height, "tiles"),
         [
             *steps,
-            f"accumulate {height}x{width} sums in registers, in vectors of {product.lanes}",
+            f"accumulate {height}x{width} {totals} in registers, in vectors of {product.lanes}",
             f"from {left} {blocks.left.value}, and {right} {blocks.right.value}",
         ],
         "finish and store the tile" + ", after the last block" * (blocks.passes > 1),
@@ -139,7 +151,8 @@ class _Writer:
         if blocks.left is Packing.AHEAD:
             self.lefts = signature.operand(product.weight_matrix(product.left, product.rows).mT)
         if blocks.right is Packing.SCRATCH:
-            self.rights = signature.scratch(self.dtype, self.depth * self.width)
+            panels = len(product.rights) * self.depth * self.width
+            self.rights = signature.scratch(self.dtype, panels)
         if blocks.right is Packing.AHEAD:
             self.rights = signature.operand(self._packed(product.right, self.strip))
         if product.scale:
@@ -147,7 +160,8 @@ class _Writer:
         block_size = block_rows * self.width * blocks.tiles_across
         if blocks.passes > 1:
             self.partial = signature.scratch(self.dtype, block_size)
-        compensates = is_long(self.dtype, blocks.passes, REDUCTION_BLOCK)
+        self.adds = product.sum.kind == "sum"
+        compensates = self.adds and is_long(self.dtype, blocks.passes, REDUCTION_BLOCK)
         self.lost = signature.scratch(self.dtype, block_size) if compensates else None
 
     def _packed(self, weight: Node, strip: int) -> Term:
@@ -167,8 +181,8 @@ class _Writer:
             for panel, columns in tiles.cut(
                 b, product.columns.extent, self.width, self.first_panel, blocks.tiles_across
             ):
-                if blocks.right is Packing.SCRATCH:
-                    self._pack_right(part, panel, columns)
+                for right in product.rights if blocks.right is Packing.SCRATCH else ():
+                    self._pack_right(right, part, panel, columns)
                 for tile, rows in tiles.cut(
                     b, product.rows.extent, self.height, self.first_tile, blocks.tiles_down
                 ):
@@ -211,15 +225,15 @@ class _Writer:
                     at = (row - first) * self.pitch + done + step
                     b.store(self.lefts, at, b.convert(value, product.left_dtype))
 
-    def _pack_right(self, part: Dim, panel: Dim, columns: Dim) -> None:
+    def _pack_right(self, right: Node, part: Dim, panel: Dim, columns: Dim) -> None:
         b, product = self.b, self.product
         for done, point in self._outer_steps(part):
 
             def element(step: Dim, column: Dim, point: Callable[[Dim], Point] = point) -> Value:
                 at = product.columns.at(panel * self.width + column)
-                return self.evaluator.value(product.right, {**point(step), **at})
+                return self.evaluator.value(right, {**point(step), **at})
 
-            start = b.offset(self.rights, done * self.width)
+            start = b.offset(self.rights, self._in_panel(right, done))
             if columns != self.width:  # stale lanes could be subnormal, and so slow
                 for at in vectors.sweep(b, self.counts[-1] * self.width, [product.lanes]):
                     b.store(start, at, b.constant(0, self.dtype))
@@ -231,8 +245,11 @@ class _Writer:
                 columns,
                 element,
                 product.lanes,
-                product.right_transposes(),
+                product.transposes(right),
             )
+
+    def _in_panel(self, right: Node, step: Dim) -> Dim:
+        return (self.product.rights.index(right) * self.depth + step) * self.width
 
     def _tile(self, part: Dim, tile: Dim, rows: Dim, panel: Dim, columns: Dim) -> None:
         b, product, blocks = self.b, self.product, self.blocks
@@ -254,7 +271,7 @@ class _Writer:
 
         def added(value: Value, at: Dim) -> Value:
             if not lost:
-                return b.op("add", value, b.load(kept, at))
+                return self.evaluator.combine(product.sum)(value, b.load(kept, at))
             total, rest = compensated_add(b, b.load(kept, at), b.load(lost, at), value)
             b.store(lost, at, rest)
             return total
@@ -288,7 +305,7 @@ class _Writer:
 
         def summed(outer: Iterable[tuple[Dim, Callable[[Dim], Point]]]) -> list[list[Value]]:
             depth = self.counts[-1] if product.scale else self.depth
-            summation = Summation(b, self.dtype, depth // product.group)
+            summation = Summation(b, self.dtype, depth // product.group * self.adds)
             shared = self._taken(rows[0], part) // product.group
 
             def words() -> Iterator[tuple[Dim, int]]:
@@ -297,7 +314,10 @@ class _Writer:
                 )
 
             steps = self._factors(words, outer, part, tile, rows, panel, lanes)
-            sums = microkernel.multiply(summation, len(rows), lanes, steps, product.dot)
+            if product.pairing:
+                return self._paired(summation, len(rows), lanes, steps)
+            factors = (each[:2] for each in steps)
+            sums = microkernel.multiply(summation, len(rows), lanes, factors, product.dot)
             return (
                 sums if product.last is None else self._with_diagonal(sums, part, tile, rows, panel)
             )
@@ -321,6 +341,28 @@ class _Writer:
             for row, line in enumerate(zeros)
         ]
 
+    def _paired(
+        self, summation: Summation, rows: int, lanes: Sequence[int], steps: Iterable[_Step]
+    ) -> list[list[Value]]:
+        """The tile's loop, for terms that the evaluator makes from each row and column."""
+        b, product, evaluator = self.b, self.product, self.evaluator
+        neutral = reductions.neutral(product.sum.kind, self.dtype)
+        totals = summation.accumulators([*lanes] * rows, neutral)
+        for scalars, columns, step, row_points, column_points in steps:
+            for at, (point, column) in enumerate(zip(column_points, columns, strict=True)):
+                evaluator.assume(product.right, {**row_points[0], **point}, column)
+                for right in product.rights[1:]:
+                    start = self._in_panel(right, step) + at * product.lanes
+                    packed = b.load(self.rights, start + lane(product.lanes))
+                    evaluator.assume(right, {**row_points[0], **point}, packed)
+            waiting = iter(totals)
+            for row, scalar in zip(row_points, scalars, strict=True):
+                for point in column_points:
+                    evaluator.assume(product.left, {**row, **point}, scalar)
+                    evaluator.step(product.sum, next(waiting), {**row, **point})
+        results = summation.results()
+        return [results[at : at + len(lanes)] for at in range(0, len(results), len(lanes))]
+
     def _taken(self, row: Dim, part: Dim) -> Dim:
         """How many of a pass's innermost steps are the row's."""
         b, product, steps = self.b, self.product, self.counts[-1]
@@ -341,7 +383,7 @@ class _Writer:
             steps = self._factors(
                 lambda: [(step, 0)], self._outer_steps(part), part, tile, rows, panel, lanes
             )
-            for scalars, columns in steps:
+            for scalars, columns, *_ in steps:
                 for line, scalar, count in [*zip(totals, scalars, taken, strict=True)][1:]:
                     is_taken = b.holds(count - 1 - step)
                     for total, column in zip(line, columns, strict=True):
@@ -371,7 +413,7 @@ class _Writer:
         rows: Sequence[Dim],
         panel: Dim,
         lanes: Sequence[int],
-    ) -> Iterator[microkernel.Factors]:
+    ) -> Iterator[_Step]:
         b, product, packing, group = self.b, self.product, self.blocks.right, self.product.group
         starts = range(0, len(lanes) * product.lanes, product.lanes)
         offsets = [start + lane(width) for start, width in zip(starts, lanes, strict=True)]
@@ -383,6 +425,9 @@ class _Writer:
                 self.rights, (self._panel(panel) * depth + part * self.depth) * strip
             )
             stream = self.batches * self.panels * depth * strip
+        places = []
+        if product.pairing or packing is Packing.DIRECT:
+            places = [product.columns.at(panel * self.width + at) for at in offsets]
         for done, point in outer:
             pointers = [self._row_pointer(row, part, done, point(0)) for row in rows]
             if product.dot:
@@ -390,7 +435,6 @@ class _Writer:
             for word, leads in words():
                 step = done + word * group
                 if packing is Packing.DIRECT:
-                    places = [product.columns.at(panel * self.width + at) for at in offsets]
                     columns = [
                         self.evaluator.value(product.right, {**point(word), **at}) for at in places
                     ]
@@ -403,7 +447,9 @@ class _Writer:
                     ]
                     if leads and strip == self.width:
                         self._prefetch(weights, tile - self.first_tile, step, leads * group)
-                yield map(b.load, pointers, itertools.repeat(word * stride)), columns
+                scalars = map(b.load, pointers, itertools.repeat(word * stride))
+                points = [{**point(word), **product.rows.at(x)} for x in rows if product.pairing]
+                yield _Step(scalars, columns, step, points, places)
 
     def _prefetch(self, panel: Value, tile: Dim, step: Dim, steps: int) -> None:
         """The block's tiles share out fetching the next panel, so memory works while they do."""

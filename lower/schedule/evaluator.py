@@ -86,7 +86,7 @@ class Evaluator:
         (nest,) = self.estimator.reduction(node, False).nests
         (run,) = vectors.runs(nest.extent, [native])
         folded = vectors.fold_each(
-            b, self._accumulate(node, native, [(nest, run)], points), self._combine(node)
+            b, self._accumulate(node, native, [(nest, run)], points), self.combine(node)
         )
         self.assume(node, point, b.shuffle(folded, folded, range(b.lanes_of(*places))))
 
@@ -178,7 +178,7 @@ class Evaluator:
         lanes = b.lanes_of(*map(points[0].__getitem__, node.free))
         nests, across = self.estimator.reduction(node, lanes > 1)
         loops = [(nest, vectors.Run(0, nest.extent, 1)) for nest in nests]
-        native, combine = self.estimator.machine.lanes(node.dtype), self._combine(node)
+        native, combine = self.estimator.machine.lanes(node.dtype), self.combine(node)
         if not across:
             ways = self.estimator.machine.side_by_side(
                 ACCUMULATORS * native // lanes // len(points)
@@ -202,11 +202,11 @@ class Evaluator:
             for own in zip(*parts, strict=True)
         ]
 
-    def _combine(self, node: Reduce) -> Callable[[Value, Value], Value]:
+    def combine(self, node: Reduce) -> Callable[[Value, Value], Value]:
         emit = primitives.primitive(reductions.COMBINE[node.kind], node.dtype).emit
         return functools.partial(emit, self.builder)
 
-    def _step(
+    def step(
         self, node: Reduce, total: Variable, point: Point, inside: Value | None = None
     ) -> None:
         """Takes one term into `total`, in the lanes that are `inside`."""
@@ -218,7 +218,7 @@ class Evaluator:
             new = b.op("fmuladd", *factors, old := total.get())
         else:
             term = self.value(body, point)
-            new = self._combine(node)(old := total.get(), term)
+            new = self.combine(node)(old := total.get(), term)
         total.set(new if inside is None else b.select(inside, new, old))
 
     def _accumulate(
@@ -226,7 +226,7 @@ class Evaluator:
     ) -> list[Value]:
         b = self.builder
         used = b.in_use(loops[-1][1].counting) if loops else None
-        step = functools.partial(self._step, node, inside=used)
+        step = functools.partial(self.step, node, inside=used)
         is_sum = node.kind == "sum" and node.dtype.is_float
 
         def add_up(loops: _Loops, reached: Point) -> None:

@@ -5,19 +5,25 @@ result's innermost axis (the columns) times one that does not (the rows).
 
 A weight of a narrow type is packed as it is, and widened in registers. Where both factors are
 narrow, a dot-product instruction takes several steps at once.
+
+Any other short function of each pair of a row and a column, reduced in any way, takes the same
+tiles: distances, for example.
 """
 
 import enum
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from eggfuse.egraph.formula import Apply, Choice, Node, Read, Reduce, extent
-from eggfuse.egraph.operators import elementwise, indexing, narrow
-from eggfuse.egraph.term import Term, subterms
+from eggfuse.egraph.operators import elementwise, indexing, narrow, reductions
+from eggfuse.egraph.term import Term, in_order, subterms
 from eggfuse.extract.plan import Kernel
+from eggfuse.lower.ir import primitives
 from eggfuse.lower.micro import dots, tiles
 from eggfuse.lower.micro.dots import Dot
 from eggfuse.lower.schedule.addresses import Access, Addresses, Nest, in_result_order
 from eggfuse.lower.schedule.cost import Estimator
+from eggfuse.lower.schedule.evaluator import is_product
 from eggfuse.lower.schedule.schedule import Setting
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim, Symbol
@@ -29,12 +35,23 @@ _INTEGER_SLOTS = 3  # a multiplication and an addition, in 32 bits
 # What widening one vector takes from the multiply-adds.
 _WIDENING_SLOTS = {DType.float16: 0.25, DType.bfloat16: 0.75}
 _INTEGER_WIDENING_SLOTS = 0.75
+_MOST_PAIR_SLOTS = 12  # a longer function is bound by its arithmetic in any loop
+_MOST_RIGHTS = 3
+_TEMPORARIES = 2
 
 
 class Packing(enum.Enum):
     AHEAD = "packed ahead"
     DIRECT = "read in place"
     SCRATCH = "packed by the task"
+
+
+class Pairing(NamedTuple):
+    """Terms that are not plain products."""
+
+    lefts: tuple[Node, ...]  # all that they read of a row
+    rights: tuple[Node, ...]  # and of a column
+    slots: float  # to make one and take it in, in multiply-adds
 
 
 @dataclass(frozen=True)
@@ -55,6 +72,11 @@ class Product:
     dot: Dot | None  # if there is one, the factors are the narrow values under their casts
     scale: Node | None  # a weight that multiplies each sum over the innermost steps
     last: Dim | None  # the last step that a row takes, if that grows with the row
+    pairing: Pairing | None = None  # then `left` and `right` are the first of each side
+
+    @property
+    def rights(self) -> tuple[Node, ...]:
+        return self.pairing.rights if self.pairing else (self.right,)
 
     @property
     def group(self) -> int:
@@ -70,10 +92,13 @@ class Product:
     def right_dtype(self) -> DType:
         """As the tile reads it."""
         weight = _plain_weight(self.addresses, self.right)
-        return weight.dtype if weight else self.sum.dtype
+        return weight.dtype if weight and len(self.rights) == 1 else self.sum.dtype
 
     @property
     def step(self) -> tiles.StepCost:
+        if self.pairing:
+            count = len(self.rights)
+            return tiles.StepCost(self.pairing.slots, 0, _TEMPORARIES, count, count)
         dot, stored, total = self.dot, self.right_dtype, self.sum.dtype
         widening = _WIDENING_SLOTS.get(stored, _INTEGER_WIDENING_SLOTS)
         return tiles.StepCost(
@@ -120,6 +145,8 @@ class Product:
         )
 
     def right_packings(self) -> list[Packing]:
+        if len(self.rights) > 1:
+            return [Packing.SCRATCH]
         if _plain_weight(self.addresses, self.right):
             return [Packing.AHEAD]
         return (
@@ -153,13 +180,11 @@ class Product:
         fits = isinstance(span, int) and 0 <= span <= _MOST_PADDING_BYTES
         return stride if fits or not self.left.guards else None
 
-    def right_transposes(self) -> bool:
-        """Whether the right factor lies along the steps rather than along the columns."""
+    def transposes(self, right: Node) -> bool:
+        """Whether a right factor lies along the steps rather than along the columns."""
 
         def awkward(nest: Nest) -> int:
-            reads = [
-                node for node in self.addresses.formula.below(self.right) if isinstance(node, Read)
-            ]
+            reads = [x for x in self.addresses.formula.below(right) if isinstance(x, Read)]
             kinds = [
                 self.addresses.access(self.addresses.of(read).address, nest, self.lanes)
                 for read in reads
@@ -188,16 +213,20 @@ def find(kernel: Kernel, setting: Setting, transposed: bool = False) -> Product 
     """If `transposed`, the rows hold the result's innermost axis, and the columns are a weight."""
     formula = setting.formula(kernel)
     order = in_result_order(formula, kernel)
-    sums = [node for node in formula.nodes if isinstance(node, Reduce) and _is_product(node, order)]
-    if not sums or not order:
+    every = (x for x in formula.nodes if isinstance(x, Reduce) and set(x.free) == set(order))
+    pairings = {x: _pairing(x, order) for x in every if order}
+    sums = [x for x, pairing in pairings.items() if pairing or _is_product(x)]
+    if not sums:
         return None
     total = max(sums, key=lambda node: Nest(node.variables).size)
+    estimator = Estimator(Addresses(formula, kernel, order, setting.counters), setting.machine)
+    if pairing := pairings[total]:
+        return None if transposed else _of_pairs(estimator, total, order, pairing)
     left, right = _terms(total).operands
     if (order[-1] in left.free) != transposed:
         left, right = right, left
     if order[-1] in left.free and order[-1] in right.free:
         return None
-    estimator = Estimator(Addresses(formula, kernel, order, setting.counters), setting.machine)
     rows, columns = (Nest(v for v in order if v not in other.free) for other in (right, left))
     right, scale = _without_scale(estimator.addresses, right)
     weight = _plain_weight(estimator.addresses, right)
@@ -243,10 +272,59 @@ def _terms(total: Reduce) -> Node:
     return body.operands[0] if isinstance(body, Choice) and body.is_domain else body
 
 
-def _is_product(node: Reduce, order: list[Symbol]) -> bool:
+def _is_product(node: Reduce) -> bool:
     body = _terms(node)
-    multiplies = isinstance(body, Apply) and body.op is elementwise.mul
-    return node.kind == "sum" and multiplies and set(node.free) == set(order)
+    return node.kind == "sum" and isinstance(body, Apply) and body.op is elementwise.mul
+
+
+def _pairing(total: Reduce, order: list[Symbol]) -> Pairing | None:
+    """The columns are the result's innermost axis, and the rows those that no column's data has."""
+    if not total.dtype.is_float:
+        return None
+    inside = in_order(total.operands, lambda x: x.operands if isinstance(x, Apply) else ())
+    data = [x for x in inside if order[-1] in x.free and not isinstance(x, Apply)]
+    rows = set(order).difference(*(x.free for x in data))
+
+    def is_paired(node: Node) -> bool:
+        return order[-1] in node.free and not rows.isdisjoint(node.free)
+
+    nodes = in_order(total.operands, lambda x: x.operands if is_paired(x) else ())
+    paired = [x for x in nodes if is_paired(x) and isinstance(x, Apply)]
+    rights = tuple(x for x in nodes if order[-1] in x.free and x not in paired)
+    lefts = sorted((x for x in nodes if order[-1] not in x.free), key=lambda x: -len(x.free))
+    if not paired or (len(paired) == 1 and is_product(total)) or len(rights) > _MOST_RIGHTS:
+        return None
+    if rows.isdisjoint(lefts[0].free) or any(
+        x.dtype is not total.dtype for x in (lefts[0], *rights)
+    ):
+        return None
+    operators = [x.op for x in paired] + [reductions.COMBINE[total.kind]] * (not is_product(total))
+    slots = sum(2 * primitives.cycles(each, total.dtype) for each in operators)
+    return Pairing(tuple(lefts), rights, slots) if slots <= _MOST_PAIR_SLOTS else None
+
+
+def _of_pairs(
+    estimator: Estimator, total: Reduce, order: list[Symbol], pairing: Pairing
+) -> Product:
+    ours, theirs = ({v for x in side for v in x.free} for side in pairing[:2])
+    left, right = pairing.lefts[0], pairing.rights[0]
+    return Product(
+        estimator,
+        total,
+        left,
+        right,
+        batch=Nest(v for v in order if v in ours and v in theirs),
+        rows=Nest(v for v in order if v not in theirs),
+        columns=Nest(v for v in order if v not in ours),
+        steps=_steps(estimator.addresses, total, left, right, None),
+        lanes=estimator.machine.lanes(total.dtype),
+        outermost=order[0],
+        transposed=False,
+        dot=None,
+        scale=None,
+        last=None,
+        pairing=pairing,
+    )
 
 
 def _steps(

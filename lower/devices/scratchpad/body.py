@@ -176,7 +176,7 @@ class Body(DeviceEvaluator):
         if not continues or in_place:
             return totals
         pairs = zip(points, totals, strict=True)
-        return [self._combine(node)(self._kept(point), total) for point, total in pairs]
+        return [self.combine(node)(self._kept(point), total) for point, total in pairs]
 
     def _steps(self, node: Reduce) -> Iterator[Dim]:
         """Half a round may go before the loop and half after, to hide the moving of the sums."""
@@ -214,7 +214,7 @@ class Body(DeviceEvaluator):
                 inside = b.holds(count - 1 - position) if is_tail else None
                 self._advance(node, sums, points, position, inside)
             parts.append([b.pure("fold", Type(node.dtype), x.get(), detail=combine) for x in sums])
-        return [functools.reduce(self._combine(node), own) for own in zip(*parts, strict=True)]
+        return [functools.reduce(self.combine(node), own) for own in zip(*parts, strict=True)]
 
     def _advance(
         self,
@@ -227,11 +227,11 @@ class Body(DeviceEvaluator):
         points = [{**point, self._arrangement.reductions[node][0]: position} for point in points]
         self._reduce_first(node.operands[0], points)
         for total, point in zip(sums, points, strict=True):
-            self._step(node, total, point, inside)
+            self.step(node, total, point, inside)
 
     def _neutral(self, node: Reduce, lanes: int) -> Value:
         return self.builder.constant(reductions.neutral(node.kind, node.dtype), node.dtype, lanes)
 
-    def _combine(self, node: Reduce) -> Callable[[Value, Value], Value]:
+    def combine(self, node: Reduce) -> Callable[[Value, Value], Value]:
         op = reductions.COMBINE[node.kind]
         return lambda *pair: self._apply(op, node.dtype, pair)
