@@ -6,7 +6,9 @@ Only the spelling is here. The functions are built on terms, so they enrol thems
 import difflib
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Protocol, Self, TypeVar, cast, overload
+from typing import Any, NoReturn, Protocol, Self, TypeVar, cast, overload
+
+from eggfuse.egraph.authors import author_asks
 
 T = TypeVar("T")
 
@@ -33,6 +35,18 @@ class UnknownOperator(AttributeError):
         super().__init__(f"unknown operator {name!r}: it is not in eggfuse.ops{hint}")
 
 
+class NoValue(TypeError):
+    """Python needed a tensor's value, which a rule never sees."""
+
+    def __init__(self, asker: str = "`if`, `and`, `or`, `not`, `max` or `a < x < b`") -> None:
+        super().__init__(
+            f"{asker} needs a tensor's value, which a rule never sees. Write `&`, `|`, `~`,"
+            " ops.where or ops.maximum for its elements, condition= to require something of them,"
+            " and `is` to ask whether it is None or another variable. Annotate a parameter that"
+            " stands for a number as `float` or `int`"
+        )
+
+
 class _Method(Protocol):
     """The type of a function that, as a method, gives another of its own class."""
 
@@ -53,6 +67,16 @@ def _reflected(name: str) -> _Method:
     return cast(_Method, lambda right, left: _FUNCTIONS[name](left, right))
 
 
+def _augmented(name: str) -> _Method:
+    """Terms never change, so only the name is bound anew; but the tensor keeps its type."""
+
+    def method(x: Any, other: Any) -> Any:
+        result = _FUNCTIONS[name](x, other)
+        return _FUNCTIONS["written_over"](x, result) if author_asks() else result
+
+    return cast(_Method, method)
+
+
 def _cast(dtype: str) -> Callable[[Any], Any]:
     return lambda x: _method("to")(x, dtype)
 
@@ -66,6 +90,7 @@ _ALIASES: dict[str, Callable[..., Any]] = {
     "clamp_min": _method("maximum"),
     "clamp_max": _method("minimum"),
     "negative": _method("neg"),
+    "positive": _method("positive"),
     "multiply": _method("mul"),
     "concat": lambda tensors, dim=0: _method("cat")(tensors, dim),
     "clone": lambda x: x,
@@ -109,11 +134,12 @@ def overload_of(function: Any) -> Any:
 
 
 class TorchSyntax:
-    """`==` stays identity, since terms are dictionary keys: write `ops.eq` for the comparison."""
+    """Outside a rule's own code, `==` is identity and a term is true: see `authors`."""
 
     __slots__ = ()
     __array_ufunc__ = None
     __iter__ = None
+    __hash__ = object.__hash__
 
     __add__, __radd__ = _method("add"), _reflected("add")
     __sub__, __rsub__ = _method("sub"), _reflected("sub")
@@ -125,11 +151,61 @@ class TorchSyntax:
     __and__, __rand__ = _method("bitwise_and"), _reflected("bitwise_and")
     __or__, __ror__ = _method("bitwise_or"), _reflected("bitwise_or")
     __xor__, __rxor__ = _method("bitwise_xor"), _reflected("bitwise_xor")
+    __lshift__, __rlshift__ = _method("bitwise_left_shift"), _reflected("bitwise_left_shift")
+    __rshift__, __rrshift__ = _method("bitwise_right_shift"), _reflected("bitwise_right_shift")
+    __matmul__, __rmatmul__ = _method("matmul"), _reflected("matmul")
+    __iadd__, __isub__ = _augmented("add"), _augmented("sub")
+    __imul__, __itruediv__ = _augmented("mul"), _augmented("div")
+    __ifloordiv__, __imod__ = _augmented("floor_divide"), _augmented("remainder")
+    __ipow__, __iand__ = _augmented("pow"), _augmented("bitwise_and")
+    __ior__, __ixor__ = _augmented("bitwise_or"), _augmented("bitwise_xor")
+    __ilshift__, __irshift__ = _augmented("bitwise_left_shift"), _augmented("bitwise_right_shift")
     __lt__, __le__, __gt__, __ge__ = _method("lt"), _method("le"), _method("gt"), _method("ge")
-    __neg__, __abs__, __invert__ = _method("neg"), _method("abs"), _method("bitwise_not")
-    __matmul__ = _method("matmul")
+    __neg__, __pos__ = _method("neg"), _method("positive")
+    __abs__, __invert__ = _method("abs"), _method("bitwise_not")
     __getitem__ = _method("getitem")
     where = _method("where_self")  # unlike the function, the method takes the condition second
+
+    def __eq__(self, other: object) -> Any:
+        if other is not None and author_asks():
+            return _FUNCTIONS["eq"](self, other)
+        return self is other or NotImplemented
+
+    def __ne__(self, other: object) -> Any:
+        if other is not None and author_asks():
+            return _FUNCTIONS["ne"](self, other)
+        return self is not other and NotImplemented
+
+    def __bool__(self) -> bool:
+        if author_asks():
+            raise NoValue
+        return True
+
+    def __divmod__(self, other: Any) -> tuple[Self, Self]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Self, Self]:
+        return self.__rfloordiv__(other), self.__rmod__(other)
+
+    def __round__(self, decimals: int = 0) -> Self:
+        return self.round(decimals=decimals)
+
+    def __len__(self) -> int:
+        """Only for authors, since NumPy would take whatever has a length for a sequence."""
+        if not author_asks():
+            raise TypeError("a term has no len()")
+        return cast(int, _ALIASES["size"](self, 0))
+
+    def __float__(self) -> NoReturn:
+        raise NoValue("`float`, `int` or a function of `math`")
+
+    __int__ = __trunc__ = __float__
+
+    def __contains__(self, value: object) -> NoReturn:
+        raise NoValue("`in`")
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise TypeError("a rule cannot write to a tensor: build a new one, by ops.where or ops.cat")
 
     @property
     def mT(self) -> Self:

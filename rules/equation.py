@@ -14,9 +14,11 @@ from typing import Any
 
 from eggfuse.egraph import ops
 from eggfuse.egraph.alternatives import Condition
+from eggfuse.egraph.authors import enrol_author, is_authored
 from eggfuse.egraph.graph import Graph
 from eggfuse.egraph.operators import sources
 from eggfuse.egraph.patterns import Head, Match, is_variable
+from eggfuse.egraph.syntax import NoValue
 from eggfuse.egraph.term import Term, subterms
 from eggfuse.rules.rule import Rule
 from eggfuse.rules.variables import Bindings, Variables, bound_by, guesses
@@ -98,6 +100,11 @@ class Rewrite(Equation):
     guarded: tuple[str, ...] = ()  # the variables that the guard takes
     condition: Callable[..., Any] | None = None
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Another process has its own copies of the author's code."""
+        vars(self).update(state)
+        enrol_author(self.sides, self.guard, self.condition)
+
     def equalities(self, fresh: Sequence[Match], earlier: Sequence[Match]) -> Iterator[Equality]:
         for match in fresh:
             if not isinstance(outcome := self.apply(match), Declined):
@@ -142,7 +149,8 @@ class Rewrite(Equation):
             try:
                 left, right = self.sides(**bindings)
             except Exception as error:
-                if not any(each.is_attribute for each in self.variables.values()):
+                guessed = any(each.is_attribute for each in self.variables.values())
+                if isinstance(error, NoValue) or not guessed:
                     self._excuse(error, match)  # otherwise a wrong guess may raise anything
                 if not guess and isinstance(error, UNSUITED):
                     outcome = Declined.TYPES
@@ -150,7 +158,7 @@ class Rewrite(Equation):
             if not confirms(roots, several(left), match):
                 continue
             try:
-                if self.guard and not self.guard(*[bindings[name] for name in self.guarded]):
+                if self.guard and not admits(self.guard, [bindings[x] for x in self.guarded]):
                     return Declined.GUARD
             except Exception as error:
                 self._excuse(error, match)
@@ -172,7 +180,7 @@ class Rewrite(Equation):
 
     def _paired(self, lefts: list[Term], right: Any, match: Match) -> list[Equality] | Declined:
         try:
-            right = right() if callable(right) else right
+            right = forced(right)
         except Exception as error:
             self._excuse(error, match)
             return Declined.TYPES
@@ -191,8 +199,23 @@ class Rewrite(Equation):
         unsure = isinstance(error, TypeError) and not all(
             term.type.is_static for term in match.terms.values()
         )
-        if not isinstance(error, UNSUITED) and not unsure:
+        if isinstance(error, NoValue) or not (isinstance(error, UNSUITED) or unsure):
             raise mistake(self.name, self.sides, error) from error
+
+
+def admits(guard: Callable[..., Any], arguments: Sequence[Any]) -> bool:
+    verdict = guard(*arguments)
+    if isinstance(verdict, Term) and is_authored(guard):
+        raise NoValue("its guard")
+    return bool(verdict)
+
+
+def forced(right: Any) -> Any:
+    """A right side may be put off, as a function of no arguments."""
+    if not callable(right):
+        return right
+    enrol_author(right)
+    return right()
 
 
 def operands_of(match: Match) -> list[Term]:
@@ -222,9 +245,12 @@ def malformed(lefts: Sequence[Any], right: Any) -> str | None:
 
 def confirms(roots: Patterns, lefts: Sequence[Term], match: Match) -> bool:
     """Whether the left side, built on real terms, is what was matched."""
-    pending = list(zip(roots, lefts, strict=False))
+    pending, seen = list(zip(roots, lefts, strict=False)), set()
     while pending:
-        node, term = pending.pop()
+        node, term = pair = pending.pop()
+        if pair in seen:
+            continue
+        seen.add(pair)
         if is_variable(node):
             if term is not match.terms[node]:
                 return False

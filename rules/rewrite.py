@@ -4,12 +4,13 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from random import Random
 from typing import Any, overload
 
+from eggfuse.egraph.authors import enrol_author
+from eggfuse.egraph.matching import matches_in
 from eggfuse.egraph.operators import sources
 from eggfuse.egraph.patterns import HeadVariable, is_variable
-from eggfuse.egraph.syntax import UnknownOperator, overload_of
+from eggfuse.egraph.syntax import NoValue, UnknownOperator, overload_of
 from eggfuse.egraph.term import Term, flat, subterms
 from eggfuse.rules import probes
 from eggfuse.rules.equation import (
@@ -20,13 +21,17 @@ from eggfuse.rules.equation import (
     Patterns,
     Rewrite,
     Sides,
+    confirms,
+    forced,
     malformed,
     mistake,
     parameters_of,
     several,
 )
+from eggfuse.rules.examples import Examples
+from eggfuse.rules.integer_probes import integer_probes
 from eggfuse.rules.rule import RESERVED, Numerics, Rule
-from eggfuse.rules.variables import Variables, variables_of
+from eggfuse.rules.variables import Sort, Variables, variables_of
 from eggfuse.runtime.errors import RuleError
 
 __all__ = ["Declined", "Equality", "Equation", "Family", "Rewrite", "Sides", "rule"]
@@ -49,7 +54,7 @@ def rule(
     name: str | None = ...,
     cost: Any = ...,
     tolerance: float = ...,
-    examples: Callable[[Random], Iterable[Term]] | None = ...,
+    examples: Any = ...,
 ) -> Definer: ...
 
 
@@ -65,7 +70,7 @@ def rule(
     name: str | None = None,
     cost: Any = None,
     tolerance: float = Rule.tolerance,
-    examples: Callable[[Random], Iterable[Term]] | None = None,
+    examples: Any = None,
 ) -> Rewrite | Definer:
     """Makes a rule of a function that returns two equal terms, or two tuples of them.
 
@@ -80,7 +85,9 @@ def rule(
         cost: The seconds that one call of its custom operator takes: a number, or a function of
             the operator's arguments. For several operators, a dict from each to its cost.
         tolerance: How far a "fast" approximation of a transcendental function may be off.
-        examples: Builds a program on which it fires, if `check_rule` cannot derive one.
+        examples: Where it fires, if `check_rule` cannot derive that: tensors and numbers for its
+            parameters, or a model and its arguments; a list of those; or a function from a
+            `random.Random` to one.
     """
     level = Numerics.named(numerics)
 
@@ -90,7 +97,9 @@ def rule(
         title = name or sides.__name__
         try:
             _refuse_duplicate(title, sides)
-            made, named = rewrite_of(sides, when)
+            enrol_author(sides, when, condition)
+            shown = None if examples is None else Examples(examples, sides)
+            made, named = rewrite_of(sides, when, shown)
             if strangers := set(parameters_of(condition)) - set(made.variables):
                 raise RuleError(
                     f"its condition reads {_listed(strangers)}, not one of its variables"
@@ -98,7 +107,7 @@ def rule(
             if condition and level is not Numerics.rounding:
                 raise RuleError('only a rule with numerics="rounding" may have a condition')
             if both_ways:
-                made = dataclasses.replace(made, reverse=_reversed(made))
+                made = dataclasses.replace(made, reverse=_reversed(made, shown))
                 named = (named[0] | named[1],) * 2
             costs = _costs(cost, *named)
         except Exception as error:
@@ -109,7 +118,7 @@ def rule(
         shared |= {"tolerance": tolerance, "costs": costs, "condition": condition}
         reverse = made.reverse and dataclasses.replace(made.reverse, **shared)
         doc = inspect.getdoc(sides) or ""
-        return dataclasses.replace(made, **shared, doc=doc, examples=examples, reverse=reverse)
+        return dataclasses.replace(made, **shared, doc=doc, examples=shown, reverse=reverse)
 
     return define if sides is None else define(sides)
 
@@ -141,13 +150,17 @@ class Family:
 
 
 def rewrite_of(
-    sides: Callable[..., Sides], when: Callable[..., Any] | None
+    sides: Callable[..., Sides], when: Callable[..., Any] | None, examples: Examples | None = None
 ) -> tuple[Rewrite, tuple[set[Any], set[Any]]]:
     """The rule, with default options, and the custom operators on each of its sides."""
     variables: Variables = variables_of(sides)
     guarded = parameters_of(when)
     if strangers := set(guarded) - set(variables):
         raise RuleError(f"its guard reads {_listed(strangers)}, which is not one of its variables")
+    shown = [_shown(sides, each) for each in examples.bindings] if examples else []
+    if shown:
+        numbers = {name for name, x in shown[0].bindings.items() if not isinstance(x, Term | None)}
+        variables = probes.sorted_as(variables, numbers)
     written = _written(sides, variables)
     optional = [name for name, each in variables.items() if each.is_optional]
     shorter = (_written(sides, variables, optional[at:]) for at in range(len(optional)))
@@ -159,15 +172,19 @@ def rewrite_of(
     # A rule in the tensor language's own types means the operators that it names, and no others.
     native = any(each.native for each in variables.values())
     if not (written and native and _mentioned(written) == set(variables)):
-        variables, found = _probed(sides, variables, written or ())
-    first, *others = probes.spellings(sides, variables, found, known) or [()]
-    if not first:
+        variables, found = _probed(sides, variables, written or (), shown)
+    spellings = list(probes.spellings(sides, variables, found, known))
+    # These may mix integers with floats, which no variable on a cast could stand for.
+    for probe in () if native else (*shown, *integer_probes(sides, variables, found)):
+        if not any(_matches(roots, probe) for roots in spellings):
+            spellings += probes.spellings(sides, variables, [probe], [])
+    if not spellings:
         raise RuleError("its left side must apply an operator")
     made = Rewrite(
         name=sides.__name__,
         family="",
-        patterns=first,
-        other_spellings=tuple(others),
+        patterns=spellings[0],
+        other_spellings=tuple(spellings[1:]),
         sides=sides,
         variables=variables,
         guard=when,
@@ -175,6 +192,36 @@ def rewrite_of(
     )
     lefts = [term for probe in found for term in probe.left]
     return made, (_custom_operators(lefts), _custom_operators(_rights(found)))
+
+
+def _shown(sides: Callable[..., Sides], bindings: dict[str, Any]) -> probes.Probe:
+    try:
+        result = sides(**bindings)
+    except UNSUITED as error:
+        complaint = f"its sides cannot be built on one of its examples: {error}"
+        raise RuleError(complaint).with_traceback(error.__traceback__) from None
+    return probes.Probe(bindings, *_two_sides(result))
+
+
+def _matches(roots: Patterns, probe: probes.Probe) -> bool:
+    """Whether the patterns match its left side, with each tensor's variable on that tensor."""
+    return any(
+        confirms(roots, probe.left, match)
+        and all(
+            x is given
+            for node, x in match.terms.items()
+            if is_variable(node) and isinstance(given := probe.bindings[node.attrs["name"]], Term)
+        )
+        for match in matches_in(roots, probe.left)
+    )
+
+
+def _two_sides(result: Any) -> tuple[Patterns, Any]:
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise RuleError("it must return two sides, as in `return left, right`")
+    if complaint := malformed(several(result[0]), result[1]):
+        raise RuleError(complaint)
+    return several(result[0]), result[1]
 
 
 def _written(
@@ -187,31 +234,41 @@ def _written(
         if probes.is_misspelling(error):
             raise
         return None
-    if not isinstance(result, tuple | list) or len(result) != 2:
-        raise RuleError("it must return two sides, as in `return left, right`")
-    left, right = several(result[0]), result[1]
-    if complaint := malformed(left, right):
-        raise RuleError(complaint)
+    left, right = _two_sides(result)
     right_terms = subterms(each for each in several(right) if isinstance(each, Term))
     tensors = {name for name, each in variables.items() if not each.is_attribute}
     operands = {x.attrs["name"] for x in right_terms if is_variable(x)} & tensors
     if strangers := operands - _mentioned(left):
         raise _unbound(strangers)
-    return left
+    # In `x[i]` a bare variable is taken for a number, so one that is a tensor must be probed.
+    held = {x.attrs["name"] for x in subterms(left) if is_variable(x)}
+    misread = (variables[name].sort is Sort.TENSOR for name in _mentioned(left) - held)
+    return None if any(misread) else left
 
 
 def _probed(
-    sides: Callable[..., Sides], variables: Variables, written: Patterns
+    sides: Callable[..., Sides],
+    variables: Variables,
+    written: Patterns,
+    shown: Sequence[probes.Probe],
 ) -> tuple[Variables, list[probes.Probe]]:
     errors: list[Exception] = []
     unread: list[set[str]] = []
     for sorting in probes.sortings(variables):
-        if found := probes.probes(sides, sorting, errors):
+        found = [*probes.probes(sides, sorting, errors), *shown]
+        found = found or list(integer_probes(sides, sorting, ()))
+        # `if k == 0` is sound where `k` is an axis, but `x or y` must not make a number of `x`.
+        if any(isinstance(x, NoValue) for x in errors) and not _has_attributes(sorting, found):
+            continue
+        if found:
             if complaint := malformed(found[0].left, found[0].right):
                 raise RuleError(complaint)
             unread.append(probes.unread(sides, sorting, found) - _mentioned(written))
             if not unread[-1]:
                 return sorting, found
+    for error in errors:
+        if isinstance(error, NoValue):
+            raise error
     if unread:
         raise _unbound(min(unread, key=len))
     # Its shapes may be too particular to guess; but then a type rule is what refuses them.
@@ -222,26 +279,43 @@ def _probed(
     raise RuleError(complaint).with_traceback(error.__traceback__)
 
 
+def _has_attributes(variables: Variables, found: Sequence[probes.Probe]) -> bool:
+    """Whether the left side reads each tensor, and has no supposed attribute as an operand."""
+    operands = {name for name, each in variables.items() if each.sort is Sort.ATTRIBUTE}
+    for probe in found:
+        if malformed(probe.left, probe.right):
+            return False
+        terms = subterms(probe.left)
+        tensors = {each for each in probe.bindings.values() if isinstance(each, Term)}
+        if not tensors or not tensors <= set(terms):
+            return False
+        literals = [x.attrs["value"] for x in terms if x.op is sources.full]
+        values = {name: probe.bindings[name] for name in operands}
+        operands -= {k for k, x in values.items() if type(x) is not float and x not in literals}
+    return not operands
+
+
 def _rights(found: Sequence[probes.Probe]) -> list[Term]:
     """Runs lazy right sides too, so that their mistakes show now."""
     terms: list[Any] = []
     for probe in found:
         try:
-            terms += several(probe.right() if callable(probe.right) else probe.right)
+            terms += several(forced(probe.right))
         except Exception as error:
-            if probes.is_misspelling(error):
+            if probes.is_misspelling(error) or isinstance(error, NoValue):
                 raise
     return [each for each in terms if isinstance(each, Term)]
 
 
-def _reversed(forward: Rewrite) -> Rewrite:
+def _reversed(forward: Rewrite, examples: Examples | None) -> Rewrite:
     @functools.wraps(forward.sides)
     def backward(**bindings: Any) -> Sides:
         left, right = forward.sides(**bindings)
-        return right() if callable(right) else right, left
+        return forced(right), left
 
+    shown = examples.for_reverse(backward) if examples else None
     try:
-        return rewrite_of(backward, forward.guard)[0]
+        return dataclasses.replace(rewrite_of(backward, forward.guard, shown)[0], examples=shown)
     except RuleError as error:
         raise RuleError(f"it cannot go both ways, since in reverse {error}") from None
 

@@ -7,6 +7,7 @@ from random import Random
 from typing import Any
 
 from eggfuse.egraph.term import Term
+from eggfuse.rules.examples import Examples
 from eggfuse.rules.retired import SUCCESSORS
 from eggfuse.runtime.errors import OptionError, unknown
 
@@ -36,6 +37,10 @@ class Rule:
     examples: Callable[[Random], Iterable[Term]] | None = None
     # For each custom operator that it names: seconds, or a function of the call's arguments.
     costs: Mapping[Any, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.examples is not None and not isinstance(self.examples, Examples):
+            object.__setattr__(self, "examples", Examples(self.examples))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -3,6 +3,7 @@
 import enum
 import inspect
 import itertools
+import math
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, NamedTuple
@@ -17,6 +18,7 @@ from eggfuse.runtime.types import DType
 Bindings = Mapping[str, Any]
 
 _MOST_GUESSES = 400
+_SPELLED_OUT = (2, 3, 0.5, -0.5, -1, -2)  # powers that leave no literal of their own
 
 
 class Sort(enum.Enum):
@@ -105,17 +107,29 @@ def guesses(match: Match, variables: Variables) -> Iterator[dict[str, Any]]:
     held += [each for x in held if isinstance(x, sources.Foreign) for each in _arguments(x)]
     rank = max(term.ndim for term in match.terms.values())
     pool = [*range(rank), *held, *flat(held), *range(-rank, 0), False, True]
+    literals = [x.attrs["value"] for x in match.terms.values() if x.op is sources.full]
+    computed = [each for value in dict.fromkeys(literals) for each in _sources_of(value)]
+    computed += _SPELLED_OUT
     options = []
     for name in names:
-        forms = (
-            form for x in ([direct[name]] if name in direct else []) + pool for form in _forms(x)
-        )
+        is_number = variables[name].sort in (Sort.INT, Sort.FLOAT)
+        likely = [direct[name], *pool] if name in direct else pool + computed * is_number
+        forms = (form for x in likely for form in _forms(x))
         fitting = (form for x in forms for form in _as_sort(x, variables[name].sort))
         options.append(list({repr(each): each for each in fitting}.values()))
     # In order of how far they stray, so that one wrong variable does not use up the allowance.
     picks = (pick for total in range(sum(map(len, options)) + 1) for pick in _picks(options, total))
     for pick in itertools.islice(picks, _MOST_GUESSES):
         yield {**direct, **dict(zip(names, pick, strict=True))}
+
+
+def _sources_of(value: Any) -> list[Any]:
+    """What a rule may have computed a literal from, as in `-c`, `1 / c`, `2**k` or `2**k - 1`."""
+    if not isinstance(value, int | float) or not 0 < abs(value) < math.inf:
+        return []
+    logarithms = (math.log2(each) for each in (abs(value), abs(value) + 1))
+    powers = [sign * int(each) for each in logarithms if each.is_integer() for sign in (1, -1)]
+    return [*powers, -value, 1 / value, value - 1, value + 1]
 
 
 def _arguments(call: sources.Foreign) -> Sequence[Any]:

@@ -61,7 +61,7 @@ class Expr:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Expr) and self.terms == other.terms
+        return self.terms == other.terms if isinstance(other, Expr) else NotImplemented
 
     def _undecided(self) -> NoReturn:
         raise Undecided(f"{self} is not known until the call")

@@ -177,6 +177,26 @@ def _relu(x: Term) -> Term:
 relu = _declare("relu", 1, _NUMBERS, definition=_relu)
 
 
+def _integer_pow(x: Array, exponent: Array) -> Array:
+    """Negative powers are 0, but for those of 1 and -1, which the lowest bit decides."""
+    return np.asarray(
+        np.where(exponent < 0, (abs(x) == 1) * x ** (exponent & 1), x ** exponent.clip(0))
+    )
+
+
+def _by_squaring(square: Term, exponent: Term) -> Term:
+    known = exponent.attrs["value"] if exponent.op is full else None
+    bits = 8 * square.dtype.size - square.dtype.is_signed
+    result = ((exponent >= 0) | square.abs().eq(1)).to(square.dtype)
+    for bit in range(known.bit_length() if isinstance(known, int) and known >= 0 else bits):
+        result = result.where((exponent & 1 << bit).eq(0), result * square)
+        square = square * square
+    return result
+
+
+integer_pow = _declare("integer_pow", 2, _INTEGERS, _integer_pow, definition=_by_squaring)
+
+
 @_defined
 def rsqrt(x: Term) -> Term:
     return x.sqrt().reciprocal()

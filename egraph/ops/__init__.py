@@ -33,10 +33,12 @@ from eggfuse.egraph.ops.statistics import (
 )
 
 # For the package's own use: torch has no functions of these names.
-from eggfuse.egraph.ops.pointwise import div_scalar_by as div_scalar_by, where_self as where_self
-from eggfuse.egraph.ops.shapes import (
-    coordinate as coordinate, getitem as getitem, slice_axis as slice_axis,
+from eggfuse.egraph.ops.pointwise import (
+    div_scalar_by as div_scalar_by, positive as positive, where_self as where_self,
+    written_over as written_over,
 )
+from eggfuse.egraph.ops.shapes import coordinate as coordinate, slice_axis as slice_axis
+from eggfuse.egraph.ops.subscripts import getitem as getitem
 
 __all__ = [  # noqa: RUF022
     "abs", "acos", "acosh", "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d",
@@ -59,7 +61,6 @@ __all__ = [  # noqa: RUF022
 ]
 # fmt: on
 
-syntax.enrol_functions(
-    {name: globals()[name] for name in (*__all__, "div_scalar_by", "getitem", "where_self")},
-    __all__,
-)
+_BEHIND_OPERATORS = ("div_scalar_by", "getitem", "positive", "where_self", "written_over")
+
+syntax.enrol_functions({name: globals()[name] for name in (*__all__, *_BEHIND_OPERATORS)}, __all__)

@@ -1,11 +1,14 @@
 """PyTorch's elementwise functions."""
 
-import functools
+import builtins
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from eggfuse.egraph.operators import elementwise as op
 from eggfuse.egraph.operators import sources
+from eggfuse.egraph.operators.declare import require
 from eggfuse.egraph.ops.promotion import (
     Operand,
     any_pattern,
@@ -69,7 +72,7 @@ gt, ge = _comparison(lambda a, b: op.lt(b, a)), _comparison(lambda a, b: op.le(b
 sqrt, rsqrt, exp, expm1 = map(_real, (op.sqrt, op.rsqrt, op.exp, op.expm1))
 log, log1p, sin, cos, atan2 = map(_real, (op.log, op.log1p, op.sin, op.cos, op.atan2))
 tanh, erf, sigmoid, silu = map(_real, (op.tanh, op.erf, op.sigmoid, op.silu))
-floor, ceil, trunc, round = map(_rounding, (op.floor, op.ceil, op.trunc, op.round_))
+floor, ceil, trunc = map(_rounding, (op.floor, op.ceil, op.trunc))
 true_divide = _real(op.div)
 exp2, log2, log10, erfc, lgamma = map(_real, (op.exp2, op.log2, op.log10, op.erfc, op.lgamma))
 tan, asin, acos, atan = map(_real, (op.tan, op.asin, op.acos, op.atan))
@@ -175,13 +178,37 @@ _POWERS: dict[float, Function] = {
 
 def pow(base: Operand, exponent: Operand) -> Term:
     """Small exponents are spelled out, as PyTorch's own kernel spells them."""
+    is_integer = is_kind(Kind.INTEGER, base, exponent)
+    if is_integer and isinstance(exponent, int):
+        dtype = result_dtype(base, exponent)
+        require(exponent >= 0, "integers have no negative powers")
+        require(exponent <= np.iinfo(dtype.numpy).max, f"{exponent} does not fit {dtype}")
     if isinstance(exponent, int | float) and exponent in _POWERS:
         power = _POWERS[exponent]
         return promoted(lambda x, _: power(x), base, exponent)
-    if isinstance(exponent, int) and 0 <= exponent < 64 and is_kind(Kind.INTEGER, base):
-        x = to(base, result_dtype(base))
-        return functools.reduce(mul, [x] * exponent) if exponent else x * 0 + 1
-    return promoted(op.pow_, base, exponent)
+    return promoted(op.integer_pow if is_integer else op.pow_, base, exponent)
+
+
+def round(x: Term, *, decimals: int = 0) -> Term:
+    require(not decimals or is_kind(Kind.FLOAT, x), "only floats are rounded to decimals")
+    unit = 10.0 ** builtins.abs(decimals)
+    if decimals < 0:
+        return _rounding(lambda x: op.round_(x / unit) * unit)(x)
+    return _rounding(lambda x: op.round_(x * unit) / unit if decimals else op.round_(x))(x)
+
+
+def positive(x: Term) -> Term:
+    require(not is_kind(Kind.BOOL, x), "unary + is not defined on bool")
+    return x
+
+
+def written_over(x: Term, result: Term) -> Term:
+    """What `x` holds after `x += y` or its like has given this result."""
+    if result.is_pattern:
+        return result
+    fits = result.shape == x.shape and result.dtype.kind <= x.dtype.kind
+    require(fits, f"{result.type} cannot be written over {x.type}")
+    return to(result, x.dtype)
 
 
 def where(condition: Term, a: Operand, b: Operand) -> Term:

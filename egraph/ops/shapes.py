@@ -147,25 +147,6 @@ def select(x: Term, dim: int, index: Dim) -> Term:
     return squeeze(narrow(x, dim, index, 1), dim)
 
 
-def getitem(x: Term, key: Any) -> Term:
-    """Basic indexing: integers, slices, `None` and an ellipsis."""
-    parts = key if isinstance(key, tuple) else (key,)
-    axis = 0
-    for place, part in enumerate(parts):
-        if part is Ellipsis:
-            axis = -sum(later is not None for later in parts[place + 1 :])
-        elif part is None:
-            from_end = any(earlier is Ellipsis for earlier in parts[:place])
-            x, axis = (unsqueeze(x, axis - 1), axis) if from_end else (unsqueeze(x, axis), axis + 1)
-        elif isinstance(part, slice):
-            if part != slice(None):
-                x = slice_axis(x, axis, part.start, part.stop, part.step or 1)
-            axis += 1
-        else:
-            x, axis = select(x, axis, part), axis + (axis < 0)
-    return x
-
-
 def flip(x: Term, axes: Sequence[int]) -> Term:
     for axis in axes:
         if x.is_pattern:

@@ -328,7 +328,8 @@ def _out_of_place(target: Any) -> Any:
     """The pure twin of an in-place operator, whose write capture has shown to be invisible."""
     name, _, overload = target.__name__.partition(".")
     name = name.replace("__i", "__") if name.endswith("__") else name.removesuffix("_")
-    twin = getattr(getattr(torch.ops.aten, name, None), overload, None)
+    pure = getattr(torch.ops.aten, name, None)
+    twin = getattr(pure, overload, getattr(pure, "default", None) if overload == "Tensor" else None)
 
     def parameters(of: Any) -> list[str]:
         return [each.name for each in of._schema.arguments[1:]]

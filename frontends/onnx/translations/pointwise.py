@@ -15,7 +15,7 @@ from eggfuse.frontends.onnx.elements import narrowed
 from eggfuse.frontends.onnx.table import OnnxCall, choice, moves, translates
 from eggfuse.runtime import dims
 from eggfuse.runtime.errors import InputError
-from eggfuse.runtime.types import DType, TensorType
+from eggfuse.runtime.types import DType
 
 
 def broadcast(call: OnnxCall, function: Callable[..., Term], *operands: Term) -> Term:
@@ -104,13 +104,9 @@ def _pow(call: OnnxCall, base: Term, exponent: Term) -> Term:
     def power(base: Term, exponent: Term) -> Term:
         if base.dtype.is_float and exponent.op is sources.full and exponent.is_constant:
             return ops.pow(base, exponent.attrs["value"])
-        if base.dtype.is_float or exponent.dtype.is_float:
-            dtype = base.dtype if base.dtype is exponent.dtype else DType.float64
-            return ops.pow(base.to(dtype), exponent.to(dtype))
-        result: Term = call.aten(
-            "pow.Tensor_Tensor", base, exponent, result=TensorType(DType.int64, ())
-        )
-        return result
+        wide = DType.float64 if base.dtype.is_float or exponent.dtype.is_float else DType.int64
+        dtype = base.dtype if base.dtype is exponent.dtype else wide
+        return ops.pow(base.to(dtype), exponent.to(dtype))
 
     return broadcast(call, power, base, exponent)
 

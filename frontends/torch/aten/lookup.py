@@ -5,6 +5,7 @@ from typing import Any
 
 from eggfuse.egraph import ops
 from eggfuse.egraph.operators import indexing
+from eggfuse.egraph.ops import subscripts
 from eggfuse.egraph.term import Term
 from eggfuse.frontends.torch import pieces
 from eggfuse.frontends.torch.aten.table import AtenCall, translates
@@ -21,7 +22,7 @@ def checked(
     index = index.to(DType.int64)
     outside = (index < (-extent if wraps else 0)) | (index >= extent)
     call.raises(error, f"index out of range for a dimension of size {extent}", outside)
-    return ops.where(index < 0, index + extent, index) if wraps else index
+    return subscripts.from_the_front(index, extent) if wraps else index
 
 
 @translates("embedding")
@@ -58,13 +59,6 @@ def _gather(call: AtenCall, x: Term, dim: int, index: Term, **_: Any) -> Term:
 @translates("index.Tensor", "_unsafe_index.Tensor")
 def _index(call: AtenCall, x: Term, indices: Sequence[Term | None]) -> Term:
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
-    axes = list(given)
-    positions = [checked(call, given[axis], x.shape[axis], IndexError, wraps=True) for axis in axes]
-    others = [axis for axis in range(x.ndim) if axis not in given]
-    picked = indexing.gather(x.permute([*axes, *others]), *positions)
-    if axes != list(range(axes[0], axes[-1] + 1)):
-        return picked
-    # Adjacent indices leave their axes where they stood; separated ones put them first.
-    rank, first = picked.ndim - len(others), axes[0]
-    order = [*range(rank, rank + first), *range(rank), *range(rank + first, picked.ndim)]
-    return picked.permute(order)
+    return subscripts.picked(
+        x, {at: checked(call, i, x.shape[at], IndexError, wraps=True) for at, i in given.items()}
+    )

@@ -16,7 +16,7 @@ as_in_ops("""
     abs add atan2 bitwise_and bitwise_not bitwise_or bitwise_xor ceil clamp cos elu eq erf exp
     expm1 floor ge gelu gt hardsigmoid hardswish hardtanh isinf isnan le leaky_relu log log10 log1p
     log2 logical_and logical_not logical_or logical_xor lt masked_fill maximum minimum mish mul ne
-    neg pow reciprocal relu relu6 round.default rsqrt sigmoid sign silu sin softplus sqrt square
+    neg pow reciprocal relu relu6 round rsqrt sigmoid sign silu sin softplus sqrt square
     sub tanh true_divide trunc where.self where.Scalar where.ScalarOther where.ScalarSelf
     acos acosh asin asinh atan atanh bitwise_left_shift bitwise_right_shift copysign cosh erfc
     exp2 hypot lgamma sinh tan
@@ -41,27 +41,6 @@ same_as(lambda a, b, alpha=1: ops.sub(b, a, alpha=alpha), "rsub")
 def _angle(call: AtenCall, x: Term) -> Term:
     x = x.to(call.result.dtype)
     return x.where(x.isnan(), ops.zeros_like(x).masked_fill(x < 0, math.pi))
-
-
-@translates("round.decimals")
-def _round_to(call: AtenCall, x: Term, *, decimals: int) -> Term:
-    unit = 10.0 ** abs(decimals)
-    if decimals < 0:
-        return promoted(lambda x: (x / unit).round() * unit, x)
-    return promoted(lambda x: (x * unit).round() / unit, x)
-
-
-@translates("pow.Tensor_Tensor", "pow.Scalar")
-def _pow(call: AtenCall, base: Any, exponent: Term) -> Term:
-    if call.result.dtype.is_float:
-        return ops.pow(base, exponent)
-    square, exponent = ops.to(base, call.result.dtype), exponent.to(call.result.dtype)
-    # Negative powers are 0, but for those of 1 and -1, which the lowest bit decides.
-    result = ((exponent >= 0) | square.abs().eq(1)).to(square.dtype)
-    for bit in range(8 * square.dtype.size - square.dtype.is_signed):
-        result = result.where((exponent & 1 << bit).eq(0), result * square)
-        square = square * square
-    return result
 
 
 @translates("add.Scalar")
