@@ -22,7 +22,7 @@ Attributes = dict[str, Any]
 _DTYPES = (
     *[DType.float32] * 9,
     *(DType.int64, DType.int32, DType.int64, DType.float64, DType.bool, DType.uint8),
-    *(DType.float16, DType.bfloat16),
+    *(DType.float16, DType.bfloat16, DType.int8, DType.int16, DType.float32, DType.float32),
 )
 _NUMBERS = (2, 1, 0, -1, 0.5, 3, 0.1, -2.5, -0.0, 0.25, 1e-5, 1e4, -math.inf)
 _ROUNDED_SCORES = (("mask", -2.0), ("cast", DType.float16), ("cast", DType.float32))
@@ -42,6 +42,9 @@ class Proposer:
 
     def extent(self) -> int:
         return self.draw.of(self._extents)
+
+    def any_dtype(self) -> DType:
+        return self.draw.of(_DTYPES[8:])
 
     def number(self) -> Any:
         return self.draw.of((*_NUMBERS, *self._notable, *self._notable))

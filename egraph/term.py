@@ -41,6 +41,13 @@ class Stage(enum.IntEnum):
     CALL = 2
 
 
+class Misfit(IllTyped):
+    """An operator refused this use of it."""
+
+    __slots__ = ("use",)  # so that it is not pickled
+    use: tuple[Operator, tuple[Term, ...], Attributes]
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Operator:
     """One operator of the tensor language.
@@ -66,7 +73,9 @@ class Operator:
             result, attributes_ = self.infer(*[operand.type for operand in operands], **attributes)
         except IllTyped as error:
             given = ", ".join(str(operand.type) for operand in operands)
-            raise IllTyped(f"{self.name}({given}): {error}") from None
+            misfit = Misfit(f"{self.name}({given}): {error}")
+            misfit.use = self, operands, attributes
+            raise misfit from None
         # By repr, because 1, 1.0 and True are equal in Python, as are 0.0 and -0.0.
         label = repr(tuple(attributes_.values()))
         key = (self, label, *map(id, operands))

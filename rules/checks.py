@@ -124,7 +124,7 @@ def _matched(match: Match, class_of: Mapping[Term, int]) -> Iterator[Key]:
 
 def _own_check(found: Derivation, is_new: Callable[[Term], bool]) -> list[Checked]:
     """An exact rule has one only if it moves an unsure value behind something that hides it."""
-    rule, hidden = found.rule, [x for term in found.added for x in _hidden(term) if is_new(x)]
+    rule, hidden = found.rule, [x for term in found.added for x in hidden_by(term) if is_new(x)]
     if not hidden and not found.needs_check:
         return []
     bound = [x for match in found.matches for x in _operands(match)]
@@ -140,7 +140,7 @@ def _operands(match: Match) -> Sequence[Term]:
     return conclusion_of(match).operands if isinstance(match, Visit) else operands_of(match)
 
 
-def _hidden(term: Term) -> Sequence[Term]:
+def hidden_by(term: Term) -> Sequence[Term]:
     """The operands in which an infinity or a NaN might leave no trace in the result."""
     operands = term.operands
     if term.op is elementwise.div:

@@ -5,6 +5,7 @@ builds depends on its operands, as a product with a vector does.
 """
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from random import Random
@@ -19,6 +20,7 @@ from eggfuse.egraph.matching import matches_in
 from eggfuse.egraph.operators import contractions, elementwise, indexing, sources
 from eggfuse.egraph.patterns import Head, HeadVariable
 from eggfuse.egraph.proposals import Proposer
+from eggfuse.egraph.solving import solve
 from eggfuse.egraph.syntax import UnknownOperator
 from eggfuse.egraph.term import Term, flat, in_order, pattern, subterms
 from eggfuse.rules.equation import Patterns, Sides, confirms, several
@@ -27,6 +29,7 @@ from eggfuse.runtime.errors import RuleError
 from eggfuse.runtime.types import DType
 
 _MOST_SPELLINGS = 12
+_SOLVED_ONE_IN = 8
 _ATTRIBUTE_NAMES = ("dim", "ax", "stride", "pad", "dilat", "group", "shape", "size", "keep", "eps")
 
 
@@ -95,6 +98,14 @@ def attribute_value(p: Proposer, name: str, sort: Sort) -> Any:
     return draw.of((order, p.shape(), p.each(2, 1, 2, 0), order[:2], (-1,), p.shape(1)))
 
 
+def value_of(variables: Variables, p: Proposer, name: str) -> Any:
+    """For a variable that is no tensor."""
+    sort, symbol, *_ = variables[name]
+    return (
+        LazyHead(symbol, p) if isinstance(symbol, HeadVariable) else attribute_value(p, name, sort)
+    )
+
+
 def _bindings(variables: Variables, p: Proposer, trial: int, cubes: bool) -> dict[str, Any]:
     """Tensors whose extents are all equal suit nearly every operator.
 
@@ -108,17 +119,15 @@ def _bindings(variables: Variables, p: Proposer, trial: int, cubes: bool) -> dic
     if planned:
         p.rank, alike, dtype = 2, True, DType.float16 if trial == 1 else DType.float32
     found: dict[str, Any] = {}
-    for name, (sort, symbol, *_) in variables.items():
-        if isinstance(symbol, HeadVariable):
-            found[name] = LazyHead(symbol, p)
-        elif sort is Sort.TENSOR:
+    for name, each in variables.items():
+        if each.sort is Sort.TENSOR:
             own = rank if alike else draw.of((rank, 1, 2, rank, 1, 2, 3, 4))
             own = 2 - (max(trial - 1, 0) >> tensors.index(name) & 1) if planned else own
             odd = draw.of((DType.bool, DType.int64)) if not alike and draw.one_in(5) else dtype
             shape = (4,) * own if cubes else p.shape(own)
             found[name] = sources.input_(name=name, dtype=odd, shape=shape)
         else:
-            found[name] = attribute_value(p, name, sort)
+            found[name] = value_of(variables, p, name)
     return found
 
 
@@ -132,9 +141,11 @@ def probes(
         if found and trial >= trials and (len(found) > 5 or trial >= 4 * trials):
             break
         cubes = trial < 3 * trials
-        bindings = _bindings(
-            variables, Proposer(Draw(random), notable, large=not cubes), trial, cubes
-        )
+        p = Proposer(Draw(random), notable, large=not cubes)
+        bindings = _bindings(variables, p, trial, cubes)
+        if trial >= trials and trial % _SOLVED_ONE_IN == 0:  # its operands are closely linked
+            redrawn = functools.partial(value_of, variables, p)
+            bindings = dict(solve(lambda x: sides(**x), bindings, p, redrawn) or bindings)
         try:
             left, right = sides(**bindings)
             found.append(Probe(bindings, several(left), right))

@@ -15,7 +15,7 @@ import ml_dtypes
 import numpy as np
 
 from eggfuse.egraph.operators import contractions, elementwise, indexing
-from eggfuse.egraph.term import Role, Term, in_order
+from eggfuse.egraph.term import Role, Stage, Term, in_order
 from eggfuse.runtime.types import Array, DType, Kind
 
 _SELECTING = {"neg", "abs", "maximum", "minimum", "floor", "ceil", "trunc", "round", "fmod"}
@@ -24,7 +24,7 @@ _CORRECTLY_ROUNDED = {"add", "sub", "mul", "div", "sqrt", "cast"}
 _CONTINUING = (elementwise.add, elementwise.sub, elementwise.cast)  # a half product ends in a cast
 _FUNCTION_ULPS = 8
 _FLOAT_INFO: Any = ml_dtypes.finfo
-_LIMITS = {dtype: _FLOAT_INFO(dtype.numpy) for dtype in DType if dtype.is_float}
+LIMITS = {dtype: _FLOAT_INFO(dtype.numpy) for dtype in DType if dtype.is_float}
 
 
 class Bounds(NamedTuple):
@@ -85,6 +85,8 @@ class Leeway:
     assumes_finite: bool = False
     loose_casts: frozenset[DType] = frozenset()  # casts to these are rounding, like any other
     splits_a_sum: bool = False  # sums and additions are parts of one sum, which rounds at its end
+    regroups: bool = False  # any run of arithmetic may be regrouped, as a contraction's terms may
+    multiple: int = 1  # of the rounding that each operator is usually allowed
 
 
 def enclose(
@@ -103,7 +105,9 @@ def enclose(
         return term.operands
 
     known, order = dict(given), in_order(roots, needs)
-    regrouped = _parts_of_contractions(order) if leeway.rounds else set()
+    parts = _parts_of_contractions(order) if leeway.rounds else set()
+    if leeway.regroups:
+        parts |= {x for x in regrouped(order) if x.op.role is Role.ELEMENTWISE}
     with np.errstate(all="ignore"):
         for term in order:
             if term in spelled:
@@ -111,9 +115,13 @@ def enclose(
             elif term not in known:
                 operands = [known[each] for each in term.operands]
                 known[term] = found = _apply(term, operands, leeway)
-                if term in regrouped:  # inside one sum, this overflow could cancel
+                if term in parts:  # inside one sum, this overflow could cancel
                     was_finite = np.isfinite(sum(each.size / 2 for each in operands))
-                    known[term] = found.freed(np.isinf(found.low) & was_finite)
+                    if term.op is elementwise.div:  # a pole is no overflow
+                        was_finite = was_finite & (operands[1].size > 0)
+                    known[term] = found = found.freed(np.isinf(found.low) & was_finite)
+                if leeway.regroups and _adds_products(term):
+                    known[term] = _with_either_zero(found)
     return known
 
 
@@ -129,6 +137,49 @@ def _parts_of_contractions(order: Sequence[Term]) -> set[Term]:
         elif term.op in _CONTINUING and term.dtype.is_float and parts.intersection(term.operands):
             parts.add(term)
     return parts - products
+
+
+def is_product(term: Term) -> bool:
+    return term.op in (elementwise.mul, elementwise.div) or term.op.role is Role.CONTRACTION
+
+
+def regrouped(order: Sequence[Term]) -> set[Term]:
+    """The floating-point arithmetic that reads, or is read by, more. Casts between are included."""
+    found = set()
+    for term in filter(_is_arithmetic, order):
+        for operand in term.operands:
+            *between, source = _down_to_value(operand)
+            if _is_arithmetic(source):
+                found |= {term, source, *(x for x in between if x.op is elementwise.cast)}
+    return found
+
+
+def _is_arithmetic(term: Term) -> bool:
+    adds = term.op in (elementwise.add, elementwise.sub) or is_sum(term)
+    return term.dtype.is_float and (adds or is_product(term))
+
+
+def _down_to_value(term: Term) -> list[Term]:
+    """Through what only moves a float, or changes its sign or its width."""
+    path = [term]
+    while term.operands and term.operands[0].dtype.is_float:
+        if term.op.role is not Role.VIEW and term.op not in (elementwise.cast, elementwise.neg):
+            break
+        path.append(term := term.operands[0])
+    return path
+
+
+def _adds_products(term: Term) -> bool:
+    """As a contraction does, in which the sign of a zero depends on the order."""
+    if term.op not in (elementwise.add, elementwise.sub) or not term.dtype.is_float:
+        return False
+    sides = [_down_to_value(each)[-1] for each in term.operands]
+    return any(map(is_product, sides)) and all(x.stage > Stage.LITERAL for x in sides)
+
+
+def _with_either_zero(bounds: Bounds) -> Bounds:
+    low, high = bounds
+    return Bounds(np.where(low == 0, -0.0, low), np.where(high == 0, 0.0, high))
 
 
 def apart(a: Bounds, b: Bounds, signed_zeros: bool = True) -> Array:
@@ -228,12 +279,12 @@ def _elementwise(term: Term, operands: Sequence[Bounds], leeway: Leeway) -> Boun
     rounds = name not in _SELECTING or (narrows and term.dtype in leeway.loose_casts)
     if not (leeway.rounds and rounds and term.dtype.is_float):
         return found
-    limits, size = _LIMITS[term.dtype], found.size
+    limits, size = LIMITS[term.dtype], found.size
     if name in _CORRECTLY_ROUNDED:
         ulps, least = 1, float(limits.smallest_subnormal)
     else:
         ulps, least = _FUNCTION_ULPS, float(limits.eps if name in ("sin", "cos") else limits.tiny)
-    return found.widened(ulps * float(limits.eps) * size + least * (size > 0))
+    return found.widened(leeway.multiple * (ulps * float(limits.eps) * size + least * (size > 0)))
 
 
 def _discrete(term: Term, operands: Sequence[Bounds]) -> Bounds:
@@ -267,8 +318,7 @@ def _monotone(term: Term, operands: Sequence[Bounds], leeway: Leeway) -> Bounds:
         found = _summed(term, found, sizes, operands, leeway)
         found = found.freed(contracts and ~np.isfinite(found.low))
     elif term.op.role not in (Role.VIEW, Role.MOVE):  # which of two zeros wins depends on order
-        low, high = found
-        found = Bounds(np.where(low == 0, -0.0, low), np.where(high == 0, 0.0, high))
+        found = _with_either_zero(found)
     return found.freed(_unsure_indices(operands) and np.ones(found.low.shape, bool))
 
 
@@ -288,7 +338,7 @@ def _multilinear(term: Term, operands: Sequence[Bounds], leeway: Leeway) -> Boun
     if _multiplies(term):  # part of a product may overflow or vanish
         largest = _on_floats(term, operands, lambda x: np.maximum(x.size, 1))
         least = _on_floats(term, operands, lambda x: np.where(x.size == 0, 1, x.size.clip(max=1)))
-        limits = _LIMITS[term.dtype]
+        limits = LIMITS[term.dtype]
         found = found.freed((largest > float(limits.max)) | (least < float(limits.tiny)))
     return found.freed(~np.isfinite(sizes) | _unsure_indices(operands))
 
@@ -306,10 +356,10 @@ def _summed(
         count = math.prod(first.shape[axis] for axis in term.attrs["axes"])
     else:
         count = max(each.low.size for each in operands)
-    limits = _LIMITS[term.dtype if leeway.rounds else DType.float64]
+    limits = LIMITS[term.dtype if leeway.rounds else DType.float64]
     slack = (2 + math.sqrt(count)) * float(limits.eps) * sizes
-    slack = slack + (count + 1) * float(limits.smallest_subnormal)
-    return found.widened(slack).freed(sizes + slack > float(_LIMITS[term.dtype].max))
+    slack = leeway.multiple * (slack + (count + 1) * float(limits.smallest_subnormal))
+    return found.widened(slack).freed(sizes + slack > float(LIMITS[term.dtype].max))
 
 
 def _foreign(term: Term, operands: Sequence[Bounds]) -> Bounds:
@@ -328,4 +378,4 @@ def _foreign(term: Term, operands: Sequence[Bounds]) -> Bounds:
     if not term.dtype.is_float:
         return found
     spread = np.where(np.isfinite(found.size), found.high - found.low, 0).max(initial=0)
-    return found.widened(8 * spread + _FUNCTION_ULPS * float(_LIMITS[term.dtype].eps) * found.size)
+    return found.widened(8 * spread + _FUNCTION_ULPS * float(LIMITS[term.dtype].eps) * found.size)

@@ -1,40 +1,49 @@
 """Derives small programs on which a rule fires, from nothing but the rule."""
 
-from collections.abc import Iterator, Sequence
+import contextlib
+import dataclasses
+import functools
+import inspect
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from random import Random
 from typing import Any, NamedTuple
 
-from eggfuse.egraph import ops
 from eggfuse.egraph.draws import Draw
 from eggfuse.egraph.matching import matches_in
 from eggfuse.egraph.operators import sources
-from eggfuse.egraph.operators.declare import require
-from eggfuse.egraph.patterns import ANY_OF, Head, HeadVariable, Match, is_variable
+from eggfuse.egraph.patterns import Match, is_variable
 from eggfuse.egraph.proposals import Proposer
-from eggfuse.egraph.term import Operator, Role, Term, flat, subterms
+from eggfuse.egraph.repairs import equated, leaves_of, with_dtype, with_rank
+from eggfuse.egraph.solving import Bindings, Part, Unmet, solve
+from eggfuse.egraph.term import Role, Term, flat, subterms
 from eggfuse.rules import probes
-from eggfuse.rules.equation import UNSUITED, Equality, Equation, Patterns, Rewrite, several
+from eggfuse.rules.equation import UNSUITED, Equality, Equation, Rewrite, several
 from eggfuse.rules.saturate import is_ahead
-from eggfuse.rules.variables import Sort, bind_attribute
 from eggfuse.runtime import dims
 from eggfuse.runtime.errors import IllTyped
-from eggfuse.runtime.types import DType, TensorType
-from eggfuse.testing import variety
-from eggfuse.testing.perturb import perturbed
+from eggfuse.runtime.types import DType
+from eggfuse.testing import perturb, variety
+from eggfuse.testing.builder import Builder
+from eggfuse.testing.guards import past_guard
 
-_MOST_ELEMENTS = 300_000
-_TRIES_TO_CHANGE = 4
+_MOST_ELEMENTS = 1_200_000
+_PRODUCTS_AN_ELEMENT = 8  # that a contraction may have, for each that a tensor may
+_USUAL_ELEMENTS = 40_000
+_TRIES_TO_CHANGE = 3
 _ATTEMPTS_PER_CASE = 50
 _BUILT_PER_CASE = 7
+_EFFORT_PER_CASE = 3000
 _WEIGHT_OF_NEW = 6
 
 
 class Instance(NamedTuple):
     equalities: tuple[Equality, ...]
     program: Sequence[Term]
-    choices: Sequence[int]  # what to replay, or to vary for one like it
     facts: variety.Facts
     matches: Sequence[Match]
+    derivations: Sequence[tuple[Equality, Sequence[Match]]]
+    bindings: Bindings | None  # on which a rewrite's left side is the program
 
     @property
     def terms(self) -> list[Term]:
@@ -58,26 +67,42 @@ class Instance(NamedTuple):
 class Instances:
     def __init__(self, rule: Equation, random: Random) -> None:
         self._rule, self._random = rule, random
-        functions = (rule.sides, rule.guard) if isinstance(rule, Rewrite) else ()
-        self.notable = probes.numbers_in(*functions)
+        self.notable: list[float] = []
         self.built = 0  # programs that were well typed, whether or not the rule fired
+        self.effort = 0  # in operators applied, roughly: a budget that every run spends alike
+        self._room = _USUAL_ELEMENTS
+        if isinstance(rule, Rewrite):
+            self.notable = probes.numbers_in(rule.sides, rule.guard, rule.condition)
+            self._rule = dataclasses.replace(rule, sides=self._counted(rule))
 
-    def search(self, attempts: int) -> Iterator[Instance]:
+    def _counted(self, rule: Rewrite) -> Callable[..., Any]:
+        """A match whose attributes cannot be confirmed builds the sides hundreds of times."""
+        cost = len(subterms(rule.patterns))
+
+        @functools.wraps(inspect.unwrap(rule.sides))
+        def sides(**bindings: Any) -> Any:
+            self.effort += cost
+            return rule.sides(**bindings)
+
+        return sides
+
+    def search(self, attempts: int, effort: float = math.inf) -> Iterator[Instance]:
         """Distinct instances: new ones, and others that differ in one thing from an earlier one."""
-        found: dict[object, Instance] = {}
+        found: set[object] = set()
         filled: list[Instance] = []  # what is near an empty one is mostly empty too
         known: set[object] = set()
         for attempt in range(attempts):
-            scarce = attempt > 100 + 8 * len(found)
-            if filled and attempt % 2 == 0 and (scarce or attempt % 4):
-                instance = self._changed(self._random.choice(filled))
-            elif found and scarce and attempt % 3:
-                instance = self.near(self._random.choice(filled or list(found.values())))
+            if self.effort > effort:
+                return
+            scarce = attempt > 50 + 8 * len(found)
+            if scarce and not found:
+                self._room = _MOST_ELEMENTS  # its guard may ask for large tensors
+            if filled and attempt % (4 if scarce else 2):
+                instance = self.near(self._random.choice(filled))
             else:
-                large = attempt % (2 if scarce else 10) == 1 and (scarce or bool(self.notable))
-                instance = self._drawn([int(large)])
+                instance = self._drawn(large=attempt % (8 if scarce else 16) == 4)
             if instance and instance.equalities not in found:
-                found[instance.equalities] = instance
+                found.add(instance.equalities)
                 if all(0 not in x.shape for x in instance.leaves):
                     filled += [instance] * (1 if instance.facts <= known else _WEIGHT_OF_NEW)
                     known |= instance.facts
@@ -86,52 +111,117 @@ class Instances:
     def varied(self, cases: int) -> list[Instance]:
         """Drawing costs less than trying, so more are drawn than wanted. The unusual come first."""
         drawn = []
-        for instance in self.search(cases * _ATTEMPTS_PER_CASE):
+        most = self.effort + max(cases, 25) * _EFFORT_PER_CASE
+        for instance in self.search(cases * _ATTEMPTS_PER_CASE, most):
             drawn.append(instance)
             if len(drawn) >= cases and self.built >= cases * _BUILT_PER_CASE:
                 break
-        elements = [sum(dims.example(x.type.elements) for x in each.terms) for each in drawn]
-        return [drawn[at] for at in variety.most_varied_first([x.facts for x in drawn], elements)]
+        return unusual_first(drawn)
 
-    def near(self, instance: Instance) -> Instance | None:
-        choices, random = list(instance.choices), self._random
-        if random.random() < 0.3:
-            return self._changed(instance)
-        for _ in range(random.choice((1, 1, 2, 3))):
-            choices[random.randrange(len(choices))] = random.choice((0, 2, random.randrange(999)))
-        return self._drawn(choices)
+    def near(self, instance: Instance, draw: Draw | None = None) -> Instance | None:
+        """One thing is changed, and then what must be for the program to be well typed.
 
-    def _changed(self, instance: Instance) -> Instance | None:
-        """A guard that lets too much through shows just beside what it is meant to."""
-        if any(x.op.role is Role.OPAQUE for x in subterms(instance.program)):
-            return self._drawn([0])  # such a call's type does not follow from its operands
+        A guard that lets too much through shows just beside what it is meant to.
+        """
+        p = Proposer(draw or Draw(self._random), self.notable)
+        rule, bindings = self._rule, instance.bindings
+        if bindings and isinstance(rule, Rewrite) and p.draw.one_in(3):
+            others = [k for k, x in bindings.items() if x is not None and not isinstance(x, Term)]
+            if others:
+                name = p.draw.of(others)
+                value = probes.value_of(rule.variables, p, name)
+                return self._solved(rule, {**bindings, name: value}, p, [(name, "value")])
+        has_heads = isinstance(rule, Rewrite) and any(x.native for x in rule.variables.values())
         for _ in range(_TRIES_TO_CHANGE):
             try:
-                program = perturbed(instance.program, Proposer(Draw(self._random), self.notable))
+                if bindings and not (has_heads and p.draw.one_in(2)):
+                    change = perturb.of_leaf(p.draw.of(leaves_of(*instance.program)), p)
+                else:
+                    change = perturb.of_anything(instance.program, p)
+                    instance = instance._replace(bindings=None)
             except Exception:  # a guess at an attribute may raise anything
                 continue
-            if program != instance.program:
-                return self._fired(program, instance.choices)
+            other = self._changed(instance, change, p)
+            if not other or other.program != instance.program:
+                return other
         return None
 
-    def _drawn(self, replay: Sequence[int]) -> Instance | None:
-        rule, draw = self._rule, Draw(self._random, replay)
-        large = draw.below(2) == 1
+    def resized(
+        self, instance: Instance, leaf: Term, axis: int, extent: int, draw: Draw | None = None
+    ) -> Instance | None:
+        """With that extent, and so for the axes that must follow it. A guard may move it."""
+        p, room = Proposer(draw or Draw(self._random), self.notable), self._room
+        self._room = _MOST_ELEMENTS
+        try:
+            return self._changed(instance, perturb.of_axis(leaf, axis, extent), p)
+        finally:
+            self._room = room
+
+    def _changed(self, instance: Instance, change: perturb.Change, p: Proposer) -> Instance | None:
+        is_open = instance.bindings is None
+        before = instance.bindings or {str(id(x)): x for x in leaves_of(*instance.program)}
+        try:
+            bindings = {
+                name: (change(x, []) or x) if isinstance(x, Term) else x
+                for name, x in before.items()
+            }
+        except (IllTyped, OverflowError, ValueError):
+            return None
+        pairs = zip(bindings.items(), before.values(), strict=True)
+        kept = [(name, part) for (name, x), old in pairs for part in _differences(x, old)]
+        if not is_open and isinstance(self._rule, Rewrite):
+            return self._solved(self._rule, bindings, p, kept)
+        terms, program = subterms(instance.program), list[Term]()
+        if any(x.op.role is Role.OPAQUE for x in terms):
+            return None  # such a call's type does not follow from its operands
+
+        def attempt(trial: Bindings) -> None:
+            self.effort += len(terms)
+            leaves = dict(zip(before.values(), trial.values(), strict=True))
+            program[:] = perturb.rebuilt(instance.program, leaves, change)
+
+        return self._fired(program) if solve(attempt, bindings, p, str, kept, 0) else None
+
+    def _drawn(self, large: bool) -> Instance | None:
+        rule, draw = self._rule, Draw(self._random)
         if rule.examples and draw.below(4) < 3:
             try:
                 program = list(several(rule.examples(Random(draw.below(2**30)))))
             except IllTyped:
                 return None
-        else:
-            try:
-                program = _Builder(rule, Proposer(draw, self.notable, large)).program()
-            except Exception:  # a guess at an attribute may raise anything
-                return None
-        return self._fired(program, draw.made)
+            return self._fired(program)
+        p = Proposer(draw, self.notable, large)
+        if isinstance(rule, Rewrite):
+            return self._solved(rule, Builder(rule, p).bindings(rule), p)
+        try:
+            program = Builder(rule, p).siblings()
+        except Exception:  # a guess at an attribute may raise anything
+            return None
+        return self._fired(program)
 
-    def _fired(self, program: list[Term], choices: Sequence[int]) -> Instance | None:
-        rule = self._rule
-        if any(dims.example(x.type.elements) > _MOST_ELEMENTS for x in subterms(program)):
+    def _solved(
+        self, rule: Rewrite, bindings: Bindings, p: Proposer, kept: Iterable[Part] = ()
+    ) -> Instance | None:
+        """Solves for a left side, a guard that passes, and a right side of the same type."""
+        best: list[tuple[list[Term], Bindings]] = []
+
+        def attempt(trial: Bindings) -> None:
+            left, right = rule.sides(**trial)
+            best[:] = [(list(several(left)), trial)]
+            if not _passes(rule, trial):
+                assert rule.guard
+                self.effort += 10
+                raise Unmet(past_guard(rule.guard, rule.guarded, trial, p))
+            _require_alike(several(left), several(right() if callable(right) else right), p)
+
+        redrawn = functools.partial(probes.value_of, rule.variables, p)
+        solve(attempt, bindings, p, redrawn, kept, guesses=2)
+        # Even if it failed: a match binds attributes in forms of its own, and mistakes must show.
+        return self._fired(*best[0]) if best else None
+
+    def _fired(self, program: list[Term], bindings: Bindings | None = None) -> Instance | None:
+        rule, terms = self._rule, subterms(program)
+        if not terms or max(map(elements_of, terms)) > self._room:
             return None
         self.built += 1
         matches = [
@@ -140,140 +230,70 @@ class Instances:
             for match in matches_in(roots, program)
             if not is_ahead(rule, match)
         ]
+        if isinstance(rule, Rewrite) and any(x.is_attribute for x in rule.variables.values()):
+            matches = [each for each in matches if _is_as_built(each, bindings)] or matches
         try:
-            pairs = [(a, b) for a, b in rule.equalities(matches, []) if a is not b]
+            derived = [x for x in rule.derivations(matches, []) if x[0][0] is not x[0][1]]
         except UNSUITED:
             if isinstance(rule, Rewrite):
                 return None
             raise
-        if not pairs:
+        pairs = tuple(dict.fromkeys(pair for pair, _ in derived))
+        made = subterms(right for _, right in pairs)
+        self.effort += len(terms) * (len(rule.spellings) + 2) + 3 * len(made)
+        if not pairs or max(map(elements_of, made)) > self._room:
             return None
         facts = variety.facts_of(program, [right for _, right in pairs])
-        return Instance(tuple(dict.fromkeys(pairs)), program, choices, facts, matches)
+        return Instance(pairs, program, facts, matches, derived, bindings)
 
 
-class _Builder:
-    """Builds a pattern bottom up. Each operator types the variables that it meets first."""
-
-    def __init__(self, rule: Equation, proposer: Proposer) -> None:
-        self._rule, self._p, self._draw = rule, proposer, proposer.draw
-        self._variables = rule.variables if isinstance(rule, Rewrite) else {}
-        self._bindings: dict[str, Any] = {}
-        self._made: list[Term] = []
-        self._leaves: list[Term] = []
-
-    def program(self) -> list[Term]:
-        rule, draw = self._rule, self._draw
-        if not isinstance(rule, Rewrite):
-            return self._siblings(draw.of(rule.spellings))
-        patterns = draw.of((rule.patterns, *rule.spellings))
-        native = any(each.native for each in rule.variables.values())
-        if (
-            all(x.op is not sources.opaque for x in subterms(patterns))
-            and draw.below(3) < 2 + native
-        ):
-            self._build(patterns)
-        for name, (sort, symbol, _, is_optional) in rule.variables.items():
-            if name in self._bindings or is_optional:
-                continue
-            if isinstance(symbol, HeadVariable):
-                self._bindings[name] = probes.LazyHead(symbol, self._p)
-            elif sort is Sort.TENSOR:
-                self._bindings[name] = self._leaf(name, self._loosely_related())
-            else:
-                self._bindings[name] = probes.attribute_value(self._p, name, sort)
-        return list(several(rule.sides(**self._bindings)[0]))
-
-    def _siblings(self, patterns: Patterns) -> list[Term]:
-        """Several instances that share some variables, for rules that merge their matches."""
-        roots = self._build(patterns)
-        shared = {name: x for name, x in self._bindings.items() if self._draw.below(3) < 2}
-        for _ in range(self._draw.of((1, 2, 0, 3))):
-            self._bindings = dict(shared)
-            roots += self._build(patterns)
-        return roots
-
-    def _build(self, roots: Patterns) -> list[Term]:
-        built: dict[Term, Term] = {}
-        for node in subterms(roots):
-            if node.operands:
-                built[node] = self._draw.retried(lambda node=node: self._node(node, built), 6)  # type: ignore[misc]
-                self._made.append(built[node])
-        return [built[root] for root in roots if root in built]
-
-    def _node(self, node: Term, built: dict[Term, Term]) -> Term:
-        draw, bindings = self._draw, dict(self._bindings)
-        head = bindings.get(node.attrs["head"].name) if node.op is ANY_OF else None
-        op: Operator = node.op
-        if node.op is ANY_OF:
-            op = head.op if head else draw.of(node.attrs["head"].operators)
-        known = [built.get(x) or bindings.get(x.attrs.get("name", "")) for x in node.operands]
-        types = [x.type if isinstance(x, Term) else None for x in known]
-        # Repeating an earlier use of the operator is what makes two branches fit together.
-        earlier = [x for x in self._made if (x.op, len(x.operands)) == (op, len(known))]
-        like = draw.of(earlier) if earlier and draw.below(3) < 2 else None
-        proposed = self._p.operands(op, types)
-        if like and draw.below(4) < 3:
-            proposed = [a or b.type for a, b in zip(types, like.operands, strict=True)]
-        operands = [
-            x if isinstance(x, Term) else self._operand(written, type, bindings)
-            for x, written, type in zip(known, node.operands, proposed, strict=True)
-        ]
-        attributes = dict(like.attrs) if like else self._p.attributes(op, proposed)
-        if head:
-            attributes = dict(head.attrs)
-        for name, written in node.attrs.items() if node.op is not ANY_OF else ():
-            bind_attribute(written, attributes.get(name), bindings)
-            if written is not None:
-                attributes[name] = _filled(written, bindings)
-        try:
-            term = op(*operands, **attributes)
-        except (TypeError, ValueError, IndexError) as error:
-            raise IllTyped(str(error)) from None
-        if node.op is ANY_OF:
-            bindings[node.attrs["head"].name] = Head(op, term.attrs)
-        self._bindings = bindings
-        return term
-
-    def _operand(self, written: Term, type: TensorType, bindings: dict[str, Any]) -> Term:
-        if not is_variable(written):
-            require(written.op is sources.full, "only literals can be made up")
-            value = written.attrs.get("value", 1)
-            bind_attribute(value, self._p.number(), bindings)
-            return ops.full((), _filled(value, bindings), dtype=type.dtype)
-        name = written.attrs["name"]
-        if name in self._variables and self._variables[name].is_attribute:
-            return ops.full((), bindings.setdefault(name, self._p.number()), dtype=type.dtype)
-        if name not in bindings:
-            bindings[name] = self._leaf(name, type)
-        leaf: Term = bindings[name]
-        return leaf
-
-    def _leaf(self, name: str, type: TensorType) -> Term:
-        way = self._draw.below(12 if self._leaves else 7)
-        if way == 11:
-            shape = self._draw.of(((), type.shape))
-            return ops.full(shape, self._p.number(), dtype=type.dtype)
-        if not isinstance(self._rule, Rewrite):
-            name = f"{name}{len(self._leaves)}"
-        source = sources.weight if way > 4 else sources.input_
-        self._leaves.append(source(name=name, dtype=type.dtype, shape=type.shape))
-        return self._leaves[-1]
-
-    def _loosely_related(self) -> TensorType:
-        """With no operator to go by: like an earlier tensor, or a weight or bias for it."""
-        p, draw = self._p, self._draw
-        dtype = draw.of((DType.bool, DType.int64, DType.float32)) if draw.one_in(8) else p.dtype
-        if not self._leaves:
-            return TensorType(dtype, p.shape())
-        other: Any = draw.of(self._leaves).shape
-        n, last = p.extent(), other[-1:]
-        filters = (n, *other[1:2], *p.each(len(other[2:]), 1, 2, 3))
-        shapes = (other, other, p.beside(other), last, (*last, n), (n, *last), other[1:2], filters)
-        return TensorType(dtype, draw.of((*shapes, other[:1], p.shape(draw.below(5)))))
+def unusual_first(instances: Sequence[Instance]) -> list[Instance]:
+    elements = [sum(map(elements_of, each.terms)) for each in instances]
+    order = variety.most_varied_first([each.facts for each in instances], elements)
+    return [instances[at] for at in order]
 
 
-def _filled(written: Any, bindings: dict[str, Any]) -> Any:
-    if isinstance(written, tuple | list):
-        return tuple(_filled(each, bindings) for each in written)
-    return bindings.get(written.attrs["name"]) if is_variable(written) else written
+def elements_of(x: Term) -> int:
+    """Or, for a contraction, what its products count as."""
+    count = dims.example(math.prod(x.shape))
+    if x.op.role not in (Role.CONTRACTION, Role.COMPOUND):
+        return count
+    a, b = x.operands[:2]
+    depth = math.prod(b.shape[1:]) if "stride" in x.attrs else a.shape[-1]
+    depth = depth + b.shape[-2] if x.op.role is Role.COMPOUND else depth
+    return max(count, count * dims.example(depth) // _PRODUCTS_AN_ELEMENT)
+
+
+def _differences(new: Any, old: Any) -> list[int | str]:
+    if new is old:
+        return []
+    if new.ndim != old.ndim:
+        return ["shape"]
+    axes = [at for at in range(new.ndim) if new.shape[at] != old.shape[at]]
+    return [*axes, "shape"] if axes else ["dtype", "source"]
+
+
+def _passes(rule: Rewrite, bindings: Bindings) -> bool:
+    with contextlib.suppress(Exception):
+        return not rule.guard or bool(rule.guard(*(bindings[name] for name in rule.guarded)))
+    return False
+
+
+def _require_alike(lefts: Sequence[Term], rights: Sequence[Any], p: Proposer) -> None:
+    for a, b in zip(lefts, rights, strict=True):
+        if b is None:
+            raise Unmet
+        if not isinstance(b, Term) or a.type == b.type:
+            continue
+        if a.dtype is not b.dtype:
+            raise Unmet([*with_dtype(a, b.dtype), *with_dtype(b, a.dtype)])
+        if a.ndim != b.ndim:
+            raise Unmet(with_rank(a, b.ndim, p.extent) + with_rank(b, a.ndim, p.extent))
+        raise Unmet(next(filter(None, (equated((a, at), (b, at)) for at in range(a.ndim))), ()))
+
+
+def _is_as_built(match: Match, bindings: Bindings | None) -> bool:
+    """Other matches swap two variables. They are slow to refuse, and are drawn in their turn."""
+    pairs = [(node.attrs["name"], x) for node, x in match.terms.items() if is_variable(node)]
+    given = [((bindings or {}).get(name), x) for name, x in pairs]
+    return all(own in subterms([x]) for own, x in given if isinstance(own, Term))

@@ -1,10 +1,12 @@
 """Changes one thing in a program, to find what lies just outside the cases that a rule is for."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from eggfuse.egraph.operators import elementwise, sources
+from eggfuse.egraph.operators import elementwise, indexing, sources
 from eggfuse.egraph.proposals import Proposer
+from eggfuse.egraph.repairs import overlapping
+from eggfuse.egraph.solving import edited_leaf
 from eggfuse.egraph.term import Role, Term, subterms
 from eggfuse.runtime.types import DType
 
@@ -13,32 +15,55 @@ _RELATED = (elementwise.add, elementwise.sub, elementwise.mul, elementwise.div)
 Change = Callable[[Term, list[Term]], Term | None]  # remakes a term from its new operands
 
 
-def perturbed(program: Sequence[Term], p: Proposer) -> list[Term]:
-    """Raises if the change leaves the program ill typed."""
-    terms = subterms(program)
-    # What has more attributes has more ways to go wrong.
-    chosen = p.draw.of([x for x in terms for _ in range(max(len(x.attrs), 1))])
-    if chosen.op.role is Role.SOURCE:
-        change = _of_leaf(chosen, p)
-    elif chosen.attrs:
-        change = _of_attribute(chosen, p)
-    else:
-        change = _of_operator(chosen, p)
-    made: dict[Term, Term] = {}
-    for term in terms:
-        operands = [made[each] for each in term.operands]
-        made[term] = change(term, operands) or term.with_operands(operands)
+def rebuilt(program: Sequence[Term], leaves: Mapping[Term, Term], change: Change) -> list[Term]:
+    """Raises if it is left ill typed."""
+    made = dict(leaves)
+    for term in subterms(program):
+        if term not in made:
+            operands = [made[each] for each in term.operands]
+            made[term] = change(term, operands) or _following(term, operands)
     return [made[each] for each in program]
 
 
-def _of_leaf(leaf: Term, p: Proposer) -> Change:
+def _following(term: Term, operands: list[Term]) -> Term:
+    """A shape among its attributes grows with the operand, as if it had been computed from that."""
+    if term.op not in (indexing.reshape, indexing.broadcast):
+        return term.with_operands(operands)
+    shapes: list[Any] = [term.operands[0].shape, operands[0].shape, list(term.shape), term.shape]
+    old, new, shape, written = shapes
+    for axis in range(-len(old), 0) if len(old) == len(new) else ():
+        if old[axis] == new[axis] or 0 in old:
+            continue
+        if term.op is indexing.broadcast:
+            shape[axis] = new[axis] if old[axis] == shape[axis] else shape[axis]
+        elif held := overlapping(old, axis % len(old), written):
+            shape[held[0]] = shape[held[0]] * new[axis] // old[axis]
+    return term.op(*operands, shape=shape)
+
+
+def of_anything(program: Sequence[Term], p: Proposer) -> Change:
+    # What has more attributes has more ways to go wrong.
+    chosen = p.draw.of([x for x in subterms(program) for _ in range(max(len(x.attrs), 1))])
+    if chosen.op.role is Role.SOURCE:
+        return of_leaf(chosen, p)
+    return _of_attribute(chosen, p) if chosen.attrs else _of_operator(chosen, p)
+
+
+def of_axis(leaf: Term, axis: int, extent: int) -> Change:
+    other = edited_leaf(leaf, axis, extent)
+    return lambda term, _: other if term is leaf else None
+
+
+def of_leaf(leaf: Term, p: Proposer) -> Change:
+    if leaf.op is sources.full:
+        return _of_attribute(leaf, p)
     draw, op, dtype, shape = p.draw, leaf.op, leaf.dtype, list[Any](leaf.shape)
-    way, axis = draw.below(7), draw.below(len(shape) or 1)
-    if way < 2 and shape:  # an extent changes wherever it occurs
+    way, axis = draw.below(9), draw.below(len(shape) or 1)
+    if way == 0 and shape:  # an extent changes wherever it occurs
         old, new = shape[axis], draw.of((1, 0, p.extent(), shape[axis] + 1, *shape))
         return lambda term, operands: _resized(term, operands, old, new)
-    if way == 2:
-        shape[axis : axis + 1] = [draw.of((1, p.extent(), *shape))]
+    if way < 3 or way > 6:
+        shape[axis : axis + 1] = [draw.of((1, p.extent(), p.extent(), *shape))]
     elif way == 3:
         shape = draw.of((shape[1:], [p.extent(), *shape], [*shape, 1]))
     elif way == 4:
@@ -46,7 +71,7 @@ def _of_leaf(leaf: Term, p: Proposer) -> Change:
     elif way == 5:
         op = sources.weight if op is sources.input_ else sources.input_
     else:
-        dtype, old_dtype = draw.of((DType.int64, DType.float64, DType.uint8)), dtype
+        dtype, old_dtype = p.any_dtype(), dtype
         return lambda term, operands: _retyped(term, operands, old_dtype, dtype)
     other = op(name=leaf.attrs["name"], dtype=dtype, shape=tuple(shape))
     return lambda term, _: other if term is leaf else None

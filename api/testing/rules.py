@@ -1,30 +1,35 @@
 """`check_rule`: tests any rule, given nothing but the rule."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from random import Random
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from eggfuse.egraph import interpreter
-from eggfuse.egraph.term import Role, Term, subterms
+from eggfuse.egraph.term import Term
 from eggfuse.lower.target import Target
-from eggfuse.rules.equation import Equation, Rewrite
+from eggfuse.rules.equation import Equation
 from eggfuse.rules.rule import Numerics, Rule, each_rule
-from eggfuse.runtime.errors import RuleError
+from eggfuse.runtime import dims
+from eggfuse.runtime.errors import OptionError, RuleError
 from eggfuse.runtime.types import Array, DType
-from eggfuse.testing import source
-from eggfuse.testing.bounds import Bounds, Leeway, apart, enclose, is_sum, telling
-from eggfuse.testing.instances import Instance, Instances
+from eggfuse.testing.conditioning import Conditioner
+from eggfuse.testing.counterexamples import described
+from eggfuse.testing.instances import Instance, Instances, unusual_first
+from eggfuse.testing.judging import Judge
 from eggfuse.testing.placements import check_placement
-from eggfuse.testing.plans import difference
-from eggfuse.testing.values import FINITE, VAST, Flavour, simplified, values
+from eggfuse.testing.values import FINITE, Flavour, simplified, together
 
 _FEWEST_TRIALS = 20
-_ROOMY_CASES = 3
-_WORK_PER_CASE = 80  # in operators on small tensors: a rule with costly cases gets fewer
-_TRANSCENDENTAL = {"exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "pow", "sqrt"}
+_ROOMY_CASES = 4
+_FLAVOURS_PER_CASE = 4
+# Budgets for each case that is asked for, in operators on small tensors, so that a seed decides
+# what is tried. A rule with costly cases gets fewer.
+_ATTEMPTS, _EFFORT, _WORK = 50, 1200, 500
+_LENGTHS = (300, 1100, 2100, 4500, 70_000, 140_000)  # past what narrow types count, or add up
+_LONGEST = 2**19
 
 
 class Coverage(NamedTuple):
@@ -34,15 +39,13 @@ class Coverage(NamedTuple):
     trials: int  # sets of values on which a difference would have shown
 
 
-class _Mismatch(NamedTuple):
-    left: Term
-    right: Term
-    want: Bounds
-    got: Bounds
-
-
 def check_rule(
-    rule: Rule, *, cases: int = 100, seed: int = 0, target: str | Target = "cpu"
+    rule: Rule,
+    *,
+    cases: int = 100,
+    seed: int = 0,
+    target: str | Target = "cpu",
+    underflow: bool = False,
 ) -> Coverage:
     """Raises AssertionError unless the rule holds on all that was tried, and enough was.
 
@@ -51,12 +54,16 @@ def check_rule(
         cases: How many combinations of shapes, dtypes and attributes to look for.
         seed: The same seed tries the same cases.
         target: Where a rule about fusion or layout is compiled.
+        underflow: Hold a "rounding" rule to its accuracy even where a product that it has
+            regrouped underflows. Nearly every such rule then needs a condition.
     """
     __tracebackhide__ = True
+    if cases < 1:
+        raise OptionError(f"check_rule needs at least one case, not {cases}")
     found = []
     for each in each_rule(rule):
         if isinstance(each, Equation):
-            found += [Check(direction, seed).run(cases) for direction in each.directions]
+            found += [Check(way, seed, underflow).run(cases) for way in each.directions]
         else:
             found.append(Coverage(*check_placement(each, max(cases // 25, 1), seed, target)))
     if not found:
@@ -77,172 +84,178 @@ def rule_tests(*rules: Any, **options: Any) -> Callable[..., None]:
     return pytest.mark.parametrize("rule", listed, ids=[each.name for each in listed])(test)
 
 
-def _reorders(left: Term, right: Term, want: Bounds, given: dict[Term, Bounds]) -> bool:
-    """Whether the right side adds up the terms of the left side's one sum, in parts."""
-    if [x for x in subterms([left]) if is_sum(x)] != [left] or not left.dtype.is_float:
-        return False
-    got = enclose([right], given, Leeway(rounds=False, splits_a_sum=True))[right]
-    return not apart(want, got.rounded(right.dtype)).any()
-
-
 def _is_roomy(instance: Instance) -> bool:
     leaves = instance.leaves
-    is_plain = all(x.dtype is DType.float32 and not x.is_constant for x in leaves)
-    return is_plain and instance.size[0] >= 8 * len(leaves) > 0
+    is_plain = all(x.dtype is DType.float32 or not x.dtype.is_float for x in leaves)
+    return is_plain and 8 * len(leaves) <= instance.size[0] <= 2000 and bool(leaves)
 
 
 class Check:
     """The test of one direction of an equation."""
 
-    def __init__(self, rule: Equation, seed: int) -> None:
-        self._rule = rule
-        self._instances = Instances(rule, Random(seed))
+    def __init__(self, rule: Equation, seed: int, underflow: bool = False) -> None:
+        self._rule, self._underflow = rule, underflow
+        self._choices = Random(seed)
+        self._instances = Instances(rule, self._choices)
         self._random = np.random.default_rng(seed)
+        self._conditioner = Conditioner(self._random, self._instances.notable)
         self._trials = self._work = 0
+        self._tried: set[object] = set()
         self.flavours = FINITE if rule.numerics is Numerics.fast else tuple(Flavour)
+        # Cancellation needs the most luck: the right operands must have the right signs.
+        extra = (Flavour.OFFSET,) * 2 * (rule.numerics is Numerics.rounding)
+        self._mixture = (*self.flavours, *extra)
 
     def run(self, cases: int) -> Coverage:
         __tracebackhide__ = True
-        rule, count = self._rule, 0
-        flavours = itertools.cycle(self.flavours)
+        instances, scale = self._instances, max(cases, _FEWEST_TRIALS)
         try:
-            drawn = self._instances.varied(cases)
-            # Unusual programs are often tiny or full of literals, and special values need room.
-            roomy = sorted(filter(_is_roomy, drawn), key=lambda each: -len(each.leaves))
-            for instance, flavour in itertools.product(roomy[:_ROOMY_CASES], self.flavours):
-                self.trial(instance, flavour)
-            for instance in drawn[:cases]:
-                count += 1
-                for flavour in itertools.islice(flavours, 3):
-                    self.trial(instance, flavour)
-                last = instance
-                if self._has_enough(cases):
-                    break
-            # A rule for one particular shape has few cases, and needs more values for them.
-            for flavour in itertools.islice(flavours, 3 * (cases - count) if count else 0):
-                if self._has_enough(cases):
-                    break
-                last = self._instances.near(last) or last
-                self.trial(last, flavour)
+            found = instances.search(3 * scale * _ATTEMPTS, 3 * scale * _EFFORT)
+            drawn = self._glance(found, scale // 4, cases)
+            self._vary_values(drawn, cases, scale * _WORK // 2)
+            self._lengthen(drawn, cases // 2, scale * _WORK // 2)
+            more = self._glance(found, scale, 0)
+            self._vary_values(more, cases, scale * _WORK // 2)
         except RuleError as error:
             raise AssertionError(str(error)) from error
         if self._trials < min(_FEWEST_TRIALS, cases):
             raise AssertionError(
-                f"Rule {rule.name} was not tested: too few valid cases. Of {self._instances.built}"
-                f" well-typed left sides, {count} passed its guard with a right side of the same"
-                f" type, and {self._trials} trials had results to compare. If the guard is right,"
-                " give the rule examples=."
+                f"Rule {self._rule.name} was not tested: too few valid cases. Of {instances.built}"
+                f" well-typed left sides, {len(self._tried)} passed its guard with a right side of"
+                f" the same type, and {self._trials} trials met its condition, if it has one, and"
+                " had results to compare. If the rule is right, give it examples=."
             )
-        return Coverage(count, self._trials)
+        return Coverage(len(self._tried), self._trials)
 
-    def _has_enough(self, cases: int) -> bool:
-        return self._work > cases * _WORK_PER_CASE and self._trials > max(
-            cases // 2, _FEWEST_TRIALS
-        )
-
-    def trial(self, instance: Instance, flavour: Flavour) -> None:
+    def _glance(self, found: Iterator[Instance], share: int, least: int) -> list[Instance]:
+        """Most faults of shapes and attributes are gross, so many programs get one trial each."""
         __tracebackhide__ = True
-        arrays = self._values(instance, flavour)
-        if self._mismatch(instance, arrays):
-            raise AssertionError(self._described(*self._shrunk(instance, arrays, flavour)))
+        drawn, work = list[Instance](), self._work
+        for instance in found:
+            drawn.append(instance)
+            self.trial(instance, Flavour.ORDINARY, roughly=True)
+            spent = self._instances.effort + self._work - work
+            if spent > share * _EFFORT * (1 if len(drawn) >= least else 4):
+                break
+        return drawn
 
-    def _values(self, instance: Instance, flavour: Flavour) -> list[Array]:
-        # Folding constants into weights is allowed, and they would overflow on the way.
-        tame = flavour in VAST and self._rule.numerics is not Numerics.exact
-        notable = self._instances.notable
-        return [
-            values(
-                self._random,
-                *x.type,
-                Flavour.SPREAD if tame and x.is_constant else flavour,
-                notable,
+    def _vary_values(self, drawn: Sequence[Instance], cases: int, work: int) -> None:
+        __tracebackhide__ = True
+        flavours, start = itertools.cycle(self._mixture), self._work
+        drawn = unusual_first(drawn)[:cases]
+
+        def has_spent(share: float) -> bool:
+            return self._work - start > share * work and (
+                self._trials >= _FEWEST_TRIALS or self._work - start > 10 * work
             )
-            for x in instance.leaves
-        ]
 
-    def _mismatch(self, instance: Instance, arrays: Sequence[Array]) -> _Mismatch | None:
-        rule, fast = self._rule, self._rule.numerics is Numerics.fast
-        given = dict(zip(instance.leaves, map(Bounds.at, arrays), strict=True))
-        # How a custom operator orders its sums cannot be seen, so it is allowed to round.
-        foreign = any(x.op.role is Role.OPAQUE for x in instance.terms)
-        rounds = foreign or rule.numerics is not Numerics.exact
-        loose = frozenset(x.dtype for x in given)
-        lefts, rights = zip(*instance.equalities, strict=True)
-        for left, right in instance.equalities:
-            if left.type != right.type:
-                raise AssertionError(f"Rule {rule.name} made {left.type} equal to {right.type}")
-        try:
-            wanted = enclose(lefts, given, Leeway(rounds, fast, loose))
-            known = enclose(rights, given if fast else wanted, Leeway(rounds, False, loose))
-        except Exception as error:
-            if not foreign:
-                raise
-            types = ", ".join(f"{x.attrs['name']}: {x.type}" for x in given)
-            raise AssertionError(
-                f"Rule {rule.name} would call a custom operator that fails on {types}: {error}."
-                " A guard can keep the rule from such operands."
-            ) from error
-        approximates = fast and any(x.op.name in _TRANSCENDENTAL for x in wanted)
-        tells = False
-        for left, right in instance.equalities:
-            want, got = wanted[left], known[right]
-            tells = tells or bool((telling(want) & telling(got)).any())
-            if approximates:
-                want = want.widened(rule.tolerance * np.maximum(want.size, 1))
-            if apart(want, got, not fast).any() and not _reorders(left, right, want, given):
-                is_claimed = self._meets_conditions(instance, arrays)
-                return _Mismatch(left, right, want, got) if is_claimed else None
-        self._work += sum(1 + np.size(each.low) // 400 for each in (wanted | known).values())
-        self._trials += tells
-        return None
+        # Unusual programs are often tiny or full of literals, and special values need room.
+        roomy = sorted(filter(_is_roomy, drawn), key=_floats_first)[:_ROOMY_CASES]
+        for instance in itertools.islice(itertools.cycle(roomy), max(cases // 12, 2)):
+            if not has_spent(0.4):
+                self.trial(instance, *self._mixture)
+        # A rule for one particular shape has few cases, and needs more values for them.
+        for instance in itertools.islice(itertools.cycle(drawn), max(cases, _FEWEST_TRIALS)):
+            if not has_spent(1):
+                self.trial(instance, *itertools.islice(flavours, _FLAVOURS_PER_CASE))
 
-    def _meets_conditions(self, instance: Instance, arrays: Sequence[Array]) -> bool:
-        """On other values, a compiled program computes the left side."""
-        given = dict(zip(instance.leaves, arrays, strict=True))
-        return all(
-            any(interpreter.evaluate(condition.tests, given))
-            for _, matches in self._rule.derivations(instance.matches, [])
-            for match in matches
-            for condition in self._rule.conditions(match)
-        )
+    def _lengthen(self, drawn: Sequence[Instance], cases: int, work: int) -> None:
+        """Counts and sums outgrow a dtype only along a long axis, the sooner if it is narrow."""
+        __tracebackhide__ = True
+        edges = [int(n) + more for n in self._instances.notable for more in (0, 1) if n > 64]
+        lengths = [*_LENGTHS, *(n for n in edges if n <= _LONGEST)]
+        flavours = (Flavour.POSITIVE, Flavour.HUGE, Flavour.HUGE, Flavour.ORDINARY)
+        flavours = tuple(x if x in self.flavours else Flavour.SPREAD for x in flavours)  # type: ignore[assignment]
+        start, effort, turns = self._work, self._instances.effort, Counter[object]()
+        for instance in itertools.islice(_by_dtype(drawn), 2 * cases):
+            if self._work - start + self._instances.effort - effort > work:
+                break
+            leaf, axis = self._long_axis(instance)
+            turns[kind := _dtypes(instance)] += 1
+            length = lengths[(3 * turns[kind] + turns[kind] // 2) % len(lengths)]
+            longer = self._instances.resized(instance, leaf, axis, length)
+            if longer and longer.equalities not in self._tried:
+                is_whole = any(not x.dtype.is_float for x in longer.leaves)
+                self.trial(longer, *flavours[: 3 if is_whole else 1], roughly=True)
 
-    def _shrunk(
-        self, instance: Instance, arrays: list[Array], flavour: Flavour
-    ) -> tuple[Instance, list[Array]]:
-        """The smallest program nearby that fails too, then the plainest values."""
+    def _long_axis(self, instance: Instance) -> tuple[Term, int]:
+        """Mostly one that the result seems to lack, and so is summed."""
+        axes = [(x, axis) for x in instance.leaves for axis in range(x.ndim)]
+        kept = {extent for left, _ in instance.equalities for extent in left.shape}
+        summed = [(x, axis) for x, axis in axes if x.shape[axis] not in kept]
+        return self._choices.choice(summed if summed and self._choices.random() < 0.8 else axes)
+
+    def trial(self, instance: Instance, *flavours: Flavour, roughly: bool = False) -> None:
+        __tracebackhide__ = True
+        judge = Judge(self._rule, instance, self._underflow)
+        self._tried.add(instance.equalities)
+        for flavour in flavours:
+            arrays = self._values(judge, flavour, any_will_do=roughly)
+            if arrays is not None and judge.mismatch(arrays, roughly):
+                raise AssertionError(self._shrunk(judge, arrays, flavour))
+        self._trials += judge.trials
+        self._work += judge.work
+
+    def _values(
+        self, judge: Judge, flavour: Flavour, any_will_do: bool = False
+    ) -> list[Array] | None:
+        """They meet the rule's conditions, unless any will do."""
+        types = [x.type for x in judge.leaves]
+        arrays = together(self._random, types, flavour, self._instances.notable)
+        if any_will_do or not judge.has_conditions:
+            return arrays
+        plain = together(self._random, types, self._choices.choice(FINITE[:3:2]))
+        return self._conditioner.meeting(judge.meets_conditions, arrays, plain)
+
+    def _shrunk(self, judge: Judge, arrays: list[Array], flavour: Flavour) -> str:
+        """Describes the smallest program nearby that fails too, on the plainest values."""
+        failures, work, effort = [(judge, arrays)], 0, self._instances.effort
         plainer = [each for each in (Flavour.WHOLE, Flavour.ORDINARY) if each is not flavour]
-        for _ in range(300):
-            other = self._instances.near(instance)
-            if other and other.size[0] > 0 and other.size < instance.size:
-                for each in (*plainer, *[flavour] * 12):
-                    if self._mismatch(other, trial := self._values(other, each)):
-                        instance, arrays, flavour = other, trial, each
+        for turn in range(200):
+            if work + self._instances.effort - effort > 40 * _EFFORT:
+                break
+            other = self._smaller(judge.instance, turn)
+            if other and other.size[0] > 0 and other.size < judge.instance.size:
+                smaller = Judge(self._rule, other, self._underflow)
+                for each in (*plainer, *[flavour] * 10):
+                    if (trial := self._values(smaller, each)) and smaller.mismatch(trial):
+                        failures.append((judge := smaller, arrays := trial))
+                        flavour = each
                         break
-        return instance, simplified(arrays, lambda x: bool(self._mismatch(instance, x)), 150)
+                work += smaller.work
+        tries = min(150, 3_000_000 // (judge.instance.size[0] or 1))
+        plainest = simplified(arrays, lambda x: bool(judge.mismatch(x)), tries)
+        return described([(judge, plainest), *failures[::-1]])
 
-    def _described(self, instance: Instance, arrays: list[Array]) -> str:
-        rule, mismatch = self._rule, self._mismatch(instance, arrays)
-        assert mismatch
-        left, right, want, got = mismatch
-        signed = rule.numerics is not Numerics.fast
-        at = tuple(map(int, np.argwhere(apart(want, got, signed))[0]))
-        if not apart(want, got, signed_zeros=False)[at]:
-            claim = f"assert left[{at}].signbit() == right[{at}].signbit()"
-        elif rule.numerics is Numerics.exact or not left.dtype.is_float:
-            claim = "torch.testing.assert_close(right, left, rtol=0, atol=0, equal_nan=True)"
-        else:
-            with np.errstate(invalid="ignore"):
-                allowed = np.nan_to_num((want.high - want.low + got.high - got.low)[at] / 2)
-            limits = f"rtol=0, atol={allowed:.2g}, equal_nan=True"
-            claim = f"torch.testing.assert_close(right[{at}], left[{at}], {limits})"
-        used = set(subterms([left, right]))
-        given = {x: array for x, array in zip(instance.leaves, arrays, strict=True) if x in used}
-        lines = [*source.PRELUDE, *source.source({"left": left, "right": right}, given), claim]
-        where = ""
-        if isinstance(rule, Rewrite):
-            code = getattr(rule.sides, "__wrapped__", rule.sides).__code__
-            where = f" ({code.co_filename}:{code.co_firstlineno})"
-        return (
-            f"Rule {rule.name}{where} is wrong under numerics={rule.numerics.name!r}:"
-            f" {difference(want, got, signed)}. To reproduce:\n\n" + "\n".join(lines)
-        )
+    def _smaller(self, instance: Instance, turn: int) -> Instance | None:
+        axes = [(x, at, n) for x in instance.leaves for at, n in enumerate(x.shape) if n != 1]
+        if turn % 2 or not axes:
+            return self._instances.near(instance)
+        leaf, axis, old = self._choices.choice(axes)
+        share = self._choices.choice((0, 0, 0.5, 0.75, 0.9))
+        extent = max(int(dims.example(old) * share), 1)
+        return self._instances.resized(instance, leaf, axis, extent)
+
+
+def _floats_first(instance: Instance) -> tuple[int, int]:
+    leaves = instance.leaves
+    return -sum(x.dtype.is_float for x in leaves), sum(x.is_constant for x in leaves)
+
+
+def _dtypes(instance: Instance) -> tuple[str, ...]:
+    return tuple(sorted({x.dtype.name for x in instance.leaves}))
+
+
+def _by_dtype(drawn: Sequence[Instance]) -> Iterator[Instance]:
+    """Small ones with an axis to lengthen: each dtype's in turn, for ever."""
+    groups: dict[object, list[Instance]] = {}
+    for instance in drawn:
+        leaves = instance.leaves
+        if any(x.shape for x in leaves) and all(0 not in x.shape for x in leaves):
+            narrowest = min((x.dtype for x in leaves), key=lambda x: (x is DType.bool, x.size))
+            groups.setdefault(narrowest, []).append(instance)
+    smallest = (
+        sorted(each, key=lambda x: x.size[0])[: 1 + len(each) // 2] for each in groups.values()
+    )
+    for several in zip(*map(itertools.cycle, smallest), strict=False):
+        yield from several
