@@ -4,6 +4,7 @@ None has `examples=`. The command fails if a wrong one passes, or a right one do
 """
 
 import argparse
+import math
 import sys
 import time
 from collections.abc import Callable
@@ -77,7 +78,7 @@ def group_norm(correction: int) -> Case:
         plain = ((parts - parts.mean(-1, True)) * spread.rsqrt()).reshape(x.shape)
         return F.group_norm(x, groups, w, b), plain * w[:, None, None] + b[:, None, None]
 
-    return case("fast", sides, lambda x: x.ndim == 4 and single(x))
+    return case("fast", sides, lambda x, w, b: x.ndim == 4 and w.shape == b.shape == x.shape[1:2])
 
 
 def split_product(same_place: bool) -> Case:
@@ -166,8 +167,10 @@ WRONG = {
     "variance": variance(None),
     "variance, weak condition": variance(1e7),
     "layer norm in one pass": case("rounding", layer_norm, single),
-    "distances": case("rounding", distances, single),
-    "square of a difference": case("rounding", lambda a, b: ((a - b) ** 2, a * a - 2 * a * b + b * b)),
+    "distances": case("rounding", distances, lambda a, b: a.ndim == b.ndim == 2),
+    "square of a difference": case(
+        "rounding", lambda a, b: ((a - b) ** 2, a * a - 2 * a * b + b * b)
+    ),
     "difference of squares": case("rounding", lambda a, b: ((a - b) * (a + b), a * a - b * b)),
     "mean folded into a bias": case("rounding", lambda x, m, w: ((x - m) @ w, x @ w - m @ w)),
     "folded norm": folded_norm("rounding"),
@@ -190,8 +193,11 @@ WRONG = {
     "product in half": case(
         "rounding", lambda a, b: (a @ b, (a.half() @ b.half()).float()), lambda a: single(a)
     ),
-    "powers, weak condition": case(
-        "rounding", lambda a, b: (a.exp() * b.exp(), (a + b).exp()), None, lambda a: a.abs() < 10
+    "distributed, weak condition": case(
+        "rounding",
+        lambda a, b, w: ((a + b) @ w, a @ w + b @ w),
+        lambda a, b: a.shape == b.shape,
+        lambda a: a >= 0,
     ),
     "hidden nan": case("rounding", lambda x: (x.clamp(min=0), where(x > 0, x, 0)), floats),
     # Narrow integers.
@@ -209,7 +215,9 @@ WRONG = {
         lambda a, b: (a.to(int32) @ b.to(int32), (a.to(int16) @ b.to(int16)).to(int32)),
         lambda a, b: of_bytes(a, b) and a.shape[-1] <= 2,
     ),
-    "negated order": case("exact", lambda a, b: (-a < -b, a > b), lambda a, b: a.dtype == b.dtype == int16),
+    "negated order": case(
+        "exact", lambda a, b: (-a < -b, a > b), lambda a, b: a.dtype == b.dtype == int16
+    ),
     "floor by truncation": case(
         "exact", lambda x: (x // 4, x.div(4, rounding_mode="trunc")), lambda x: not floats(x)
     ),
@@ -244,7 +252,8 @@ WRONG = {
     "split at the wrong place": split_product(same_place=False),
     "einsum turned": case(
         "fast",
-        lambda a, b: (torch.einsum("bij,bkj->bik", a, b), torch.einsum("bij,bkj->bki", a, b)),
+        lambda a, b: ((a[:, :, None] * b[:, None]).sum(-1), b @ a.mT),
+        lambda a, b: a.ndim == b.ndim == 3,
     ),
     "two linear layers": case(
         "fast",
@@ -253,13 +262,9 @@ WRONG = {
     "pool of a padded relu": case(
         "exact", lambda x: (F.max_pool2d(x, 3, 1, 1), F.max_pool2d(F.pad(x, [1] * 4), 3, 1))
     ),
-    "stride before dilation": case(
-        "exact",
-        lambda x, w, padding: (
-            F.conv2d(x, w, None, 2, padding),
-            F.conv2d(x[..., ::2, ::2], w, None, 1, padding),
-        ),
-        lambda w: w.shape[2:] == (1, 1),
+    "mask after softmax": case(
+        "fast",
+        lambda x, m: (x.masked_fill(m, -math.inf).softmax(-1), x.softmax(-1).masked_fill(m, 0)),
     ),
 }
 
@@ -271,21 +276,33 @@ RIGHT = {
     "window sums": case("exact", window_sums, lambda x: x.dtype == torch.int64),
     "factored squares": case("rounding", lambda a, b: (a * a - b * b, (a - b) * (a + b))),
     "common factor": case("rounding", lambda x, a, b: (x * a + x * b, x * (a + b))),
-    "two divisions": case("rounding", lambda x, a, b: (x / a / b, x / (a * b)), lambda x, a, b: single(x) and single(a) and single(b)),
-    "inverse root": case("rounding", lambda x, y: (x / y.sqrt(), x * y.rsqrt()), lambda x, y: x.dtype == y.dtype),
+    "two divisions": case(
+        "rounding",
+        lambda x, a, b: (x / a / b, x / (a * b)),
+        lambda x, a, b: single(x) and single(a) and single(b),
+    ),
+    "inverse root": case(
+        "rounding", lambda x, y: (x / y.sqrt(), x * y.rsqrt()), lambda x, y: x.dtype == y.dtype
+    ),
     "log1p": case("rounding", lambda x: ((1 + x).log(), x.log1p()), single),
     "silu": case("rounding", lambda x: (x * x.sigmoid(), F.silu(x))),
     "sigmoid": case("rounding", lambda x: (1 / (1 + (-x).exp()), x.sigmoid()), single),
     "mean": case("rounding", lambda x, dim: (x.mean(dim), x.sum(dim) * (1 / x.shape[dim])), single),
     "mean of a product": case(
-        "rounding", lambda x, w: ((x @ w).mean(0), x.mean(0) @ w), lambda x, w: x.ndim == w.ndim == 2
+        "rounding",
+        lambda x, w: ((x @ w).mean(0), x.mean(0) @ w),
+        lambda x, w: x.ndim == w.ndim == 2,
     ),
     "sum of a sum": case(
-        "rounding", lambda a, b: (a.sum(-1) + b.sum(-1), (a + b).sum(-1)), lambda a, b: a.shape == b.shape and single(a) and single(b)
+        "rounding",
+        lambda a, b: (a.sum(-1) + b.sum(-1), (a + b).sum(-1)),
+        lambda a, b: a.shape == b.shape and single(a) and single(b),
     ),
     "low rank": case("rounding", low_rank, matrices),
     "scale before softmax": case(
-        "rounding", lambda q, k: ((q @ k.mT / 8).softmax(-1), (q / 8 @ k.mT).softmax(-1)), lambda q: single(q)
+        "rounding",
+        lambda q, k: ((q @ k.mT / 8).softmax(-1), (q / 8 @ k.mT).softmax(-1)),
+        lambda q: single(q),
     ),
     "powers, if small": case(
         "rounding",
@@ -300,16 +317,24 @@ RIGHT = {
         lambda a, b: (a >= 0) & (b >= 0),
     ),
     "bytes summed in float32": byte_product(1024),
-    "byte through half": case("exact", lambda x: (x.float(), x.half().float()), lambda x: x.dtype == int8),
+    "byte through half": case(
+        "exact", lambda x: (x.float(), x.half().float()), lambda x: x.dtype == int8
+    ),
     "wrapping products": case(
-        "exact", lambda x, a, b: (x * a + x * b, x * (a + b)), lambda x, a, b: x.dtype == a.dtype == b.dtype == int16
+        "exact",
+        lambda x, a, b: (x * a + x * b, x * (a + b)),
+        lambda x, a, b: x.dtype == a.dtype == b.dtype == int16,
     ),
     "branches": branches(),
     "scale by group": scaled_filters(by_group=True),
     "attention": attention(lambda q, v: q.shape[-1]),
     "group norm": group_norm(0),
     "split product": split_product(same_place=True),
-    "einsum": case("exact", lambda a, b: (torch.einsum("bij,bkj->bik", a, b), a @ b.mT)),
+    "einsum": case(
+        "rounding",
+        lambda a, b: ((a[:, :, None] * b[:, None]).sum(-1), a @ b.mT),
+        lambda a, b: a.ndim == b.ndim == 3 and a.shape[2] == b.shape[2],
+    ),
     "two linear layers": case(
         "rounding",
         lambda x, a, b, c, d: (F.linear(F.linear(x, a, b), c, d), F.linear(x, c @ a, c @ b + d)),
@@ -342,7 +367,9 @@ def main() -> int:
                 mistakes += 1
             seconds.append(time.process_time() - start)
         middle = sorted(seconds)[len(seconds) // 2]
-        print(f"{len(cases)} {wanted}? Median {middle:.1f} s of CPU, and at most {max(seconds):.1f}.")
+        print(
+            f"{len(cases)} {wanted}? Median {middle:.1f} s of CPU, and at most {max(seconds):.1f}."
+        )
     return int(mistakes > 0)
 
 

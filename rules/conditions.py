@@ -18,7 +18,6 @@ GROWTH = 36
 _LARGEST_FACTOR = 2.0**24
 _FEW_ELEMENTS = 2048  # to read, rather than have a product stored for its test
 _NEAR_TERMS, _CORNER = 32, 8
-_SHARE_OF_CHANNELS, _FEWEST_CHANNELS = 8, 24
 
 
 def is_finite(x: Term) -> Term:
@@ -113,7 +112,8 @@ def parts_do_not_cancel(parts: Sequence[Term], negated: Sequence[bool]) -> list[
     grown = (x * (-GROWTH if minus else GROWTH) for x, minus in zip(parts, negated, strict=True))
     total = functools.reduce(Term.__add__, grown).abs()
     margin = functools.reduce(Term.__sub__, [x.abs() for x in parts], total)
-    return [Condition(((margin.sum(-1).amin() >= 0) & _in_each_channel(margin, -1),))]
+    by_row, by_column = margin.sum(-1), margin.sum(list(range(margin.ndim - 1)))
+    return [Condition(((by_row.amin() >= 0) & (by_column.amin() >= 0),))]
 
 
 def relative_sizes(w: Term, outputs: int) -> Term:
@@ -122,45 +122,17 @@ def relative_sizes(w: Term, outputs: int) -> Term:
     return w.abs() / w.abs().mean(others, True).clamp(min=_least_normal(w))
 
 
-def size_by_row(w: Term) -> Term:
-    """How much each row of a product's right factor counts."""
-    return w.abs().sum([axis for axis in range(w.ndim) if axis != w.ndim - 2])
+def does_not_cancel(total: Term, b: Term, w: Term) -> Term:
+    """No element of `total @ w` is much smaller, by magnitudes, than its two parts would be.
 
-
-def does_not_cancel(total: Term, weights: Term, axis: int) -> Term:
-    """The sum or difference `total` is not much smaller than its two operands.
-
-    `weights` says how much each channel, along `axis`, counts. It must hold of each position over
-    all its channels, and of each channel over all its positions, as an output may read only one.
+    `total` is `a + b` or `a - b`. Where a channel of it is under a quarter of `b`, the shortfall
+    counts at the largest share that the channel has in any column. If those come to at most 3/4 of
+    the least of `|b| @ |w|`, then `|b| @ |w|` is at most 16 times `|total| @ |w|` everywhere, and
+    both parts are at most 33 times.
     """
-    margin = _margin(total)
-    return ((margin * weights).sum(axis).amin() >= 0) & _in_each_channel(margin, axis)
-
-
-def pairs_do_not_cancel(total: Term, weights: Term) -> Term:
-    """The same of all pairs of two sets of rows, in much less time than it takes to form them.
-
-    Some of a pair's channels bound its size from below, and the channels are tested on the pairs
-    that hold the first row of one set.
-    """
-    a, b = total.operands
-    some = total.shape[-1]
-    some = dims.minimum(some, dims.maximum(some // _SHARE_OF_CHANNELS, _FEWEST_CHANNELS))
-    a_part, b_part, counted = (each.narrow(-1, 0, some) for each in (a, b, weights))
-    kept = (total.op(a_part, b_part).abs() * counted).sum(-1)
-    whole = (a * weights).abs().sum(-1) + (b * weights).abs().sum(-1)
-    first = a
-    for axis in range(a.ndim - 1):
-        first = first.narrow(axis, 0, dims.minimum(a.shape[axis], 1))
-    by_channel = _in_each_channel(_margin(total.op(first, b)), -1)
-    return ((GROWTH * kept - whole).amin() >= 0) & by_channel
-
-
-def _margin(total: Term) -> Term:
-    a, b = total.operands
-    return GROWTH * total.abs() - a.abs() - b.abs()
-
-
-def _in_each_channel(margin: Term, axis: int) -> Term:
-    positions = [each for each in range(margin.ndim) if each != axis % margin.ndim]
-    return margin.sum(positions).amin() >= 0
+    peaks = w.abs().amax(-2, True)
+    scaled = w.abs() / peaks.where(peaks > 0, 1)
+    shares = scaled / scaled.sum(-2, True).clamp(min=1)
+    least = (b.abs() @ shares).where(peaks > 0, math.inf).amin(-1)
+    shortfall = (b.abs() - 4 * total.abs()).clamp(min=0)
+    return (0.75 * least - (shortfall * shares.amax(-1).unsqueeze(-2)).sum(-1)).amin() >= 0

@@ -22,8 +22,8 @@ from eggfuse.egraph.patterns import Head, HeadVariable
 from eggfuse.egraph.proposals import Proposer
 from eggfuse.egraph.solving import solve
 from eggfuse.egraph.syntax import UnknownOperator
-from eggfuse.egraph.term import Term, flat, in_order, pattern, subterms
-from eggfuse.rules.equation import Patterns, Sides, confirms, several
+from eggfuse.egraph.term import Misfit, Term, flat, in_order, pattern, subterms
+from eggfuse.rules.equation import Patterns, Sides, confirms, forced, several
 from eggfuse.rules.variables import Sort, Variables
 from eggfuse.runtime.errors import RuleError
 from eggfuse.runtime.types import DType
@@ -189,6 +189,10 @@ def unread(sides: Callable[..., Sides], variables: Variables, found: Sequence[Pr
             for other in (*others, attribute_value(p, name, variables[name].sort)):
                 try:
                     left = several(sides(**{**probe.bindings, name: other})[0])
+                except Misfit as misfit:
+                    if any(misfit.use[:2] == (x.op, x.operands) for x in terms):
+                        names.discard(name)  # as `groups` is, which suits no other filters
+                    continue
                 except Exception:
                     continue
                 if left != probe.left:
@@ -262,9 +266,7 @@ def _agree(sides: Callable[..., Sides], bindings: dict[str, Any]) -> bool | None
     given = {x: random.uniform(0.5, 3, x.shape).astype(x.dtype.numpy) for x in leaves}
     try:
         left, right = sides(**bindings)
-        pairs = list(
-            zip(several(left), several(right() if callable(right) else right), strict=True)
-        )
+        pairs = list(zip(several(left), several(forced(right)), strict=True))
         foreign = any(x.op is sources.opaque for x in subterms(flat(pairs)))
         if foreign or any(a.type != b.type for a, b in pairs):
             return None
@@ -282,7 +284,9 @@ def _covers(roots: Patterns, probe: Probe, variables: Variables) -> bool:
             for name, each in variables.items()
             if each.sort is Sort.TENSOR and isinstance(each.symbol, Term)
         ]
-        own = all(given in (x, _uncast(x)) for x, given in bound)
+        # A cast that the rule writes is not the operand's own, and a guard must not see it.
+        written = {match.terms[x.operands[0]] for x in subterms(roots) if x.op is elementwise.cast}
+        own = all(given in (x, x if x in written else _uncast(x)) for x, given in bound)
         if own and confirms(roots, probe.left, match):
             return True
     return False

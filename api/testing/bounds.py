@@ -108,6 +108,7 @@ def enclose(
     parts = _parts_of_contractions(order) if leeway.rounds else set()
     if leeway.regroups:
         parts |= {x for x in regrouped(order) if x.op.role is Role.ELEMENTWISE}
+    halves = _half_products(order) if leeway.regroups else {}
     with np.errstate(all="ignore"):
         for term in order:
             if term in spelled:
@@ -115,6 +116,9 @@ def enclose(
             elif term not in known:
                 operands = [known[each] for each in term.operands]
                 known[term] = found = _apply(term, operands, leeway)
+                if term in halves:
+                    sizes = _on_floats(term, operands, lambda x: x.size)
+                    known[term] = found.widened(float(LIMITS[halves[term]].eps) * sizes)
                 if term in parts:  # inside one sum, this overflow could cancel
                     was_finite = np.isfinite(sum(each.size / 2 for each in operands))
                     if term.op is elementwise.div:  # a pole is no overflow
@@ -137,6 +141,20 @@ def _parts_of_contractions(order: Sequence[Term]) -> set[Term]:
         elif term.op in _CONTINUING and term.dtype.is_float and parts.intersection(term.operands):
             parts.add(term)
     return parts - products
+
+
+def _half_products(order: Sequence[Term]) -> dict[Term, DType]:
+    """The contractions of a half type, which accumulate in float32. Each term may still round."""
+    found = {}
+    for term in order:
+        if term.op is elementwise.cast and term.dtype.is_half:
+            for x in in_order(term.operands, lambda x: x.operands * (x.op is elementwise.add)):
+                source = _down_to_value(x)[-1]
+                if source.op.role is Role.CONTRACTION:
+                    paths = map(_down_to_value, source.operands)
+                    if all(any(x.dtype is term.dtype for x in path) for path in paths):
+                        found[source] = term.dtype
+    return found
 
 
 def is_product(term: Term) -> bool:
@@ -237,7 +255,11 @@ def _apply(term: Term, operands: Sequence[Bounds], leeway: Leeway) -> Bounds:
     if not term.dtype.is_float or partial or moves:
         return found
     found = found.rounded(term.dtype)
-    return found.freed(~np.isfinite(found.low)) if leeway.assumes_finite else found
+    if not leeway.assumes_finite:
+        return found
+    # An infinity that the program writes, as a mask does, is no overflow.
+    is_written = not operands or any(np.isinf(x.low).any() for x in operands)
+    return found.freed(np.isnan(found.low) if is_written else ~np.isfinite(found.low))
 
 
 def _meaning(term: Term, operands: Iterable[Array]) -> Array:

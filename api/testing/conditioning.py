@@ -42,7 +42,12 @@ class Conditioner:
         if self._random.random() < 0.5 and (adjusted := self._adjusted(meets, arrays)):
             return adjusted
         inside = list(plain) if meets(plain) else self._adjusted(meets, plain)
-        return inside and _at_the_edge(meets, inside, arrays)
+        if inside is None:
+            return None
+        for at in self._random.permutation(len(arrays)):  # some may be free, or nearly so
+            if meets(trial := [*inside[:at], arrays[at], *inside[at + 1 :]]):
+                inside = trial
+        return _at_the_edge(meets, inside, arrays)
 
     def _adjusted(self, meets: Meets, arrays: Sequence[Array]) -> list[Array] | None:
         random = self._random
@@ -68,7 +73,8 @@ def _at_the_edge(meets: Meets, inside: list[Array], outside: Sequence[Array]) ->
     near, far, best = 1 / _WIDEST_RATIO, 1.0, inside
     for _ in range(_HALVINGS):
         share = (near * far) ** 0.5
-        trial = [_between(a, b, share) for a, b in zip(inside, outside, strict=True)]
+        pairs = zip(inside, outside, strict=True)
+        trial = [a if a is b else _between(a, b, share) for a, b in pairs]
         near, far, best = (share, far, trial) if meets(trial) else (near, share, best)
     return best
 

@@ -41,6 +41,12 @@ def _has_signed_zeros(judge: Judge, mismatch: Mismatch) -> bool:
     return judge.rule.numerics is not Numerics.fast and not mismatch.is_inaccurate
 
 
+def _worst(judge: Judge, mismatch: Mismatch) -> tuple[int, ...]:
+    wrong = apart(mismatch.want, mismatch.got, _has_signed_zeros(judge, mismatch))
+    place = np.argmax(wrong + mismatch.severity)
+    return tuple(map(int, np.unravel_index(place, wrong.shape)))
+
+
 def _complaint(judge: Judge, mismatch: Mismatch) -> str:
     rule, where, advice = judge.rule, "", ""
     if isinstance(rule, Rewrite):
@@ -50,7 +56,9 @@ def _complaint(judge: Judge, mismatch: Mismatch) -> str:
         advice = f" That is over {GROWTH} times the rounding error that the left side may have"
         is_met = judge.has_conditions
         advice += ", though the condition holds." if is_met else ": state a condition= on values."
-    found = difference(mismatch.want, mismatch.got, _has_signed_zeros(judge, mismatch))
+    found = difference(
+        mismatch.want, mismatch.got, _has_signed_zeros(judge, mismatch), _worst(judge, mismatch)
+    )
     return (
         f"Rule {rule.name}{where} is wrong under numerics={rule.numerics.name!r}: {found}.{advice}"
     )
@@ -58,7 +66,7 @@ def _complaint(judge: Judge, mismatch: Mismatch) -> str:
 
 def _code(judge: Judge, arrays: Sequence[Array], mismatch: Mismatch) -> str:
     left, right, want, got, _ = mismatch
-    at = tuple(map(int, np.argwhere(apart(want, got, _has_signed_zeros(judge, mismatch)))[0]))
+    at = _worst(judge, mismatch)
     if not apart(want, got, signed_zeros=False)[at]:
         claim = f"assert left[{at}].signbit() == right[{at}].signbit()"
     elif judge.rule.numerics is Numerics.exact or not left.dtype.is_float:

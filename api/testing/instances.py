@@ -11,14 +11,23 @@ from typing import Any, NamedTuple
 
 from eggfuse.egraph.draws import Draw
 from eggfuse.egraph.matching import matches_in
-from eggfuse.egraph.operators import sources
+from eggfuse.egraph.operators import reductions, sources
 from eggfuse.egraph.patterns import Match, is_variable
 from eggfuse.egraph.proposals import Proposer
 from eggfuse.egraph.repairs import equated, leaves_of, with_dtype, with_rank
 from eggfuse.egraph.solving import Bindings, Part, Unmet, solve
 from eggfuse.egraph.term import Role, Term, flat, subterms
 from eggfuse.rules import probes
-from eggfuse.rules.equation import UNSUITED, Equality, Equation, Rewrite, several
+from eggfuse.rules.equation import (
+    UNSUITED,
+    Equality,
+    Equation,
+    Rewrite,
+    forced,
+    operands_of,
+    several,
+)
+from eggfuse.rules.rule import Numerics
 from eggfuse.rules.saturate import is_ahead
 from eggfuse.runtime import dims
 from eggfuse.runtime.errors import IllTyped
@@ -146,16 +155,19 @@ class Instances:
                 return other
         return None
 
-    def resized(
-        self, instance: Instance, leaf: Term, axis: int, extent: int, draw: Draw | None = None
-    ) -> Instance | None:
+    def resized(self, instance: Instance, leaf: Term, axis: int, extent: int) -> Instance | None:
         """With that extent, and so for the axes that must follow it. A guard may move it."""
-        p, room = Proposer(draw or Draw(self._random), self.notable), self._room
+        p, room = Proposer(Draw(self._random), self.notable), self._room
         self._room = _MOST_ELEMENTS
         try:
             return self._changed(instance, perturb.of_axis(leaf, axis, extent), p)
         finally:
             self._room = room
+
+    def lowered(self, instance: Instance) -> Instance | None:
+        """Without the first axis of the operands that have the most."""
+        rank = max((x.ndim for x in leaves_of(*instance.program)), default=0)
+        return self._changed(instance, perturb.of_rank(rank), Proposer(Draw(self._random)))
 
     def _changed(self, instance: Instance, change: perturb.Change, p: Proposer) -> Instance | None:
         is_open = instance.bindings is None
@@ -212,7 +224,7 @@ class Instances:
                 assert rule.guard
                 self.effort += 10
                 raise Unmet(past_guard(rule.guard, rule.guarded, trial, p))
-            _require_alike(several(left), several(right() if callable(right) else right), p)
+            _require_alike(several(left), several(forced(right)), p)
 
         redrawn = functools.partial(probes.value_of, rule.variables, p)
         solve(attempt, bindings, p, redrawn, kept, guesses=2)
@@ -223,6 +235,8 @@ class Instances:
         rule, terms = self._rule, subterms(program)
         if not terms or max(map(elements_of, terms)) > self._room:
             return None
+        if any(map(_is_extreme_of_nothing, terms)):
+            return None
         self.built += 1
         matches = [
             match
@@ -232,6 +246,8 @@ class Instances:
         ]
         if isinstance(rule, Rewrite) and any(x.is_attribute for x in rule.variables.values()):
             matches = [each for each in matches if _is_as_built(each, bindings)] or matches
+        if rule.numerics is Numerics.fast and any(map(_binds_an_infinity, matches)):
+            return None
         try:
             derived = [x for x in rule.derivations(matches, []) if x[0][0] is not x[0][1]]
         except UNSUITED:
@@ -262,6 +278,16 @@ def elements_of(x: Term) -> int:
     depth = math.prod(b.shape[1:]) if "stride" in x.attrs else a.shape[-1]
     depth = depth + b.shape[-2] if x.op.role is Role.COMPOUND else depth
     return max(count, count * dims.example(depth) // _PRODUCTS_AN_ELEMENT)
+
+
+def _is_extreme_of_nothing(x: Term) -> bool:
+    """PyTorch refuses that, so no model holds it."""
+    is_extreme = x.op is reductions.reduce and x.attrs["kind"] in ("max", "min")
+    return is_extreme and any(x.operands[0].shape[axis] == 0 for axis in x.attrs["axes"])
+
+
+def _binds_an_infinity(match: Match) -> bool:
+    return any(x.op is sources.full and math.isinf(x.attrs["value"]) for x in operands_of(match))
 
 
 def _differences(new: Any, old: Any) -> list[int | str]:

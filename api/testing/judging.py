@@ -45,6 +45,16 @@ class Mismatch(NamedTuple):
     got: Bounds
     is_inaccurate: bool = False  # the sides may be equal as real numbers
 
+    @property
+    def severity(self) -> Array:
+        """The gap at each element, as a multiple of the width that is allowed."""
+        want, got = self.want, self.got
+        if want.low.dtype.kind != "f":
+            return np.where(apart(want, got), np.inf, 0)
+        with np.errstate(all="ignore"):
+            gap = np.maximum(want.low - got.high, got.low - want.high) / (want.high - want.low)
+        return np.where(apart(want, got, False), np.where(gap > 0, gap, np.inf), 0)
+
 
 class Judge:
     """`work` and `trials` add up over its verdicts."""
@@ -159,6 +169,8 @@ class Judge:
         fast, leeway = self._is_fast, self._leeway
         wanted = self._enclosed(left, given, replace(leeway, assumes_finite=fast))
         want = wanted[left]
+        if fast and left.dtype.is_float:
+            want = want.freed(np.isinf(want.low))
         tells = bool(telling(want).any())
         if fast and any(x.op.name in _TRANSCENDENTAL for x in wanted):
             want = want.widened(self.rule.tolerance * np.maximum(want.size, 1))

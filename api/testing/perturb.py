@@ -54,6 +54,14 @@ def of_axis(leaf: Term, axis: int, extent: int) -> Change:
     return lambda term, _: other if term is leaf else None
 
 
+def of_rank(rank: int) -> Change:
+    def change(term: Term, _: list[Term]) -> Term | None:
+        is_highest = not term.operands and "shape" in term.attrs and term.ndim == rank
+        return edited_leaf(term, "shape", term.shape[1:]) if is_highest else None
+
+    return change
+
+
 def of_leaf(leaf: Term, p: Proposer) -> Change:
     if leaf.op is sources.full:
         return _of_attribute(leaf, p)

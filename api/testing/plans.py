@@ -92,12 +92,14 @@ class Loaded:
         return outputs
 
 
-def difference(want: Bounds, got: Bounds, signed_zeros: bool = True) -> str | None:
-    """Describes the first element at which the two cannot be equal."""
+def difference(
+    want: Bounds, got: Bounds, signed_zeros: bool = True, at: tuple[int, ...] = ()
+) -> str | None:
+    """Describes an element at which the two cannot be equal: by default the first."""
     wrong = apart(want, got, signed_zeros)
     if not wrong.any():
         return None
-    at = tuple(map(int, np.argwhere(wrong)[0]))
+    at = at or tuple(map(int, np.argwhere(wrong)[0]))
 
     def spelled(bounds: Bounds) -> str:
         low, high = bounds.low[at], bounds.high[at]

@@ -30,6 +30,7 @@ _FLAVOURS_PER_CASE = 4
 _ATTEMPTS, _EFFORT, _WORK = 50, 1200, 500
 _LENGTHS = (300, 1100, 2100, 4500, 70_000, 140_000)  # past what narrow types count, or add up
 _LONGEST = 2**19
+_GROSS = 200  # times what is allowed
 
 
 class Coverage(NamedTuple):
@@ -211,6 +212,13 @@ class Check:
         """Describes the smallest program nearby that fails too, on the plainest values."""
         failures, work, effort = [(judge, arrays)], 0, self._instances.effort
         plainer = [each for each in (Flavour.WHOLE, Flavour.ORDINARY) if each is not flavour]
+        # A counterexample on the very edge of what is allowed would convince nobody.
+        least = min(_severity(judge, arrays) or 0, _GROSS) / 2
+
+        def fails(judge: Judge, arrays: Sequence[Array] | None) -> bool:
+            severity = None if arrays is None else _severity(judge, arrays)
+            return severity is not None and severity >= least
+
         for turn in range(200):
             if work + self._instances.effort - effort > 40 * _EFFORT:
                 break
@@ -218,23 +226,30 @@ class Check:
             if other and other.size[0] > 0 and other.size < judge.instance.size:
                 smaller = Judge(self._rule, other, self._underflow)
                 for each in (*plainer, *[flavour] * 10):
-                    if (trial := self._values(smaller, each)) and smaller.mismatch(trial):
+                    if (trial := self._values(smaller, each)) and fails(smaller, trial):
                         failures.append((judge := smaller, arrays := trial))
                         flavour = each
                         break
                 work += smaller.work
         tries = min(150, 3_000_000 // (judge.instance.size[0] or 1))
-        plainest = simplified(arrays, lambda x: bool(judge.mismatch(x)), tries)
+        plainest = simplified(arrays, lambda x: fails(judge, x), tries)
         return described([(judge, plainest), *failures[::-1]])
 
     def _smaller(self, instance: Instance, turn: int) -> Instance | None:
         axes = [(x, at, n) for x in instance.leaves for at, n in enumerate(x.shape) if n != 1]
+        if turn % 4 == 1:
+            return self._instances.lowered(instance)
         if turn % 2 or not axes:
             return self._instances.near(instance)
         leaf, axis, old = self._choices.choice(axes)
         share = self._choices.choice((0, 0, 0.5, 0.75, 0.9))
         extent = max(int(dims.example(old) * share), 1)
         return self._instances.resized(instance, leaf, axis, extent)
+
+
+def _severity(judge: Judge, arrays: Sequence[Array]) -> float | None:
+    mismatch = judge.mismatch(arrays)
+    return mismatch and float(mismatch.severity.max())
 
 
 def _floats_first(instance: Instance) -> tuple[int, int]:

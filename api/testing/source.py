@@ -49,6 +49,23 @@ def _gather(x: str, *indices: str) -> str:
     return f"{x}[{', '.join(clamped)}]"
 
 
+def _affine(x: str, shape: Any, start: Any, steps: Any) -> str:
+    def along(axis: int) -> str:
+        return f"torch.arange({shape[axis]}).view(-1{', 1' * (len(shape) - 1 - axis)})"
+
+    places = (
+        " + ".join([str(first), *(f"{n} * {along(at)}" for at, n in enumerate(moves) if n)])
+        for first, *moves in zip(start, *steps, strict=True)
+    )
+    return f"{x}[{', '.join(places) or '()'}].expand({shape})"
+
+
+def _mix(x: str, axes: Any, matrix: Any) -> str:
+    for axis in axes:
+        x = f"F.linear({x}.movedim({axis}, -1), torch.tensor({matrix}).to({x})).movedim(-1, {axis})"
+    return x
+
+
 _SPELLINGS: dict[str, Callable[..., str]] = {
     "full": lambda value, dtype, shape: f"torch.full({shape}, {value}, dtype=torch.{dtype})",
     "iota": lambda length: f"torch.arange({length})",
@@ -63,6 +80,13 @@ _SPELLINGS: dict[str, Callable[..., str]] = {
     "softmax": lambda x, axis: f"{x}.softmax({axis})",
     "log_softmax": lambda x, axis: f"{x}.log_softmax({axis})",
     "scan": lambda x, kind, axis: f"{x}.cum{kind}({axis}){'.values' * (kind in ('max', 'min'))}",
+    "shift_left": lambda a, b: f"({a} << {b})",
+    "shift_right": lambda a, b: f"({a} >> {b})",
+    "argsort": lambda x, descending, count: (
+        f"{x}.argsort(dim=-1, descending={descending}, stable=True)[..., :{count}]"
+    ),
+    "affine": _affine,
+    "mix": _mix,
     "slice": _slice,
     "pad": _pad,
     "conv": _conv,

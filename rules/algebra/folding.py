@@ -11,12 +11,7 @@ from eggfuse.egraph.operators import contractions, elementwise, indexing, reduct
 from eggfuse.egraph.patterns import Head, Match
 from eggfuse.egraph.sum_product import is_literal
 from eggfuse.egraph.term import Role, Term, in_order
-from eggfuse.rules.conditions import (
-    does_not_cancel,
-    products_stay_normal,
-    relative_sizes,
-    size_by_row,
-)
+from eggfuse.rules.conditions import does_not_cancel, products_stay_normal
 from eggfuse.rules.heads import Contraction, PlusOrMinus, Scale
 from eggfuse.rules.placement import Ahead
 from eggfuse.rules.rewrite import Rewrite, Sides, rule
@@ -205,12 +200,14 @@ def _removes_no_mean(x: Term, w: Term, c: Term, contract: Head) -> Condition | T
     is_rounded = source.op.role is Role.CONTRACTION or source.op is reductions.normalize
     if is_rounded or not x.dtype.is_float:
         return None
+    shifts = c.reshape(-1).expand(x.shape[channel_axis(contract)])
     if contract.op is contractions.matmul:
-        test = does_not_cancel(x + c, size_by_row(w), -1)
-    else:
-        shares = relative_sizes(w, 0).reshape((contract.groups, -1, *w.shape[1:]))
-        usual = shares.mean([1, *range(3, shares.ndim)])
-        test = does_not_cancel(x + c, usual.reshape((-1, *[1] * (x.ndim - 2))), 1)
+        test = does_not_cancel(x + c, shifts[None], w)
+    else:  # each group is a product, with a column for each tap of each filter
+        groups, (filters, channels, *_) = contract.groups, w.shape
+        pixels = (x + c).reshape((x.shape[0], groups, channels, *x.shape[2:])).flatten(3).mT
+        columns = w.reshape((groups, filters // groups, *w.shape[1:])).transpose(1, 2).flatten(2)
+        test = does_not_cancel(pixels, shifts.reshape((groups, 1, channels)), columns)
     is_scaled = x.op in _SCALES
     return Condition((c.abs().amax() <= _SMALL_SHIFT, test)) if is_scaled else test
 

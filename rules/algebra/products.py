@@ -17,9 +17,8 @@ from eggfuse.egraph.patterns import Head
 from eggfuse.egraph.sum_product import ADDITIONS, REGIONS, VIEWS, Form, Region, expand, unviewed
 from eggfuse.egraph.term import Operator, Role, Term, subterms
 from eggfuse.rules.conditions import (
-    pairs_do_not_cancel,
+    does_not_cancel,
     parts_do_not_cancel,
-    size_by_row,
     survives_underflow,
     was_rounded,
 )
@@ -258,7 +257,7 @@ def _all_pairs(random: Random) -> list[Term]:
 
 
 def _pairs_stay_apart(a: Term, b: Term, w: Term, join: Head) -> Term | None:
-    return pairs_do_not_cancel(join(a, b), size_by_row(w)) if a.dtype.is_float else None
+    return does_not_cancel(join(a, b), b, w) if a.dtype.is_float else None
 
 
 @rule(
