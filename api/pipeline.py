@@ -5,7 +5,7 @@ import itertools
 import sys
 import traceback
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +13,6 @@ import torch
 
 from eggfuse.cache import cached
 from eggfuse.custom_costs import with_custom_costs
-from eggfuse.egraph.quantise import LayerError
 from eggfuse.extract.plan import Plan
 from eggfuse.frontends.torch.boundary import Imported, import_program
 from eggfuse.frontends.torch.capture import capture
@@ -21,9 +20,14 @@ from eggfuse.frontends.torch.tensors import to_array
 from eggfuse.lower.target import Lowered
 from eggfuse.options import Options
 from eggfuse.precision.narrowing import narrow
-from eggfuse.precision.quantising import example_values, fix_zero_points, lower_precision
+from eggfuse.precision.quantising import (
+    InPrecision,
+    example_values,
+    fix_zero_points,
+    lower_precision,
+)
 from eggfuse.progress import Progress, rare_collections, with_roomy_stack
-from eggfuse.report.summary import Report, fallbacks_in, make_report
+from eggfuse.report.summary import Report, fallbacks_in, make_report, with_settling
 from eggfuse.runtime.errors import UnsupportedError
 from eggfuse.runtime.modes import default_modes
 from eggfuse.search import cheapest, saturations
@@ -50,20 +54,14 @@ def compile_model(
 ) -> Compiled:
     """If one that is `known` has the same graph on the same tensors, its code is used again."""
     with rare_collections(), default_modes():
-        imported, example = model, (args, kwargs)
-        if not isinstance(model, Imported):  # as an ONNX model already is
-            with progress.stage("capture"):
-                captured = capture(model, args, kwargs, options.dynamic_shapes)
-            with progress.stage("import"):
-                imported = import_program(captured, options.state, options.runs_alone)
-            example = example if args or kwargs else captured.example_inputs
+        imported, example = import_model(model, args, kwargs, options, progress)
         source = _identity(imported) if imported.guards else None
         for each in known:
             if source and each.source == source:
                 made = {x: getattr(each.imported, x) for x in ("graph", "weights", "followed")}
                 return replace(each, imported=replace(imported, **made))
         imported, is_baked = fix_zero_points(imported)
-        imported, quantised = in_precision(model, imported, example, options, progress)
+        imported, quantised, settling = in_precision(model, imported, example, options, progress)
         # What is left to do is the same at any precision.
         rest = replace(options, precision=None)
         plan, lowered, report = cached(
@@ -73,8 +71,26 @@ def compile_model(
     report = replace(
         report, compile_seconds=progress.seconds, device=lowered.device, quantised=quantised
     )
-    is_baked |= bool(quantised) and options.calibration is not None
+    report = with_settling(report, settling, options.selection.rules)
+    is_baked |= settling.read_weights or (bool(quantised) and options.calibration is not None)
     return Compiled(imported, plan, lowered, report, is_baked, source)
+
+
+def import_model(
+    model: Any,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    options: Options,
+    progress: Progress,
+) -> tuple[Imported, Any]:
+    """The model, and its example's arguments and keywords."""
+    if isinstance(model, Imported):  # as an ONNX model already is
+        return model, (args, kwargs)
+    with progress.stage("capture"):
+        captured = capture(model, args, kwargs, options.dynamic_shapes)
+    with progress.stage("import"):
+        imported = import_program(captured, options.state, options.runs_alone)
+    return imported, (args, kwargs) if args or kwargs else captured.example_inputs
 
 
 def _identity(imported: Imported) -> object:
@@ -95,13 +111,13 @@ def _identity(imported: Imported) -> object:
 
 def in_precision(
     model: Any, imported: Imported, example: Any, options: Options, progress: Progress
-) -> tuple[Imported, Sequence[LayerError]]:
+) -> InPrecision:
     if options.target.int8:
         with progress.stage("quantise"):
             return lower_precision(model, imported, options)
     if options.precision:
         return narrow(model, imported, example, options, progress)
-    return imported, ()
+    return InPrecision(imported)
 
 
 def compile_graph(

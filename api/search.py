@@ -6,14 +6,18 @@ run with the added rules left out in turn. All runs share one cost model, so a k
 priced once, and a rule that matches nothing costs no run.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from eggfuse.egraph.alternatives import Alternatives
+from eggfuse.custom_costs import with_custom_costs
 from eggfuse.egraph.graph import Graph
+from eggfuse.egraph.quantise.rewrite import with_terms
+from eggfuse.egraph.term import Term, subterms
+from eggfuse.egraph.term import replace as replace_terms
 from eggfuse.extract.choose import extract
 from eggfuse.extract.plan import CostModel, Plan
 from eggfuse.lower.target import Target
+from eggfuse.options import Options
 from eggfuse.rules import BUILTIN
 from eggfuse.rules.rule import Checking, Rule
 from eggfuse.rules.saturate import Saturation, saturate
@@ -52,12 +56,12 @@ def saturations(graph: Graph, rules: Sequence[Rule], target: Target) -> list[Sat
 
 def plans(
     searches: Sequence[Saturation], costs: CostModel, explained: bool = True
-) -> Iterator[tuple[Alternatives, Plan]]:
+) -> Iterator[tuple[Saturation, Plan]]:
     """The plan of each search that has one: a target may need a rule that was left out."""
     refusals = []
     for each in searches:
         try:
-            yield each.alternatives, extract(each.alternatives, costs, explained=explained)
+            yield each, extract(each.alternatives, costs, explained=explained)
         except UnsupportedError as error:
             refusals.append(error)
     if len(refusals) == len(searches):
@@ -68,5 +72,31 @@ def cheapest(
     searches: Sequence[Saturation], costs: CostModel, explained: bool = True
 ) -> tuple[Saturation, Plan]:
     """The saturation has the first search's counts, and the plan's own classes."""
-    alternatives, plan = min(plans(searches, costs, explained), key=lambda each: each[1].seconds)
-    return replace(searches[0], alternatives=alternatives), plan
+    best, plan = min(plans(searches, costs, explained), key=lambda each: each[1].seconds)
+    return replace(searches[0], alternatives=best.alternatives), plan
+
+
+def planned(graph: Graph, options: Options, costs: CostModel | None = None) -> Plan:
+    """The plan that a compile chooses for this graph, unless it tunes."""
+    rules, target = options.selection.rules, options.target
+    costs = costs or with_custom_costs(target.backend(graph, options.threads), rules)
+    return cheapest(saturations(graph, rules, target), costs)[1]
+
+
+def rewrites(graph: Graph, saturation: Saturation, rule: str) -> dict[Term, Term]:
+    """The first right side that the rule gave each of the graph's own terms."""
+    written, found = set(subterms(graph.roots)), dict[Term, Term]()
+    for (left, right), by in saturation.equalities.items():
+        if by == rule and left in written:
+            found.setdefault(left, right)
+    return found
+
+
+def rewritten(graph: Graph, rights: Mapping[Term, Term]) -> Graph:
+    """The graph with no choice but these right sides."""
+    made: dict[Term, Term] = {}
+    for term in subterms(graph.roots):
+        made[term] = term.with_operands(made[x] for x in term.operands) if term.operands else term
+        if term in rights:
+            made[term] = replace_terms(rights[term], made)
+    return with_terms(graph, made, graph.origins)

@@ -76,7 +76,7 @@ class Sweep:
             self._tell("quantise", number, len(groups))
             options = self._options[places[0]]
             try:
-                narrowed, _ = in_precision(model, imported, self._example, options, Progress())
+                narrowed, *_ = in_precision(model, imported, self._example, options, Progress())
                 self._programs |= dict.fromkeys(places, self._packed(narrowed, options))
             except Error as error:
                 self._refuse(places, error)

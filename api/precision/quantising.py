@@ -1,59 +1,70 @@
-"""The step between two searches: folds the float model's norms, calibrates, and quantises."""
+"""The step between two searches: calibrates, and quantises for an accelerator."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
-from typing import Any, TypeGuard
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch.utils import _pytree as pytree
 
-from eggfuse.egraph.alternatives import Alternatives
-from eggfuse.egraph.graph import Graph, Origin
+from eggfuse.egraph.graph import Graph
 from eggfuse.egraph.quantise import LayerError, float_contractions, quantise
-from eggfuse.egraph.quantise.rewrite import with_terms
 from eggfuse.egraph.quantise.zero_points import with_literal_zero_points, zero_points
-from eggfuse.egraph.term import Role, Term, replace
-from eggfuse.extract.choose import extract
-from eggfuse.extract.plan import Plan, Stored
+from eggfuse.egraph.term import Term
 from eggfuse.frontends.torch import tensors
 from eggfuse.frontends.torch.boundary import Imported
-from eggfuse.lower.devices.accelerator.host import Host
 from eggfuse.model.arguments import Arguments, signature_of
 from eggfuse.options import Options
-from eggfuse.rules.algebra import folding
-from eggfuse.rules.rule import ASSUMING_FINITE
-from eggfuse.rules.saturate import saturate
+from eggfuse.precision.settling import (
+    Settled,
+    Settling,
+    cheapest_quantised,
+    float_costs,
+    float_forms,
+    may_quantise,
+)
 from eggfuse.runtime.dims import Dim
 from eggfuse.runtime.errors import InputError, OptionError
 from eggfuse.runtime.types import Array
 
 
-def lower_precision(
-    model: Any, imported: Imported, options: Options
-) -> tuple[Imported, tuple[LayerError, ...]]:
-    """The model in the precision that its target needs, and each quantised layer's error."""
-    target, graph = options.target, imported.graph
-    if target.int8 is None or not float_contractions(graph):
-        return imported, ()
-    if options.calibration is None:
+class InPrecision(NamedTuple):
+    imported: Imported
+    layers: Sequence[LayerError] = ()
+    settling: Settling = Settling()
+
+    @property
+    def graph(self) -> Graph:
+        return self.imported.graph
+
+
+def lower_precision(model: Any, imported: Imported, options: Options) -> InPrecision:
+    """The model in the precision that its target needs."""
+    graph, scheme = imported.graph, options.target.int8
+    assert scheme
+    is_static = all(term.type.is_static for term in graph.inputs)
+    if float_contractions(graph) and options.calibration is None:
         raise OptionError(
-            f"{target.name} computes in int8, and this model has float32 products. Pass"
+            f"{options.target.name} computes in int8, and this model has float32 products. Pass"
             ' precision="int8" and calibration=[args, ...], with a few typical inputs.'
         )
-    if not all(term.type.is_static for term in graph.inputs):
+    if float_contractions(graph) and not is_static:
         raise OptionError('precision="int8" needs static shapes: leave out dynamic_shapes')
+    if options.calibration is None or not is_static or not may_quantise(graph, options):
+        return InPrecision(imported)
     batches = calibration_values(model, imported, options.calibration)
-    # With no fusion, every operator that folds into a weight saves a whole kernel.
-    rules = [rule for rule in options.selection.rules if rule in folding.RULES]
-    alternatives = saturate(graph, [ASSUMING_FINITE, *rules]).alternatives
-    folded = graph_of(extract(alternatives, Host()), alternatives)
     weights = {term: tensors.to_array(value) for term, value in imported.weights.items()}
-    quantised = quantise(folded, weights, batches, target.int8)
-    added = {term: torch.from_numpy(array) for term, array in quantised.weights.items()}
-    imported = dataclasses.replace(
-        imported, graph=quantised.graph, weights=imported.weights | added
-    )
-    return imported, quantised.layers
+
+    def quantised(form: Settled) -> InPrecision:
+        if not float_contractions(graph) and not float_contractions(form.graph):
+            return InPrecision(imported)
+        made = quantise(form.graph, weights, batches, scheme)
+        added = {term: torch.from_numpy(array) for term, array in made.weights.items()}
+        narrow = dataclasses.replace(imported, graph=made.graph, weights=imported.weights | added)
+        return InPrecision(narrow, made.layers, form.how)
+
+    forms = float_forms(imported, options, float_costs(graph, options))
+    return cheapest_quantised(forms, quantised, options) if forms else InPrecision(imported)
 
 
 def fix_zero_points(imported: Imported) -> tuple[Imported, bool]:
@@ -118,25 +129,3 @@ def _values(imported: Imported, arguments: Arguments, number: int, batch: Any) -
     if any(x.is_floating_point() and (x.isnan() | x.isposinf()).any() for x in values):
         raise InputError(f"calibration[{number}] is not finite")
     return dict(zip(imported.graph.inputs, map(tensors.to_array, values), strict=True))
-
-
-def graph_of(plan: Plan, alternatives: Alternatives) -> Graph:
-    """The operators that the plan chose, with no kernels or layouts."""
-    values: dict[Stored, Term] = {}
-    products: dict[Term, Origin] = {}
-    for step in plan.steps:
-        operands = (values.get(each, each.term) for each in step.operands)
-        given = dict(zip(step.kernel.parameters, operands, strict=True))
-        values.update({stored: replace(body, given) for stored, body in step.results.items()})
-        # A layer is named for its product, not for the last operator of its kernel.
-        fused = [x for x in step.kernel.terms if x.op.role is Role.CONTRACTION]
-        classes = [n for n, x in step.members.items() if x.term.op.role is Role.CONTRACTION]
-        for product, number in zip(fused, classes, strict=False):
-            if origin := alternatives.classes[number].origin:
-                products[replace(product, given)] = origin
-    origins = {step.result.term: step.origins[-1] for step in plan.steps if step.origins}
-    made = {stored.term: value for stored, value in values.items()}
-    for root in plan.graph.roots:
-        made[root] = values.get(plan.stored[root], plan.stored[root].term)
-    graph = with_terms(plan.graph, made, origins)
-    return dataclasses.replace(graph, origins={**graph.origins, **products})

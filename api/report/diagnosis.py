@@ -2,29 +2,32 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
-import torch
-
-from eggfuse.custom_costs import with_custom_costs
+from eggfuse.compiler import check_example
 from eggfuse.egraph.alternatives import Alternatives
 from eggfuse.egraph.graph import Graph
 from eggfuse.egraph.matching import fits, matches, orders
 from eggfuse.egraph.patterns import Match, is_variable, spell_pattern
-from eggfuse.egraph.term import Term, replace, spell_call, subterms
-from eggfuse.extract.plan import Plan
-from eggfuse.frontends.torch.boundary import import_program
-from eggfuse.frontends.torch.capture import capture
+from eggfuse.egraph.term import Term, spell_call, subterms
+from eggfuse.frontends.torch.boundary import Imported
+from eggfuse.model.variants import COMPILING
 from eggfuse.options import Options, check_options
+from eggfuse.pipeline import import_model, in_precision
+from eggfuse.precision.quantising import InPrecision, fix_zero_points
+from eggfuse.precision.settling import float_rules
+from eggfuse.progress import Progress, rare_collections, with_roomy_stack
 from eggfuse.rules import BUILTIN
 from eggfuse.rules.equation import Declined, Equation, Rewrite
 from eggfuse.rules.inference import Inference
-from eggfuse.rules.rule import Rule, each_rule, unknown_rule
-from eggfuse.rules.saturate import Saturation, is_ahead
+from eggfuse.rules.rule import Rule, Selection, each_rule, unknown_rule
+from eggfuse.rules.saturate import Saturation, is_ahead, saturate
 from eggfuse.rules.variables import bound_by
 from eggfuse.runtime.errors import OptionError, UnsupportedError
-from eggfuse.search import cheapest, saturations
+from eggfuse.runtime.modes import default_modes
+from eggfuse.search import planned, rewrites, rewritten
 
 
 class Diagnosis(str):
@@ -54,7 +57,8 @@ def why_not(
     """
     added = list(each_rule(options.pop("rules", ())))
     if isinstance(rule, str):
-        known = {x.name: x for x in (*BUILTIN, *check_options(**options).target.rules, *added)}
+        target = check_options(target=options.get("target", "cpu")).target
+        known = {x.name: x for x in (*BUILTIN, *target.rules, *added)}
         if rule not in known:
             raise unknown_rule("rule", rule, known)
         rule = known[rule]
@@ -63,11 +67,30 @@ def why_not(
     settings = check_options(rules=[*added, rule], **options)
     if reason := settings.selection.left_out.get(rule.name):
         return Diagnosis.of(rule, "left out", f"It {'is ' * (reason == 'disabled')}{reason}.")
-    given = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
-    graph = import_program(capture(model, given, kwargs or {}, settings.dynamic_shapes)).graph
-    searches = saturations(graph, settings.selection.rules, settings.target)
-    if searches[0].applied[rule.name]:
-        return _by_cost(rule, searches, settings)
+    with COMPILING, rare_collections(), default_modes():
+        given = check_example(model, args, kwargs)
+        imported, example = import_model(model, *given, settings, Progress())
+        return _diagnosed(rule, _Subject(model, fix_zero_points(imported)[0], example), settings)
+
+
+class _Subject(NamedTuple):
+    model: Any
+    imported: Imported
+    example: Any
+
+    def in_precision(self, options: Options, graph: Graph | None = None) -> InPrecision:
+        imported = dataclasses.replace(self.imported, graph=graph or self.imported.graph)
+        return in_precision(self.model, imported, self.example, options, Progress())
+
+
+@with_roomy_stack
+def _diagnosed(rule: Rule, subject: _Subject, settings: Options) -> Diagnosis:
+    quantised, wide = subject.in_precision(settings), subject.imported.graph
+    searches = [saturate(quantised.graph, settings.selection.rules)]
+    if rule.name in quantised.settling.applied:
+        searches.insert(0, saturate(wide, float_rules(subject.imported, settings)))
+    if any(each.applied[rule.name] for each in searches):
+        return _by_cost(rule, subject, quantised, searches, settings)
     if not isinstance(rule, Equation):
         return Diagnosis.of(rule, "never matched", "It has nothing to offer any tensor here.")
     if isinstance(rule, Inference):
@@ -75,58 +98,83 @@ def why_not(
         return Diagnosis.of(
             rule, "never matched", f"It looks for {wanted}, and found none to improve."
         )
-    return _by_matches(rule, searches[0].alternatives)
+    return _by_matches(rule, [each.alternatives for each in searches])
 
 
-def _plan(searches: Sequence[Saturation], settings: Options) -> Plan:
-    backend = settings.target.backend(searches[0].alternatives.graph, settings.threads)
-    return cheapest(searches, with_custom_costs(backend, settings.selection.rules))[1]
+def _by_cost(
+    rule: Rule,
+    subject: _Subject,
+    quantised: InPrecision,
+    searches: Sequence[Saturation],
+    settings: Options,
+) -> Diagnosis:
+    """`searches` has the one before quantising, if the rule took part in that, and the last."""
+    others = tuple(each for each in settings.selection.rules if each is not rule)
+    # What a custom operator costs is a fact about the machine, which holds without the rule too.
+    prices = Rule(name=rule.name, family=rule.family, costs=rule.costs)
+    rest = dataclasses.replace(settings, selection=Selection((*others, prices), {}))
 
+    def price(graph: Graph, is_wide: bool) -> float:
+        return planned(subject.in_precision(rest, graph).graph if is_wide else graph, rest).seconds
 
-def _by_cost(rule: Rule, searches: Sequence[Saturation], settings: Options) -> Diagnosis:
-    saturation, plan = searches[0], _plan(searches, settings)
-    graph = saturation.alternatives.graph
-    matched = f"It matched {_times(saturation.applied[rule.name])}"
-    others = [each for each in settings.selection.rules if each is not rule]
-    without = _plan(saturations(graph, others, settings.target), settings).seconds
+    counts = [each.applied[rule.name] for each in searches]
+    whens = (" before quantising", " after quantising") if len(counts) > 1 else ("",)
+    times = (_times(count) + when for count, when in zip(counts, whens, strict=True) if count)
+    matched, plan = f"It matched {' and '.join(times)}", planned(quantised.graph, settings)
+    is_early = len(counts) > 1 and bool(counts[0])
+    search = searches[0 if is_early else -1]
+    graph = search.alternatives.graph
+    without = price(graph, is_early)
+    named = (*quantised.settling.used, *(name for step in plan.steps for name in step.rules))
     # A rule that only removes operators leaves no node of its own in the plan.
-    if any(rule.name in step.rules for step in plan.steps) or plan.seconds < without:
+    if rule.name in named or plan.seconds < without:
         figures = f"{_time(plan.seconds)}, against {_time(without)} without it"
         return Diagnosis.of(rule, "used", f"{matched}, and the plan is predicted at {figures}.")
     detail = f"{matched}, but no plan with its right side is cheaper than {_time(plan.seconds)}"
-    written = set(subterms(graph.roots))
-    pairs = [x for x, by in saturation.equalities.items() if by == rule.name and x[0] in written]
-    if pairs:
-        outputs = tuple(replace(each, dict(pairs[:1])) for each in graph.outputs)
-        forced: Graph = dataclasses.replace(graph, outputs=outputs)
+    for left, right in itertools.islice(rewrites(graph, search, rule.name).items(), 1):
         try:
-            seconds = _time(_plan(saturations(forced, others, settings.target), settings).seconds)
+            seconds = price(rewritten(graph, {left: right}), is_early)
+            checks = (x for each in search.alternatives.checks.values() for x in each)
+            takes = _time(seconds) + ", not counting its check" * any(
+                x.rule == rule.name for x in checks
+            )
         except UnsupportedError:
-            seconds = "for ever: the target has no kernel for it"
-        detail += f". Rewritten {_place(saturation.alternatives, pairs[0][0])}, it takes {seconds}"
+            takes = "for ever: the target has no kernel for it"
+        detail += f". Rewritten {_place(search.alternatives, left)}, it takes {takes}"
     return Diagnosis.of(rule, "cost more", detail + ".")
 
 
-def _by_matches(rule: Equation, alternatives: Alternatives) -> Diagnosis:
-    def nodes(number: int) -> list[tuple[Term, Sequence[int]]]:
-        return [(node.term, node.children) for node in alternatives.classes[number].nodes]
-
-    outcomes: dict[object, list[tuple[Equation, Match]]] = {}
-    for direction in rule.directions:
-        for roots in direction.spellings:
-            for match in matches(roots, alternatives.classes, nodes):
-                outcomes.setdefault(_outcome(direction, match), []).append((direction, match))
+def _by_matches(rule: Equation, searches: Sequence[Alternatives]) -> Diagnosis:
+    outcomes: dict[object, list[tuple[Alternatives, Equation, Match]]] = {}
+    for alternatives, direction in itertools.product(searches, rule.directions):
+        for match in _matches(direction, alternatives):
+            found = outcomes.setdefault(_outcome(direction, match), [])
+            if not found or found[0][0] is alternatives:  # both searches may hold the same place
+                found.append((alternatives, direction, match))
     for outcome, (verdict, detail) in _OUTCOMES.items():
         if outcome in outcomes:
-            direction, match = outcomes[outcome][0]
+            alternatives, direction, match = outcomes[outcome][0]
             root = match.terms[direction.spelling_of(match)[0]]
             first = f"{_place(alternatives, root)}, where {_bound(direction, match)}"
             count = _times(len(outcomes[outcome]))
             return Diagnosis.of(rule, verdict, f"{detail} ({count}; first {first}).")
-    return Diagnosis.of(rule, "never matched", _nearest(rule, alternatives))
+    nearest = max((_nearest(rule, each) for each in searches), key=lambda each: each.found)
+    return Diagnosis.of(rule, "never matched", nearest.miss)
+
+
+def _matches(rule: Equation, alternatives: Alternatives) -> Iterator[Match]:
+    def nodes(number: int) -> list[tuple[Term, Sequence[int]]]:
+        return [(node.term, node.children) for node in alternatives.classes[number].nodes]
+
+    for roots in rule.spellings:
+        yield from matches(roots, alternatives.classes, nodes)
 
 
 _OUTCOMES: dict[object, tuple[str, str]] = {
+    "condition": (
+        "guard declined",
+        "The left side is there before quantising, where a condition must be on weights and true",
+    ),
     Declined.GUARD: ("guard declined", "The left side is there, but its conditions do not hold"),
     Declined.TYPES: ("types differ", "The two sides are not both well typed, with one type"),
     "constant": ("constant", "The left side is computed ahead of the call, so it is left alone"),
@@ -141,7 +189,9 @@ def _outcome(rule: Equation, match: Match) -> object:
     outcome = rule.apply(match) if isinstance(rule, Rewrite) else Declined.GUARD
     if outcome is not Declined.ATTRIBUTES and is_ahead(rule, match):
         return "constant"
-    return outcome if isinstance(outcome, Declined) else Declined.GUARD
+    if isinstance(outcome, Declined):
+        return outcome
+    return "condition" if rule.conditions(match) else Declined.GUARD
 
 
 def _bound(rule: Equation, match: Match) -> str:
@@ -164,7 +214,7 @@ class _Approach(NamedTuple):
     miss: str  # the first place at which the model differs
 
 
-def _nearest(rule: Equation, alternatives: Alternatives) -> str:
+def _nearest(rule: Equation, alternatives: Alternatives) -> _Approach:
     @functools.cache
     def approach(pattern: Term, number: int) -> _Approach:
         if is_variable(pattern):
@@ -185,13 +235,13 @@ def _nearest(rule: Equation, alternatives: Alternatives) -> str:
     inner = [node for node in reversed(subterms([root])) if node.operands]
     options = [(approach(x, number), x, number) for x in inner for number in alternatives.classes]
     if not options or not max(each[0].found for each in options):
-        return f"The model has none of the operators of {spell_pattern(root)}."
+        return _Approach(0, f"The model has none of the operators of {spell_pattern(root)}.")
     (found, miss), node, number = max(options, key=lambda each: each[0].found)
     if not miss and node is not root:
         miss = f"the model has {spell_pattern(node)}, but not the rest of {spell_pattern(root)}"
     miss = miss or "a variable that the rule uses twice is two different tensors in the model"
     place = _place(alternatives, alternatives.classes[number].term)
-    return f"Nearest: {found} of its {total} operators {place}; {miss}."
+    return _Approach(found, f"Nearest: {found} of its {total} operators {place}; {miss}.")
 
 
 def _operators(patterns: Iterable[Term]) -> int:

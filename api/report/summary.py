@@ -2,8 +2,8 @@
 
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from eggfuse.egraph import notation
 from eggfuse.egraph.graph import Graph, Origin
@@ -15,13 +15,15 @@ from eggfuse.lower.activity import Activity, Launched
 from eggfuse.lower.devices.accelerator.launch import Offload
 from eggfuse.lower.target import Lowered
 from eggfuse.options import Options
+from eggfuse.precision.settling import Settling
 from eggfuse.report.entries import Fallback, KernelEntry, OperatorEntry
 from eggfuse.report.launches import kernel_entries, operator_entries
 from eggfuse.report.page import page
+from eggfuse.rules.rule import Rule
 from eggfuse.rules.saturate import Saturation
 from eggfuse.runtime import writing
 
-__all__ = ["Fallback", "KernelEntry", "Report", "fallbacks_in", "make_report"]
+__all__ = ["Fallback", "KernelEntry", "Report", "fallbacks_in", "make_report", "with_settling"]
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,9 @@ class Report:
     quantised: Sequence[LayerError] = ()
     operators: tuple[OperatorEntry, ...] = field(default=(), repr=False)  # the model as written
     reasons: Mapping[str, str] = field(default_factory=dict, repr=False)  # what each rule says
+    # The part of `rules` that was applied to the float model, and those that its form rests on.
+    rules_before_quantising: Mapping[str, int] = field(default_factory=dict)
+    rewrites_before_quantising: tuple[str, ...] = ()
 
     @property
     def offloaded(self) -> float:
@@ -85,12 +90,19 @@ class Report:
             lines += _explained(number, kernel, firsts.setdefault(kernel.name, number))
         rewrites = Counter(rule for kernel in self.kernels for rule in kernel.rewrites)
         changes = [
+            f"{name}, before quantising: {self.reasons.get(name, '')}"
+            for name in self.rewrites_before_quantising
+        ]
+        changes += [
             f"{name}, in {n} of the kernels: {self.reasons.get(name, '')}"
             for name, n in rewrites.items()
         ]
         used = Counter(rule for kernel in self.kernels for rule in kernel.rules)
+        early = {
+            k: f", {n} before quantising" for k, n in self.rules_before_quantising.items() if n
+        }
         applied = [
-            f"{name}: applied {count} times; named by {used[name]} kernels"
+            f"{name}: applied {count} times{early.get(name, '')}; named by {used[name]} kernels"
             for name, count in self.rules.items()
             if count
         ]
@@ -169,9 +181,21 @@ def make_report(
         predicted_seconds=plan.seconds,
         compile_seconds=seconds,
         operators=operator_entries(plan.graph),
-        reasons={
-            rule.name: " ".join(rule.doc.split())
-            for rule in options.selection.rules
-            if rule.name in named
-        },
+        reasons=_reasons(options.selection.rules, named),
     )
+
+
+def with_settling(report: Report, settling: Settling, rules: Sequence[Rule]) -> Report:
+    """The report of both searches."""
+    return replace(
+        report,
+        rules={name: n + settling.applied.get(name, 0) for name, n in report.rules.items()},
+        over_budget=tuple(dict.fromkeys((*settling.over_budget, *report.over_budget))),
+        reasons={**report.reasons, **_reasons(rules, settling.used)},
+        rules_before_quantising=settling.applied,
+        rewrites_before_quantising=settling.used,
+    )
+
+
+def _reasons(rules: Sequence[Rule], names: Container[str]) -> dict[str, str]:
+    return {rule.name: " ".join(rule.doc.split()) for rule in rules if rule.name in names}

@@ -1,6 +1,7 @@
 """Low precision on a CPU: settles the float algebra, then gives each layer the type that pays."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,9 +9,8 @@ import numpy as np
 import torch
 
 from eggfuse.cache import cached
-from eggfuse.custom_costs import with_custom_costs
 from eggfuse.egraph.graph import Graph
-from eggfuse.egraph.quantise import LayerError, float_contractions, mixed
+from eggfuse.egraph.quantise import LayerError, mixed
 from eggfuse.egraph.quantise.layers import Form
 from eggfuse.egraph.term import Term
 from eggfuse.extract.plan import CostModel
@@ -19,70 +19,73 @@ from eggfuse.frontends.torch.boundary import Imported
 from eggfuse.options import Options
 from eggfuse.precision.narrowing.errors import Entry, LayerErrors, most_sensitive
 from eggfuse.precision.narrowing.prices import cheapest_forms
-from eggfuse.precision.quantising import calibration_values, example_values, graph_of
+from eggfuse.precision.quantising import InPrecision, calibration_values, example_values
+from eggfuse.precision.settling import (
+    Settled,
+    Settling,
+    cheapest_quantised,
+    float_costs,
+    float_forms,
+    may_quantise,
+)
 from eggfuse.progress import Progress
-from eggfuse.rules.rule import ASSUMING_FINITE
 from eggfuse.runtime.types import Array
-from eggfuse.search import cheapest, plans, saturations, standard
+from eggfuse.search import standard
 
 __all__ = ["narrow"]
-
-# These choose how a layer is computed, which depends on its type.
-_AFTER_NARROWING = ("im2col", "winograd", "narrow")
 
 
 class _Narrowed(NamedTuple):
     graph: Graph
     entries: tuple[Entry, ...]
     weights: Mapping[Term, Array]
+    settling: Settling = Settling()
 
 
 def narrow(
     model: Any, imported: Imported, example: Any, options: Options, progress: Progress
-) -> tuple[Imported, Sequence[LayerError]]:
+) -> InPrecision:
     """The model in the precision that the options allow, and each layer's type and error."""
     batches = calibration_values(model, imported, options.calibration or ())
-    if not float_contractions(imported.graph):
-        return imported, ()
+    if not may_quantise(imported.graph, options):
+        return InPrecision(imported)
     weights = {term: tensors.to_array(value) for term, value in imported.weights.items()}
     batches = [weights | batch for batch in batches]
 
     def make() -> _Narrowed:
         # A fallback may draw random numbers, which the user's own calls must not miss.
         with progress.stage("quantise"), torch.random.fork_rng([]):
-            return _narrowed(imported.graph, batches, options)
+            return _narrowed(imported, batches, options)
 
-    graph, entries, added = cached(imported.graph, options, progress, make)
+    graph, entries, added, settling = cached(imported.graph, options, progress, make)
     if not batches:
         given = example_values(imported, example)
         batches = [weights | {term: np.array(given[term]) for term in imported.graph.inputs}]
     errors = LayerErrors(entries, {**batches[0], **added})
     new = {term: torch.from_numpy(array) for term, array in added.items()}
-    return dataclasses.replace(imported, graph=graph, weights=imported.weights | new), errors
+    imported = dataclasses.replace(imported, graph=graph, weights=imported.weights | new)
+    return InPrecision(imported, errors, settling)
 
 
-def _narrowed(graph: Graph, batches: Sequence[Mapping[Term, Array]], options: Options) -> _Narrowed:
-    """Where added rules change the float algebra, each form of it is narrowed and priced."""
-    rules, target = options.selection.rules, options.target
-    costs = with_custom_costs(target.backend(graph, options.threads), rules)
-    early = [rule for rule in rules if rule.family not in _AFTER_NARROWING]
-    settled: dict[tuple[Term, ...], Graph] = {}
-    for alternatives, plan in plans(saturations(graph, [ASSUMING_FINITE, *early], target), costs):
-        chosen = mixed.with_weights_last(graph_of(plan, alternatives))
-        settled.setdefault(tuple(chosen.roots), chosen)
-    found = [_with_forms(graph, each, batches, options, costs) for each in settled.values()]
-    if len(found) == 1:
-        return found[0]
-    return min(found, key=lambda x: cheapest(saturations(x.graph, rules, target), costs)[1].seconds)
+def _narrowed(
+    imported: Imported, batches: Sequence[Mapping[Term, Array]], options: Options
+) -> _Narrowed:
+    graph, costs = imported.graph, float_costs(imported.graph, options)
+    if not (forms := float_forms(imported, options, costs)):
+        return _Narrowed(graph, (), {})
+    narrowed = functools.partial(_with_forms, graph, batches=batches, options=options, costs=costs)
+    return cheapest_quantised(forms, narrowed, options, costs)
 
 
 def _with_forms(
     graph: Graph,
-    settled: Graph,
+    wide: Settled,
     batches: Sequence[Mapping[Term, Array]],
     options: Options,
     costs: CostModel,
 ) -> _Narrowed:
+    """If no layer is narrowed, `graph` stays as it was written."""
+    settled = mixed.with_weights_last(wide.graph)
     assert options.precision
     rules = standard(options.selection.rules, options.target)
     is_static = bool(batches) and options.precision == "int8"
@@ -106,4 +109,5 @@ def _with_forms(
     entries = tuple(entry(layer, forms.get(layer)) for layer in mixed.layers_of(settled))
     if not forms:
         return _Narrowed(graph, entries, {})
-    return _Narrowed(mixed.narrowed(settled, forms, calibration), entries, calibration.weights)
+    narrowed = mixed.narrowed(settled, forms, calibration)
+    return _Narrowed(narrowed, entries, calibration.weights, wide.how)
