@@ -79,7 +79,7 @@ class Arguments:
         self.names = names_of(positional_names(python), self._positional, self._keywords)
         self.unspelled: list[assumptions.Assumption] = []  # those that no size can stand for
         self.signature = Signature(
-            self.trees(self.names, lambda path: path[0] + "".join(f"[{x!r}]" for x in path[1:])),
+            self.trees(self.names, spelled),
             positional_names(python),
             {name: x.default for name, x in parameters.items() if x.default is not x.empty},
             imported.ranges,
@@ -119,7 +119,7 @@ class Arguments:
             check_binding(self._python, args, kwargs)
             raise
         tensors, integers = list[torch.Tensor](), list[int]()
-        for leaf, value in self.signature.bind(named, _parts):
+        for leaf, value in self.signature.bind(named, parts):
             (tensors if type(leaf) is Tensor else integers).append(value)
         return named, tensors, tuple(integers)
 
@@ -210,11 +210,15 @@ class Arguments:
                 yield Assumption(each.text, margin)
 
 
-def _parts(group: Group, value: Any) -> list[Any] | None:
+def spelled(path: Path) -> str:
+    return str(path[0]) + "".join(f"[{key!r}]" for key in path[1:])
+
+
+def parts(group: Group, value: Any) -> list[Any] | None:
     """A class of the model's own is taken apart as capture took it."""
-    if (parts := parts_of(group, value)) is None and not isinstance(value, tuple | list | dict):
-        parts = (assignments.split(value) or (None, None))[1]
-    return parts if parts is not None and len(parts) == len(group.children) else None
+    if (found := parts_of(group, value)) is None and not isinstance(value, tuple | list | dict):
+        found = (assignments.split(value) or (None, None))[1]
+    return found if found is not None and len(found) == len(group.children) else None
 
 
 def tree_of(spec: pytree.TreeSpec, path: Path, leaf: Callable[[Path], Leaf]) -> Tree:

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.export import Dim
 
 import eggfuse
 from eggfuse.egraph.term import replace, subterms
@@ -113,3 +114,95 @@ def test_a_wrong_kernel_is_named(monkeypatch):
     x = torch.randn(20, 40)
     with pytest.raises(AssertionError, match=r"at fault is kernel [1-9].*tanh"):
         check_equivalent(model, eggfuse.optimize(model, x), x)
+
+
+@pytest.mark.parametrize("numerics", ["exact", "rounding", "fast"])
+def test_a_tolerance_allows_so_much_and_no_more(numerics):
+    pair, x = (torch.tanh, lambda x: x.tanh() + 4e-3), torch.randn(40)
+    assert check_equivalent(*pair, x, numerics=numerics, tolerance=5e-3) == 12
+    with pytest.raises(AssertionError, match=r"tolerance=0\.003") as caught:
+        check_equivalent(*pair, x, numerics=numerics, tolerance=3e-3)
+    with pytest.raises(AssertionError, match="differ"):
+        exec(str(caught.value).partition("as a and b:")[2], dict(zip("ab", pair, strict=True)))
+
+
+def test_a_tolerance_may_be_only_relative():
+    def small(factor):
+        return lambda x: x.tanh() * factor
+
+    x = torch.randn(40)
+    check_equivalent(small(1e-6), small(1.01e-6), x, numerics="fast", tolerance=(0.02, 0))
+    with pytest.raises(AssertionError, match="differ"):
+        check_equivalent(small(1e-6), small(1.03e-6), x, numerics="fast", tolerance=(0.02, 0))
+
+
+@pytest.mark.parametrize(
+    "options", [{"tolerance": -1}, {"tolerance": "1e-3"}, {"tolerance": (1, None)}, {"trials": 0}]
+)
+def test_bad_options(options):
+    with pytest.raises(eggfuse.OptionError, match=next(iter(options))):
+        check_equivalent(torch.exp, torch.exp, torch.ones(2), **options)
+
+
+ROWS = ({0: Dim("rows", max=300)},)
+BY_SIZE = {
+    1: lambda x: x.squeeze(0).sum(0).expand(4),
+    17: lambda x: x[: len(x) // 16 * 16 or None].sum(0),
+    41: lambda x: x[:40].sum(0),
+    300: lambda x: x[:299].sum(0),
+}
+
+
+@pytest.mark.parametrize("size", BY_SIZE)
+def test_the_least_size_that_fails_is_reported(size):
+    pair, x = {"a": lambda x: x.sum(0), "b": BY_SIZE[size]}, torch.randn(16, 4)
+    check_equivalent(*pair.values(), x)
+    with pytest.raises(AssertionError, match=rf"where x has shape \({size}, 4\)") as caught:
+        check_equivalent(*pair.values(), x, dynamic_shapes=ROWS)
+    with pytest.raises(AssertionError, match="differ"):
+        exec(str(caught.value).partition("as a and b:")[2], pair)
+
+
+def test_a_dynamic_program_is_tried_across_its_range(tmp_path):
+    def watched(x, ids):
+        seen.append((*x.shape[:2], len(ids)))
+        return model(x, ids)
+
+    def model(x, ids):
+        return x.softmax(1)[:, ids].sum(1)
+
+    seen, args = [], (torch.randn(3, 20, 4), torch.tensor([0, 19, 5]))
+    batch = Dim("batch", min=2, max=9)
+    shapes = {0: batch, 1: Dim("length", min=2, max=70)}, {0: batch}
+    fast = eggfuse.optimize(model, args, dynamic_shapes=shapes)
+    fast.save(tmp_path / "model.egf")
+    for program in (fast, eggfuse.load(tmp_path / "model.egf")):
+        seen.clear()
+        assert check_equivalent(watched, program, args) > 30
+        batches, lengths, counts = zip(*seen, strict=True)
+        assert batches == counts and {2, 9} <= set(batches) <= set(range(2, 10))
+        assert {2, 13, 31, 32, 33, 65, 70} <= set(lengths) <= set(range(2, 71))
+    assert check_equivalent(fast, model, args, trials=5) == 5
+
+
+def test_a_rule_that_is_wrong_at_another_size_is_named():
+    @eggfuse.rule(numerics="rounding")
+    def first_rows(x):
+        return x.exp().cumsum(0).sum(0), x[:2].exp().cumsum(0).sum(0)
+
+    def model(x):
+        return x.exp().cumsum(0).sum(0)
+
+    shapes, x = ({0: Dim("rows", min=2, max=50)},), torch.randn(2, 4)
+    fast = eggfuse.optimize(model, torch.randn(40, 4), rules=[first_rows], dynamic_shapes=shapes)
+    check_equivalent(model, fast, x, trials=1)
+    with pytest.raises(AssertionError, match=r"(?s)shape \(3, 4\).*at fault is rule first_rows"):
+        check_equivalent(model, fast, x)
+
+
+def test_the_program_that_is_tested_is_the_one_for_the_examples_strides():
+    model = nn.Conv2d(3, 4, 3)
+    x = torch.randn(1, 3, 6, 6).contiguous(memory_format=torch.channels_last)
+    fast = eggfuse.optimize(model, x)
+    check_equivalent(model, fast, x, trials=3)
+    assert not fast._variants.others
