@@ -78,6 +78,15 @@ def test_number_parameters():
     assert not fires(shift, graph_of(lambda x: x // 33, x))
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int64], ids=str)
+def test_integer_powers_compile(dtype):
+    def model(x, y):
+        return x**y, x**0, x**13, 3**y
+
+    args = torch.arange(-4, 9).to(dtype)[:, None], torch.arange(-3, 70).to(dtype)
+    torch.testing.assert_close(eggfuse.optimize(model, args, strict=True)(*args), model(*args))
+
+
 def test_integers_among_floats():
     @rule
     def commute(x, n, scale):
