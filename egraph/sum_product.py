@@ -35,7 +35,8 @@ class Region(NamedTuple):
     node: Term
     parts: tuple["Region", ...] = ()
     factors: int = 1
-    has_product: bool = False  # it holds a matmul, or a product that is larger than its factors
+    # It holds a matmul, an equality, or a product that is larger than its factors.
+    has_product: bool = False
     is_indicator: bool = False  # it is 1 where two positions are equal, and otherwise 0
     # The elements of its factors: all of them, and those that are not constant.
     elements: int = 0
@@ -43,11 +44,11 @@ class Region(NamedTuple):
 
 
 def _factor(node: Term) -> Region:
-    size = 1 if node.op is sources.full else _size(node)
+    size = 1 if node.op is sources.full else size_of(node)
     return Region(node, elements=size, varying=size * (not node.is_constant))
 
 
-def _size(term: Term) -> int:
+def size_of(term: Term) -> int:
     return dims.example(term.type.elements)
 
 
@@ -102,7 +103,7 @@ def _region(node: Term, facts: Sequence[Region]) -> Region:
     if 0 in node.shape or any(0 in x.shape for x in node.operands):
         return _factor(node)
     if _is_indicator(node):
-        return Region(node, factors=2, is_indicator=True)
+        return Region(node, factors=2, has_product=True, is_indicator=True)
     parts = list(_linear_in(node, facts))
     if not parts or not all(part.factors for part in parts):
         return _factor(node)
@@ -110,7 +111,7 @@ def _region(node: Term, facts: Sequence[Region]) -> Region:
         largest = max(range(len(parts)), key=lambda at: parts[at].factors)
         parts[largest] = _factor(node.operands[largest])
     elements, varying = sum(x.elements for x in parts), sum(x.varying for x in parts)
-    grows, is_view = _size(node) > elements, node.op in VIEWS
+    grows, is_view = size_of(node) > elements, node.op in VIEWS
     has_product = node.op is contractions.matmul or any(part.has_product for part in parts)
     has_product = has_product or (grows and node.op in (elementwise.mul, elementwise.div))
     # A constant is free, so it is only worth taking apart if its factors are smaller. So is a sum,
@@ -121,6 +122,13 @@ def _region(node: Term, facts: Sequence[Region]) -> Region:
     factors = 2 if node.op in ADDITIONS else sum(part.factors for part in parts)
     is_indicator = parts[0].is_indicator and (is_view or node.op is elementwise.cast)
     return Region(node, tuple(parts), factors, has_product, is_indicator, elements, varying)
+
+
+def factors_in(region: Region) -> list[Term]:
+    """What it multiplies, with each addition as one."""
+    if not region.parts or region.node.op in ADDITIONS:
+        return [region.node]
+    return [each for part in region.parts for each in factors_in(part)]
 
 
 REGIONS = Analysis(_region, lambda old, new: new if new.factors > old.factors > 0 else old)
@@ -161,9 +169,8 @@ class Form:
     groups: set[frozenset[Factor]] = field(default_factory=set)  # the factors that they multiply
     outline: list[object] = field(default_factory=list)  # the same for forms of one shape
     sums: list[tuple[Term, tuple[Axis, ...]]] = field(default_factory=list)  # each with its indices
-    additions: list[tuple[list[Product], list[Product]]] = field(
-        default_factory=list
-    )  # their sides
+    # Each with its two sides.
+    additions: list[tuple[Term, list[Product], list[Product]]] = field(default_factory=list)
 
     @property
     def is_square(self) -> bool:
@@ -178,6 +185,12 @@ def expand(root: Region, opens: Callable[[Region, Sequence[Term]], bool]) -> For
     form = Form(_fresh(root.node))
     form.products = _Expansion(form, opens).of(root, form.axes, (), _MOST_PRODUCTS)
     return form
+
+
+def operand_of(factor: Factor, place: int) -> Factor:
+    """Of an elementwise factor, and without its views."""
+    term = factor.term.operands[place]
+    return Factor(*_beneath(term, factor.axes, unviewed(term)))
 
 
 def _fresh(term: Term) -> tuple[Axis, ...]:
@@ -202,7 +215,11 @@ def _viewed(view: Term, axes: Sequence[Axis]) -> tuple[Axis, ...] | None:
 
 def _positions(term: Term, axes: Sequence[Axis]) -> tuple[Term, tuple[Axis, ...]]:
     """An integer operand, less the views that place it."""
-    own, base = _broadcast(axes, term), _as_made(term)
+    return _beneath(term, axes, _as_made(term))
+
+
+def _beneath(term: Term, axes: Sequence[Axis], base: Term) -> tuple[Term, tuple[Axis, ...]]:
+    own = _broadcast(axes, term)
     while term is not base and (inner := _viewed(term, own)) is not None:
         term, own = term.operands[0], inner
     return term, own
@@ -244,7 +261,7 @@ class _Expansion:
         if op in ADDITIONS:
             first = self.of(parts[0], _broadcast(axes, node.operands[0]), path, room - 1)
             second = self.of(parts[1], _broadcast(axes, node.operands[1]), path, room - len(first))
-            self.form.additions.append((first, second))
+            self.form.additions.append((node, first, second))
             return first + (_negated(second) if op is elementwise.sub else second)
         read = _READS.get(op, _elementwise)(node, axes)
         if read is None:
@@ -255,7 +272,7 @@ class _Expansion:
             found = [Product((Factor(node.operands[1], pairs.pop()[1], Kind.DIVISOR),))]
         # Only one operand may be a sum: the product of two can cancel where neither of them does.
         expanded: dict[int, list[Product]] = {}
-        for at in sorted(range(len(pairs)), key=lambda at: -_size(node.operands[at])):
+        for at in sorted(range(len(pairs)), key=lambda at: -size_of(node.operands[at])):
             expanded[at] = self.of(*pairs[at], path, room)
             room = 1 if len(expanded[at]) > 1 else room
         for _, products in sorted(expanded.items()):

@@ -1,18 +1,21 @@
 """Prices the checks of rewrites before a plan is chosen, and adds them to it afterwards.
 
-A kernel that holds a checked e-node watches that value as it computes it. Its conditions and its
-plain form are side plans, which read whatever the plan has stored by then.
+A kernel that holds a checked e-node watches that value as it computes it, and tests in passing any
+condition on each element of it. Other conditions and its plain form are side plans, which read
+whatever the plan has stored by then.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from eggfuse.egraph.alternatives import ROW_MAJOR, Alternatives, Checked, Condition
 from eggfuse.egraph.graph import Graph
-from eggfuse.egraph.operators import elementwise, sources
-from eggfuse.egraph.term import Term, subterms
+from eggfuse.egraph.operators import elementwise, reductions, sources
+from eggfuse.egraph.term import Role, Term, subterms
+from eggfuse.egraph.term import replace as replace_terms
 from eggfuse.extract.plan import CostModel, Guard, Kernel, Plan, Side, Step, Stored, parameter
 from eggfuse.extract.sides import Sides, Unavailable, is_large
 from eggfuse.runtime import dims
@@ -28,6 +31,7 @@ _JUMPING = 0.3e-6  # to set a guard's flag, and to jump on it
 _SECONDS_A_BYTE_KEPT = 4e-12
 _PROBE = TensorType(DType.float32, (1 << 14,))
 _PROBE_DEPTH = 32
+_NEAR = 4
 
 
 def with_checks(alternatives: Alternatives, costs: CostModel, choose: Choose) -> Plan:
@@ -75,6 +79,7 @@ class _Checker:
         self._alternatives, self._costs = alternatives, costs
         self._sides = Sides(alternatives, plan)
         self._testing = functools.cache(self._test_seconds)
+        self._in_passing = functools.cache(self._find_passing)
         self._keeping = functools.cache(_keeping)
         deep, shallow = (costs.price(_probe(n * _PROBE_DEPTH)) for n in (2, 1))
         self._watching = max(deep - shallow, 0) / _PROBE_DEPTH / dims.example(_PROBE.elements)
@@ -82,10 +87,30 @@ class _Checker:
     def price(self, term: Term) -> tuple[float, float]:
         """The seconds that an e-node's checks take, and those that its weights are deemed to."""
         checks = self._alternatives.checks[term]
-        testing = sum(self._testing(check, each) for check in checks for each in check.conditions)
-        watching = self._watching * dims.example(term.type.elements)
+        passing = self._in_passing(term)
+        apart = ((x, each) for x in checks for each in x.conditions if each not in passing)
+        testing = sum(itertools.starmap(self._testing, apart))
+        watches = 1 + sum(map(len, passing.values())) / 2
+        watching = self._watching * watches * dims.example(term.type.elements)
         seconds = 0 if testing + watching < _NEGLIGIBLE else testing + watching + _JUMPING
         return seconds, sum(map(self._keeping, checks))
+
+    def _find_passing(self, term: Term) -> dict[Condition, list[Term]]:
+        """Its conditions on each element of what it is made of, with the terms that they add."""
+        checks, class_of = self._alternatives.checks.get(term, ()), self._alternatives.class_of
+        found = {}
+        for condition in (each for check in checks for each in check.conditions):
+            test, *others = condition.tests
+            is_all = test.op is reductions.reduce and test.attrs["kind"] == "all"
+            if others or not is_all or test.is_constant or not term.dtype.is_float:
+                continue
+            near = {class_of[x] for x in _near(term, _NEAR)}
+            given = {x for x in _near(test.operands[0], _NEAR) if class_of.get(x) in near}
+            own = [x for x in subterms(test.operands, down_to=given) if x not in given]
+            is_plain = all(x.op.role is Role.ELEMENTWISE or x.op is sources.full for x in own)
+            if own and is_plain and test.operands[0].shape == term.shape:
+                found[condition] = own
+        return found
 
     def _test_seconds(self, check: Checked, condition: Condition) -> float:
         """With the rule's operands taken to be in memory, and the first test to pass."""
@@ -130,7 +155,7 @@ class _Checker:
             x
             for check in self._alternatives.checks[term]
             for each in check.conditions
-            if not each.tests[0].is_constant
+            if not each.tests[0].is_constant and each not in self._in_passing(term)
             for x in check.operands
             if not x.is_constant
         ]
@@ -170,6 +195,10 @@ class _Checker:
         kernel, later = self._watched(step, floats), []
         if kernel is None:
             later = [Condition(((term.abs() < math.inf).all(),)) for term in floats]
+        passing = {each for term in floats for each in self._in_passing(term)}
+        if kernel is None and passing:
+            raise Unavailable
+        conditions = [each for each in conditions if each not in passing]
         if step.kernel.is_fallback:  # which no jump can skip
             conditions, later = [], conditions + later
         guard = Guard(
@@ -192,7 +221,13 @@ class _Checker:
         made = {class_of[stored.term]: each for stored, each in pairs}
         for number, node in step.members.items():
             made[number] = node.term.with_operands(map(made.__getitem__, node.children))
-            if node.term in terms and node.term.op is not elementwise.watch:
+            for own in self._in_passing(node.term).values():
+                read = {x for each in own for x in each.operands}.difference(own)
+                if any(class_of[x] not in made for x in read):
+                    return None
+                holds = replace_terms(own[-1], {x: made[class_of[x]] for x in read})
+                made[number] = made[number].where(holds, math.nan)
+            if node.term in terms and made[number].op is not elementwise.watch:
                 made[number] = elementwise.watch(made[number])
         watched = kernel._replace(body=made[class_of[step.result.term]])
         is_cheap = self._costs.price(watched) <= 2 * self._costs.price(kernel)
@@ -215,6 +250,12 @@ class _Checker:
         if any(test.calls_python for tests in found for test in tests):
             raise Unavailable
         return found
+
+
+def _near(term: Term, depth: int) -> list[Term]:
+    """It, and what it is made of through so many elementwise operators."""
+    operands = term.operands if depth and term.op.role is Role.ELEMENTWISE else ()
+    return [term, *(each for x in operands for each in _near(x, depth - 1))]
 
 
 def _keeping(check: Checked) -> float:

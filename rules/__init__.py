@@ -8,9 +8,11 @@ from eggfuse.rules.algebra import (
     linear,
     merge,
     norms,
+    pairs,
     products,
     shrinking,
     splitting,
+    triangles,
     views,
 )
 from eggfuse.rules.convolution import im2col, winograd
@@ -20,6 +22,8 @@ _TOPICS = (
     views,
     folding,
     products,
+    pairs,
+    triangles,
     linear,
     shrinking,
     growing,

@@ -103,8 +103,13 @@ def _has_fractions(x: Term) -> Condition:
     return Condition((whole,) if x.is_constant else (corner.ne(corner.floor()).any(), whole))
 
 
-def parts_do_not_cancel(parts: Sequence[Term], negated: Sequence[bool]) -> list[Condition] | None:
-    """In any row or column. None if those are so short that they would by chance."""
+def parts_do_not_cancel(
+    parts: Sequence[Term], negated: Sequence[bool], additions: Sequence[Term]
+) -> list[Condition] | None:
+    """In any row or column. None if those are so short that they would by chance.
+
+    That need not be tested if the additions are of constants, and do not cancel themselves.
+    """
     *batch, columns = parts[0].shape or (1,)
     if min(dims.example(dims.product(batch)), dims.example(columns)) < _CORNER:
         return None
@@ -113,7 +118,11 @@ def parts_do_not_cancel(parts: Sequence[Term], negated: Sequence[bool]) -> list[
     total = functools.reduce(Term.__add__, grown).abs()
     margin = functools.reduce(Term.__sub__, [x.abs() for x in parts], total)
     by_row, by_column = margin.sum(-1), margin.sum(list(range(margin.ndim - 1)))
-    return [Condition(((by_row.amin() >= 0) & (by_column.amin() >= 0),))]
+    tests = [(by_row.amin() >= 0) & (by_column.amin() >= 0)]
+    if all(each.is_constant for each in additions):
+        apart = (GROWTH * x.abs() >= x.operands[0].abs() + x.operands[1].abs() for x in additions)
+        tests.insert(0, functools.reduce(Term.__and__, [each.all() for each in apart]))
+    return [Condition(tuple(tests))]
 
 
 def relative_sizes(w: Term, outputs: int) -> Term:

@@ -2,22 +2,27 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from random import Random
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 from eggfuse.egraph import ops
 from eggfuse.egraph.analysis import Classes
-from eggfuse.egraph.contraction import Network, Step, is_modest, network
-from eggfuse.egraph.operators import indexing, ordering, sources
+from eggfuse.egraph.contraction import network
+from eggfuse.egraph.operators import indexing, ordering
 from eggfuse.egraph.operators.contractions import matmul
-from eggfuse.egraph.operators.elementwise import add, div, mul, sub
+from eggfuse.egraph.operators.elementwise import add, div, mul
 from eggfuse.egraph.operators.reductions import reduce
-from eggfuse.egraph.patterns import Head
-from eggfuse.egraph.sum_product import ADDITIONS, REGIONS, VIEWS, Form, Region, expand, unviewed
-from eggfuse.egraph.term import Operator, Role, Term, subterms
+from eggfuse.egraph.sum_product import (
+    ADDITIONS,
+    REGIONS,
+    VIEWS,
+    Form,
+    Region,
+    expand,
+    size_of,
+)
+from eggfuse.egraph.term import Term, subterms
+from eggfuse.rules.algebra.orders import CLOSE, SUMS, above, count, spellings, work_of
 from eggfuse.rules.conditions import (
-    does_not_cancel,
     parts_do_not_cancel,
     survives_underflow,
     was_rounded,
@@ -25,48 +30,19 @@ from eggfuse.rules.conditions import (
 from eggfuse.rules.heads import Contraction, PlusOrMinus
 from eggfuse.rules.inference import Conclusion, inference
 from eggfuse.rules.rewrite import Sides, rule
-from eggfuse.rules.samples import given, some_product
-from eggfuse.runtime import dims
+from eggfuse.rules.samples import some_product
 
-_SUMS = (matmul, reduce)
-_MULTIPLY_ADDS_AN_ELEMENT = 16  # that take as long as moving one element
-# Of the work as written: another order of several sums may still win, and anything else must save.
-_CLOSE, _CHEAPER = 1.5, 0.8
+_CHEAPER = 0.8  # of the work as written, which all but another order of several sums must save
 _MOST_ORDERS = 3
 
 
-def _size(x: Term) -> int:
-    return dims.example(x.type.elements)
-
-
-def _work(x: Term) -> float:
-    """It only picks the forms that the target gets to price."""
-    if x.is_constant or x.op.role is Role.VIEW:
-        return 0
-    if x.op not in (*_SUMS, ordering.scatter):
-        return _size(x)
-    depth = dims.example(x.operands[0].shape[-1]) * (x.op is matmul)
-    return sum(map(_size, (x, *x.operands))) + _size(x) * depth / _MULTIPLY_ADDS_AN_ELEMENT
-
-
-def _above(form: Form, term: Term) -> list[Term]:
-    """What it computes from the form's factors."""
-    factors = {factor.term for product in form.products for factor in product.factors}
-    terms = subterms([term], down_to=factors)
-    return [each for each in terms if each not in factors]
-
-
-def _count(terms: Iterable[Term], *operators: Operator) -> int:
-    return sum(x.op in operators for x in terms)
-
-
-@inference("a product between views", REGIONS, *VIEWS, *_SUMS, examples=some_product(1))
+@inference("a product between views", REGIONS, *VIEWS, *SUMS, examples=some_product(1))
 def simplify_spelling(node: Term, classes: Classes) -> Iterator[Conclusion]:
     """Views, and a product between them, take the fewest operators. `(a * b).sum(k)` is `a @ b`."""
 
     def opens(region: Region, path: Sequence[Term], cores: bool) -> bool:
-        x, above = region.node, [each.op for each in path if each.op not in VIEWS]
-        is_core = x.op in ((*_SUMS, mul) if not above else (mul,) * (above == [reduce]))
+        x, outer = region.node, [each.op for each in path if each.op not in VIEWS]
+        is_core = x.op in ((*SUMS, mul) if not outer else (mul,) * (outer == [reduce]))
         is_own = classes.is_written(x) and classes.readers(x) <= 1
         return x.op in VIEWS or (cores and is_core and is_own)
 
@@ -79,61 +55,25 @@ def simplify_spelling(node: Term, classes: Classes) -> Iterator[Conclusion]:
             continue
         length, found = written, network(form, form.products[0], node.dtype)
         held = [set(x.tensor.indices) for x in found.operands]
-        summed, matmuls = set().union(*held).difference(*found.axes), _count(form.nodes, matmul)
+        summed, matmuls = set().union(*held).difference(*found.axes), count(form.nodes, matmul)
         # Anything but the same terms of the same sum would round differently.
-        is_same = bool(summed) == bool(_count(form.nodes, *_SUMS)) and not found.scalars
+        is_same = bool(summed) == bool(count(form.nodes, *SUMS)) and not found.scalars
         if is_same and all(summed <= each for each in held):
             term = found.spelled(found.orders()[0], bool(matmuls))[0]
-            made = [x for x in _above(form, term) if not (x.is_constant and x in form.nodes)]
-            if len(made) < length or _count(made, matmul) > matmuls:
+            made = [x for x in above(form, term) if not (x.is_constant and x in form.nodes)]
+            if len(made) < length or count(made, matmul) > matmuls:
                 yield Conclusion(term, form.nodes)
-
-
-class _Spelling(NamedTuple):
-    """One product, in one order."""
-
-    term: Term
-    steps: list[Step]
-    work: float
-    # Matrices of weights have become one. That may pay only once it is added to another.
-    is_composed: bool
-
-
-def _spellings(form: Form, found: Network) -> list[_Spelling]:
-    """Those that may be the cheapest, in order."""
-    weights = [x.tensor for x in found.operands if x.tensor.term.is_constant]
-    is_run = len(found.operands) - 1 == len(weights) > 1
-    is_run = is_run and all(len(x.indices) == 2 for x in weights)
-    every = []
-    for term, steps in map(found.spelled, found.orders()):
-        ahead = [x.result.tensor.term for x in steps if x.result.tensor.term.is_constant]
-        is_composed = is_run and len(ahead) == len(steps) - 1 == _count(ahead, matmul)
-        # The square of a sum may only become another square, or it could cancel to less than zero.
-        is_sound = (
-            not form.is_square
-            or len({unviewed(x.tensor.term) for y in steps[-1:] for x in y[:2]}) == 1
-        )
-        if is_sound and (is_composed or all(map(_fits_ahead, ahead))):
-            every.append(_Spelling(term, steps, sum(map(_work, _above(form, term))), is_composed))
-    every.sort(key=lambda each: each.work)
-    close = every[:1] if is_run else [x for x in every if x.work <= _CLOSE * every[0].work]
-    return close + [x for x in every if x.is_composed and not close[0].is_composed][:1]
-
-
-def _fits_ahead(constant: Term) -> bool:
-    weights = (x for x in subterms([constant]) if x.op is sources.weight)
-    return is_modest(_size(constant), sum(map(_size, weights)))
 
 
 def _reordered(form: Form, node: Term, work: float, margin: float) -> Iterator[Conclusion]:
     networks = [network(form, product, node.dtype) for product in form.products]
     factors = [x for product in form.products for x in product.factors]
     written = {group - {x for x in factors if not x.tensor.indices} for group in form.groups}
-    options = [_spellings(form, each) for each in networks]
+    options = [spellings(form, each) for each in networks]
     for chosen in itertools.islice(itertools.product(*options), _MOST_ORDERS):
         steps = [step for each in chosen for step in each.steps]
         is_regrouped = any(step.result.factors not in written for step in steps)
-        cost = sum(each.work for each in chosen) + _size(node) * (len(chosen) - 1)
+        cost = sum(each.work for each in chosen) + size_of(node) * (len(chosen) - 1)
         composes = is_regrouped and len(chosen) == 1 and chosen[0].is_composed
         if cost >= work * (margin if is_regrouped else _CHEAPER) and not composes:
             continue
@@ -143,9 +83,9 @@ def _reordered(form: Form, node: Term, work: float, margin: float) -> Iterator[C
         conditions = [
             x for one, own in pairs for x in survives_underflow(one.steps, own, form.groups)
         ]
-        sides = [was_rounded(*each) for each in form.additions if node.dtype.is_float]
+        sides = [was_rounded(*each[1:]) for each in form.additions if node.dtype.is_float]
         if None in sides:
-            sides = [parts_do_not_cancel(parts, negated)]
+            sides = [parts_do_not_cancel(parts, negated, [each[0] for each in form.additions])]
         if None in sides:
             continue
         conditions += itertools.chain(*filter(None, sides))
@@ -153,7 +93,7 @@ def _reordered(form: Form, node: Term, work: float, margin: float) -> Iterator[C
         made = [*parts, *(step.result.tensor.term for step in steps)]
         operands = [x.term for x in factors] + [x for x in made if x in tested]
         # What only picks elements gives none that the model did not.
-        only_picks = not _count(_above(form, term), *_SUMS, *ADDITIONS, mul, div, ordering.scatter)
+        only_picks = not count(above(form, term), *SUMS, *ADDITIONS, mul, div, ordering.scatter)
         in_range = only_picks and not networks[0].has_zeros
         yield Conclusion(term, form.nodes, conditions, operands, in_range or None)
 
@@ -176,7 +116,7 @@ def _total(terms: Sequence[Term], negated: Sequence[bool]) -> Term:
 @inference(
     "a sum or a gather of products",
     REGIONS,
-    *_SUMS,
+    *SUMS,
     indexing.gather,
     numerics="rounding",
     revisits=False,
@@ -195,23 +135,23 @@ def associate_right(node: Term, classes: Classes) -> Iterator[Conclusion]:
         def opens(inner: Region, path: Sequence[Term]) -> bool:
             x = inner.node
             readers = 1 if x.is_constant or inner.factors == 1 else classes.readers(x)
-            if readers > 1 and 2 * _size(x) < inner.varying:
+            if readers > 1 and 2 * size_of(x) < inner.varying:
                 return False  # it is best stored, as a residual stream is
             if x.op is add and not x.is_constant and all(map(_is_layer, (*path, x))):
                 return False  # a bias passes the layers that follow it by folding
             if not through and (readers > 1 or x.op in ADDITIONS):
                 stops.append(x)
                 return False
-            is_again = x.op in _SUMS and x in sharers
+            is_again = x.op in SUMS and x in sharers
             sharers[x] = max(sharers[path[-1]], readers)
             return twice or not is_again
 
         form = expand(region, opens)
-        return form, sum(_work(x) / sharers[x] for x in dict.fromkeys(form.nodes)), bool(stops)
+        return form, sum(work_of(x) / sharers[x] for x in dict.fromkeys(form.nodes)), bool(stops)
 
     def offers(form: Form, work: float, margin: float) -> Iterator[Conclusion]:
         case = (*form.outline, work, margin)
-        is_product = len(form.nodes) > _count(form.nodes, indexing.reshape, indexing.permute) + 1
+        is_product = len(form.nodes) > count(form.nodes, indexing.reshape, indexing.permute) + 1
         if is_product and case not in classes.fruitless:
             found = list(_reordered(form, node, work, margin))
             classes.fruitless.update([case] * (not found))
@@ -221,7 +161,7 @@ def associate_right(node: Term, classes: Classes) -> Iterator[Conclusion]:
     if any(x.parts or x.is_indicator for x in region.parts):
         form, work, has_more = read(through=False, twice=False)
         is_open = classes.is_written(node) and len(form.sums) > 1
-        yield from offers(form, work, _CLOSE if is_open else _CHEAPER)
+        yield from offers(form, work, CLOSE if is_open else _CHEAPER)
         for twice in (True, False) if has_more else ():
             form, work, _ = read(through=True, twice=twice)
             yield from offers(form, work, _CHEAPER)
@@ -240,36 +180,4 @@ def factor_right(a: Term, b: Term, w: Term, contract: Contraction, join: PlusOrM
     return join(contract(a, w), contract(b, w)), factored
 
 
-def _both_broadcast(a: Term, b: Term, join: Head) -> bool:
-    if join.op is sub and a.dtype.is_float and unviewed(a) is unviewed(b):
-        return False  # each row meets itself, so the check would always fail
-    if min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-1]:
-        return False
-    return 2 * dims.example(a.type.elements + b.type.elements) <= dims.example(
-        (a + b).type.elements
-    )
-
-
-def _all_pairs(random: Random) -> list[Term]:
-    rows, columns, depth = (random.randint(4, 7) for _ in range(3))
-    a, b = given("a", rows, 1, depth), given("b", columns, depth)
-    return [random.choice([a + b, a - b]) @ given("w", depth, random.randint(1, 5))]
-
-
-def _pairs_stay_apart(a: Term, b: Term, w: Term, join: Head) -> Term | None:
-    return does_not_cancel(join(a, b), b, w) if a.dtype.is_float else None
-
-
-@rule(
-    family="algebra",
-    numerics="rounding",
-    when=_both_broadcast,
-    condition=_pairs_stay_apart,
-    examples=_all_pairs,
-)
-def distribute_over_pairs(a: Term, b: Term, w: Term, join: PlusOrMinus) -> Sides:
-    """`(a + b) @ w` is `a @ w + b @ w`, for a sum that pairs every row with every row."""
-    return join(a, b) @ w, lambda: join(a @ w, b @ w)
-
-
-RULES = (simplify_spelling, associate_right, factor_right, distribute_over_pairs)
+RULES = (simplify_spelling, associate_right, factor_right)

@@ -56,6 +56,12 @@ SQUARE = (256, 256)
 # The written form, an expert's, the arguments or their shapes, and how many of those are weights.
 PAIRS = {
     "trace": (lambda a, b: (a @ b).trace(), lambda a, b: (a * b.T).sum(), [SQUARE] * 2, 0),
+    "centring": (
+        lambda x: (torch.eye(1024) - 1 / 1024) @ x,
+        lambda x: x - x.mean(0),
+        [(1024, 128)],
+        0,
+    ),
     "traces": (
         lambda x, s: einsum("bii->b", x @ s @ x.mT),
         lambda x, s: (x @ s * x).sum((1, 2)),
