@@ -170,6 +170,32 @@ def block_mask() -> Pair:
     )
 
 
+def squared_distances() -> Pair:
+    return Pair(
+        lambda x, y: (x[:, None] - y).square().sum(-1),
+        lambda x, y: x.square().sum(-1, True) + y.square().sum(-1) - 2 * x @ y.T,
+        _normal((701, 96), (1000, 96)),
+    )
+
+
+def running_mean() -> Pair:
+    def written(x: Tensor) -> Tensor:
+        earlier = torch.ones(1024, 1024).tril()
+        return earlier / earlier.sum(1, True) @ x
+
+    counts = torch.arange(1, 1025)[:, None]
+    return Pair(written, lambda x: x.cumsum(1) / counts, _normal((4, 1024, 64)))
+
+
+def causal_linear_attention() -> Pair:
+    def expert(*tensors: Tensor) -> Tensor:
+        q, k, v = (x.view(3, -1, 64, 64) for x in tensors)
+        earlier = F.pad((k.mT @ v).cumsum(1), (0, 0, 0, 0, 1, -1))
+        return ((q @ k.mT).tril() @ v + q @ earlier).flatten(1, 2)
+
+    return Pair(lambda q, k, v: (q @ k.mT).tril() @ v, expert, _normal(*[(3, 4096, 64)] * 3))
+
+
 def _stream(written: Function, inner: int, depth: int, *shapes: tuple[int, ...]) -> Stream:
     """Each of the `inner` floats takes `depth` multiply-adds, to make and to use."""
     return Stream(written, _normal(*shapes), 4 * inner / 1e6, inner * depth)
@@ -237,10 +263,10 @@ def relu_attention() -> Stream:
     return _stream(written, 4 * 2000 * 7000, 128, (2000, 4, 32), (7000, 4, 32), (7000, 4, 96))
 
 
-def masked_linear_attention() -> Stream:
+def masked_squared_attention() -> Stream:
     """Only half of the products are needed."""
     shapes = [(3, 4500, 64)] * 3
-    return _stream(lambda q, k, v: (q @ k.mT).tril() @ v, 3 * 4500 * 4500, 64, *shapes)
+    return _stream(lambda q, k, v: (q @ k.mT).square().tril() @ v, 3 * 4500 * 4500, 64, *shapes)
 
 
 def residual_mlp() -> Stream:
@@ -255,8 +281,9 @@ def residual_mlp() -> Stream:
 PAIRS = [
     *(linear_attention, last_token, upsampling, adapter, branches, pooling, all_pairs, attention),
     *(trace, diagonal_scaling, mean_similarity, tensor_train, causal_mask, block_mask),
+    *(squared_distances, running_mean, causal_linear_attention),
 ]
 STREAMS = [
     *(top_k_search, k_means, chamfer, kernel_density, log_partition, contrastive_loss),
-    *(sigmoid_attention, relu_attention, masked_linear_attention, residual_mlp),
+    *(sigmoid_attention, relu_attention, masked_squared_attention, residual_mlp),
 ]

@@ -65,7 +65,7 @@ def test_no_table_is_made_for_an_input_of_billions():
 
 def test_tables_that_save_work_are_still_made_ahead():
     x, angles = given("x", SIDE, SIDE), sources.iota(length=SIDE * SIDE).reshape(SIDE, SIDE)
-    triangle = ops.tril(ops.full((SIDE, SIDE), 1.0))
+    triangle = ops.tril(ops.full((SIDE, SIDE), 1.0), SIDE // 2)
     for output in (x * angles.sin(), x @ triangle, x + weight("w", SIDE, SIDE) * triangle):
         plan, _ = planned(output)
         assert [len(step.kernel.operators) for step in plan.steps] == [1]

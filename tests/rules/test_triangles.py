@@ -38,11 +38,11 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_the_time_grows_with_the_length(name):
-    fast = compiled(PROGRAMS[name], *randn(3, 2, 1031, 16))
-    assert "carry_sums" in used(fast)
-    longer = planned(PROGRAMS[name], *randn(3, 2, 2 * 1031, 16))
-    assert longer.seconds < 3 * fast.report.predicted_seconds
+def test_any_spelling_is_carried_along(name):
+    args = randn(3, 2, 1031, 16)
+    fast = compiled(PROGRAMS[name], *args)
+    masked = planned(PROGRAMS[name], *args, disable="carry_sums")
+    assert fast.report.predicted_seconds < masked.seconds / 2
 
 
 def test_a_dynamic_length():

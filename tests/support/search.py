@@ -33,9 +33,9 @@ def assert_as_good_as(written, expert, *shapes):
     return fast
 
 
-def planned(model, *args):
+def planned(model, *args, **given):
     """The plan for one thread, with no code made."""
-    graph, options = imported(model, *args).graph, check_options()
+    graph, options = imported(model, *args).graph, check_options(**given)
     found = saturate(graph, options.selection.rules)
     assert not found.over_budget, found.applied
     return extract(found.alternatives, options.target.backend(graph, 1), explained=False)

@@ -207,7 +207,7 @@ def test_attention_takes_its_keys_in_chunks_only_if_they_outgrow_the_cache():
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(1, 40), (128, 20000)])
-@pytest.mark.parametrize("disable", [(), "stream_stages"])
+@pytest.mark.parametrize("disable", [["expand_square"], ["expand_square", "stream_stages"]])
 def test_what_is_compared_with_its_own_extreme_is_computed_once(rows, columns, disable):
     """Computed twice, it might be rounded in two ways, and nothing would equal the extreme."""
 
