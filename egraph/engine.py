@@ -204,6 +204,7 @@ class EGraph:
         path = self._folder / "out.csv"
         self._run(f'(print-function {table} :file "{path}" :mode csv)')
         lines = path.read_text().splitlines()
+        path.unlink()  # ext4 waits for the disk when a file is written over
         return sorted(tuple(map(int, line.split(",")[1:-1])) for line in lines if line)
 
     def classes(self) -> list[int]:
@@ -250,6 +251,7 @@ class EGraph:
         for table, rows in self._pending.items():
             path.write_text("".join("\t".join(map(str, row)) + "\n" for row in rows))
             self._run(f'(input {table} "{path}")')
+            path.unlink()
         self._pending.clear()
         self._run("(run-schedule (saturate (run load)))")
 

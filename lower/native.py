@@ -9,9 +9,9 @@ from eggfuse.egraph.graph import Graph
 from eggfuse.egraph.operators import sources
 from eggfuse.egraph.term import Term, flat, replace, subterms
 from eggfuse.extract.plan import Kernel, Plan, Room
-from eggfuse.lower.ir import llvm
 from eggfuse.lower.ir.code import Function
 from eggfuse.lower.link import linker, thread_pool
+from eggfuse.lower.link.batches import Batches
 from eggfuse.lower.machine import Machine
 from eggfuse.lower.schedule import CPU_GENERATORS, best_schedule
 from eggfuse.lower.schedule.schedule import Schedule, Setting
@@ -61,16 +61,27 @@ class NativeBackend:
         return self._schedules[kernel]
 
     def lower(self, plan: Plan) -> Lowered:
-        linked = linker.Linked(plan, self._launch)
-        functions = [*self.functions(), _check(), *thread_pool.functions()]
+        machine = self._setting.machine
+
+        def launch(kernel: Kernel, operands: Iterable[Term], apart: bool) -> linker.Call:
+            known, call = len(self._compiled), self._launch(kernel, operands, apart)
+            batches.add(self._kernel_functions() if len(self._compiled) > known else ())
+            return call
+
+        with Batches(machine) as batches:
+            batches.add([_check(), *thread_pool.functions()])
+            linked = linker.Linked(plan, launch)
+            batches.add(self.functions())
+            code = batches.code()
         launches = itertools.chain(*self._compiled.values())
         scratch = tuple(dict.fromkeys(each.scratch_bytes for each in launches))
-        machine = self._setting.machine
-        code = llvm.object_code(functions, machine)
         return linked.finish(code, scratch, self._setting.threads, machine.needs)
 
     def functions(self) -> list[Function]:
         """The loop IR of the kernels lowered so far."""
+        return self._kernel_functions()
+
+    def _kernel_functions(self) -> list[Function]:
         return [each.function for each in itertools.chain(*self._compiled.values())]
 
     def _launch(self, kernel: Kernel, operands: Iterable[Term], apart: bool) -> linker.Call:

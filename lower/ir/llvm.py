@@ -24,16 +24,21 @@ def baseline(architecture: str) -> Machine:
 
 
 def object_code(functions: Iterable[Function], machine: Machine) -> bytes:
-    module, emitter = _optimised(functions, machine)
+    return compiled(module_text(functions, machine), machine)
+
+
+def compiled(text: str, machine: Machine) -> bytes:
+    """The object file for a module of LLVM's IR."""
+    module, emitter = _optimised(text, machine)
     return bytes(emitter.emit_object(module))
 
 
 def assembly(functions: Iterable[Function], machine: Machine) -> str:
-    module, emitter = _optimised(functions, machine)
+    module, emitter = _optimised(module_text(functions, machine), machine)
     return str(emitter.emit_assembly(module))
 
 
-def _optimised(functions: Iterable[Function], machine: Machine) -> tuple[Any, Any]:
+def _optimised(text: str, machine: Machine) -> tuple[Any, Any]:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     # The name of a real CPU would bring features that the machine does not list.
@@ -41,7 +46,7 @@ def _optimised(functions: Iterable[Function], machine: Machine) -> tuple[Any, An
     emitter = llvm.Target.from_triple(machine.triple).create_target_machine(
         cpu=cpu, features=machine.features, abiname=abi, opt=2, reloc="pic", codemodel="small"
     )
-    module = llvm.parse_assembly(module_text(functions, machine))
+    module = llvm.parse_assembly(text)
     module.data_layout = str(emitter.target_data)
     module.verify()
     # The builder has already shared, hoisted, unrolled and vectorised.

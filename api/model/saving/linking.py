@@ -9,7 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
-from eggfuse.lower.link.export import exported, header, objects
+from eggfuse.lower.link import objects
+from eggfuse.lower.link.export import exported, header
 from eggfuse.runtime import elf, features, writing
 from eggfuse.runtime.errors import OptionError, UnsupportedError
 from eggfuse.runtime.saved.records import Model

@@ -4,7 +4,8 @@ import itertools
 from typing import NamedTuple
 
 from eggfuse.lower.ir import llvm
-from eggfuse.lower.link.export import dispatch, driver, header, mathematics, objects, workers
+from eggfuse.lower.link import objects
+from eggfuse.lower.link.export import dispatch, driver, header, mathematics, workers
 from eggfuse.lower.link.export.interface import Interface
 from eggfuse.lower.link.export.linkage import CONSTANTS, Constants
 from eggfuse.lower.link.export.routines import RoutineWriter

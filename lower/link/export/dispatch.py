@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from eggfuse.lower.ir.builder import Builder
 from eggfuse.lower.ir.code import INDEX, Function, Value
-from eggfuse.lower.link.export import objects
+from eggfuse.lower.link import objects
 from eggfuse.lower.link.export.linkage import call, cast, symbol, zeroed
 from eggfuse.lower.link.thread_pool import WORDS, atomic, libc, peek
 from eggfuse.runtime import abi, elf, features

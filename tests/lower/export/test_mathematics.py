@@ -10,7 +10,8 @@ import pytest
 from eggfuse.egraph.operators import elementwise
 from eggfuse.egraph.term import Operator
 from eggfuse.lower.ir import llvm, primitives
-from eggfuse.lower.link.export import mathematics, objects
+from eggfuse.lower.link import objects
+from eggfuse.lower.link.export import mathematics
 from eggfuse.lower.link.export.linkage import CONSTANTS, Constants
 from eggfuse.runtime import elf, features
 from eggfuse.runtime.native import Library
