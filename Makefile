@@ -6,7 +6,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: nests twins experts ablation scaling accelerators architectures conformance fuzz resampling mutants catalogue setup lint format test demo bench clean
+.PHONY: nests twins experts ablation scaling accelerators architectures conformance fuzz resampling mutants proofs catalogue setup lint format test demo bench clean
 
 setup: $(VENV)/.dev
 
@@ -51,7 +51,7 @@ conformance: setup
 architectures: setup
 	$(BIN)/python -m benchmarks.architectures $(ARGS)
 
-experts ablation scaling resampling twins nests: setup
+experts ablation scaling resampling twins nests proofs: setup
 	$(BIN)/python -m benchmarks.$@ $(ARGS)
 
 clean:

@@ -1,0 +1,279 @@
+"""Proves an equation case by case: for all values, at fixed shapes, dtypes and attributes.
+
+The cases are those that `check_rule` draws, and more for each way that the rule's Python can
+branch on a size, which z3 finds.
+"""
+
+import contextlib
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from random import Random
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from eggfuse.egraph.operators import elementwise, indexing, ordering
+from eggfuse.egraph.patterns import Head
+from eggfuse.egraph.term import Term, subterms
+from eggfuse.rules import probes
+from eggfuse.rules.equation import Equality, Equation, Rewrite, several
+from eggfuse.runtime import dims
+from eggfuse.runtime.types import Array, DType
+from eggfuse.testing.instances import Instance
+from eggfuse.testing.proofs import counterexamples, field
+from eggfuse.testing.proofs import formulas as f
+from eggfuse.testing.proofs.elements import leaves_of
+from eggfuse.testing.proofs.equality import Prover, is_over_reals
+from eggfuse.testing.proofs.formulas import Formula, OutOfReach, Truth
+from eggfuse.testing.proofs.left_sides import applied
+from eggfuse.testing.proofs.solver import Solver, relevant
+from eggfuse.testing.proofs.tracing import Path, Run
+
+_SIZES = ("shape", "start", "length", "padding", "size", "count", "stride", "dilation", "groups")
+_TYPE_RULES = "eggfuse.egraph.operators"
+_TRIES_AT_A_BRANCH = 2
+_MOST_STEPS, _STEPS_FOR_A_CASE, _STEPS_FOR_A_RUN = 10_000_000, 40_000, 10_000  # of z3
+_MOST_VISITS = 4  # to one branch, as in a loop over axes, that are told apart
+_MOST_SEEDS = 12
+_DRAWS_OF_INDICES = 4
+_LONG = (100, 5000)
+
+
+class Shown(NamedTuple):
+    cases: list[Sequence[Term]]  # their left sides
+    over_reals: bool
+    drawn: int  # in how many of them the indices had drawn values
+
+
+class _Shadow(NamedTuple):
+    """One case, whose sizes come from a run."""
+
+    program: Callable[[Run], Sequence[Term]]
+    fires: Callable[[Run], bool]
+
+
+class _Branching(Path):
+    """A path that notes where in the rule's Python each decision is taken."""
+
+    def __init__(self, model: f.Model, notable: Sequence[int]) -> None:
+        super().__init__(model)
+        self.sites: dict[Formula, tuple[object, bool]] = {}  # each with the way that it went
+        self._notable, self._visits = notable, Counter[object]()
+
+    def decide(self, condition: Truth, detail: object = None) -> bool:
+        outcome = super().decide(condition)
+        frame: Any = sys._getframe(1)
+        stack = []
+        while frame and isinstance(condition, Formula) and frame.f_code is not _traced.__code__:
+            if str(frame.f_globals.get("__name__")).startswith(_TYPE_RULES):
+                return outcome
+            stack.append((frame.f_code, frame.f_lasti))
+            frame = frame.f_back
+        if isinstance(fact := condition if outcome else f.negation(condition), Formula):
+            site = tuple(stack), detail
+            self._visits[site] += 1
+            self.sites.setdefault(fact, ((site, min(self._visits[site], _MOST_VISITS)), outcome))
+        return outcome
+
+    def divides(self, x: f.Int, divisor: f.Int) -> None:
+        """A quotient that is always zero, or always exact, hides what else the rule does."""
+        self.decide(f.below(x, divisor))
+        self.decide(f.equal(x, f.times(divisor, f.quotient(x, divisor))))
+
+    def pin(self, formula: Any) -> Any:
+        """Python goes on with the bare value, and may compare it with any number that it names."""
+        if isinstance(formula, Formula) and formula.sort == f.INT:
+            for number in self._notable:
+                self.decide(f.equal(formula, number), number)
+            for number in _LONG if self._notable else ():
+                self.decide(f.below(formula, number), number)
+        return super().pin(formula)
+
+
+def _traced(shadow: _Shadow, path: _Branching) -> bool:
+    with contextlib.suppress(Exception, OutOfReach):  # the decisions up to there still count
+        return shadow.fires(path)
+    return False
+
+
+def _resized(value: Any, name: str, run: Run) -> Any:
+    if isinstance(value, tuple):
+        return tuple(_resized(each, f"{name}[{at}]", run) for at, each in enumerate(value))
+    if type(value) is not int:
+        return value
+    return run.size(name, value) if value >= 0 else run.integer(name, value)
+
+
+def _with_sizes(attributes: Mapping[str, Any], owner: str, run: Run) -> dict[str, Any]:
+    return {
+        name: _resized(x, f"{owner}.{name}", run) if name in (*_SIZES, "step") else x
+        for name, x in attributes.items()
+    }
+
+
+def _rebuilt(roots: Sequence[Term], run: Run) -> dict[Term, Term]:
+    made: dict[Term, Term] = {}
+    for at, term in enumerate(subterms(roots)):
+        operands = map(made.__getitem__, term.operands)
+        made[term] = term.op(*operands, **_with_sizes(term.attrs, f"t{at}", run))
+    return made
+
+
+def _shadow(rule: Equation, program: Sequence[Term]) -> _Shadow | None:
+    if not isinstance(rule, Rewrite):
+
+        def rebuilt(run: Run) -> list[Term]:
+            return list(map(_rebuilt(program, run).__getitem__, program))
+
+        return _Shadow(rebuilt, lambda run: bool(counterexamples.fired(rule, rebuilt(run))[0]))
+    used = (each for _, each in rule.derivations(counterexamples.fired(rule, program)[1], []))
+    if not (matches := next(used, None)):
+        return None
+    bindings = rule.bindings(matches[0])
+
+    def bound(run: Run) -> dict[str, Any]:
+        made = _rebuilt([x for x in bindings.values() if isinstance(x, Term)], run)
+        found: dict[str, Any] = {}
+        for name, x in bindings.items():
+            if isinstance(x, Head):
+                found[name] = Head(x.op, _with_sizes(x.attrs, name, run))
+            elif isinstance(x, float):
+                found[name] = run.integer(name, int(x)) + 0.0 if x % 1 == 0 and x > 0 else x
+            else:
+                found[name] = made[x] if isinstance(x, Term) else _resized(x, name, run)
+        return found
+
+    return _Shadow(
+        lambda run: several(rule.sides(**bound(run))[0]),
+        lambda run: bool(applied(rule, bound(run)).equalities),
+    )
+
+
+class Cases:
+    def __init__(self, rule: Equation, solver: Solver, seed: int) -> None:
+        self._rule, self._solver, self._random = rule, solver, Random(seed)
+        self._proved: dict[Equality, None] = {}
+        self._shown = Shown([], False, 0)
+
+    def prove(self, drawn: Sequence[Instance], suspects: Sequence[Sequence[Term]]) -> Shown:
+        """Raises `Refuted` or `OutOfReach` unless every case is proved."""
+        programs = list(suspects)
+        for program in suspects:
+            self._prove(program)
+        for program in ([left for left, _ in each.equalities] for each in drawn):
+            with contextlib.suppress(field.TooLarge):  # its branches are taken at smaller sizes
+                self._prove(program)
+                programs.append(program)
+        for program in self._other_branches(programs, len(drawn)):
+            self._prove(program)
+        if not self._shown.cases:
+            raise OutOfReach("no case was found in which it fires")
+        return self._shown
+
+    def _other_branches(
+        self, programs: Sequence[Sequence[Term]], cases: int
+    ) -> Iterator[Sequence[Term]]:
+        rule = self._rule
+        functions = (rule.sides, rule.guard) if isinstance(rule, Rewrite) else ()
+        named = probes.numbers_in(*functions, getattr(rule, "infer", None))
+        notable = [int(each) for each in named if each > 4 and each % 1 == 0]
+        shadows = (_shadow(rule, each) for each in programs[:_MOST_SEEDS])
+        pending: list[tuple[_Shadow, f.Model]] = [(each, {}) for each in shadows if each]
+        taken, tries = set[object](), Counter[object]()
+        # A rewrite must have all its branches taken. What reads an analysis has far too many.
+        is_rewrite = isinstance(rule, Rewrite)
+        most = self._solver.steps + (_MOST_STEPS if is_rewrite else cases * _STEPS_FOR_A_CASE)
+        while pending:
+            shadow, model = pending.pop(0)
+            path = _Branching(model, notable)
+            if _traced(shadow, path):
+                taken.update(path.sites.values())
+            if model:
+                with contextlib.suppress(Exception):  # the sizes suit no left side
+                    program = shadow.program(Run(model))
+                    yield program
+            facts = path.facts
+            for at, fact in enumerate(facts):
+                if fact not in path.sites:
+                    continue
+                site, outcome = path.sites[fact]
+                other = site, not outcome
+                if other in taken or tries[other] >= _TRIES_AT_A_BRANCH:
+                    continue
+                if self._solver.steps + tries.total() * _STEPS_FOR_A_RUN > most:
+                    if is_rewrite:
+                        raise OutOfReach("its Python has too many branches on sizes")
+                    break
+                if found := self._turned(facts, at, path.model):
+                    tries[other] += 1
+                    pending.append((shadow, found))
+
+    def _turned(self, facts: Sequence[Formula], at: int, model: f.Model) -> f.Model | None:
+        """Sizes that go the other way at one decision, and if possible the same way at the rest."""
+        opposite = f.negation(facts[at])
+        assert isinstance(opposite, Formula)
+        for kept in ((*facts[:at], *facts[at + 1 :]), facts[:at]):
+            needed = (*relevant(kept, opposite.variables), opposite)
+            if found := self._solver.nearest(needed, model):
+                return found
+        return None
+
+    def _prove(self, program: Sequence[Term]) -> None:
+        pairs = [x for x in counterexamples.fired(self._rule, program)[0] if x not in self._proved]
+        senses = []
+        for left, right in pairs:
+            where = counterexamples.described([left])
+            if left.type != right.type:
+                raise OutOfReach(f"its sides have different types for {where}")
+            try:
+                senses.append(self._sense((left, right)))
+            except OutOfReach as error:
+                counterexamples.search(self._rule, program, {})
+                raise type(error)(f"{error}, for {where}") from None
+            self._proved[left, right] = None
+        if pairs:
+            cases, over_reals, drawn = self._shown
+            cases.append([left for left, _ in pairs])
+            over_reals |= any(reals for reals, _ in senses)
+            self._shown = Shown(cases, over_reals, drawn + any(each for _, each in senses))
+
+    def _sense(self, equality: Equality) -> tuple[bool, bool]:
+        """Whether it holds only over the reals, and whether only at drawn indices."""
+        reals = is_over_reals(self._rule, *equality)
+        prover = Prover(self._solver, reals)
+        failure = OutOfReach(prover.reason)
+        try:
+            if field.agree(equality, reals, {}, self._random):
+                return reals, False
+        except (field.UnknownIndex, field.TooLarge) as error:
+            failure = error
+        with contextlib.suppress(OutOfReach):
+            if prover.proves(*equality, ()):
+                return reals, False
+        for doubt in prover.doubts[-1:]:
+            counterexamples.search(self._rule, equality[:1], doubt.elements)
+        indices = _indices(equality)
+        if indices and not isinstance(self._rule, Rewrite):
+            draws = (self._drawn(indices, equality) for _ in range(_DRAWS_OF_INDICES))
+            if all(field.agree(equality, reals, each, self._random) for each in draws):
+                return reals, True
+        raise failure
+
+    def _drawn(self, indices: Sequence[Term], equality: Equality) -> dict[Term, Array]:
+        """Mostly in range, with repeats."""
+        extents = [dims.example(n) for x in subterms(equality) for n in x.shape]
+        random = np.random.default_rng(self._random.getrandbits(32))
+        most = self._random.choice(extents or [1])
+        return {x: random.integers(-1, most + 2, x.shape, np.int64) for x in indices}
+
+
+def _indices(equality: Equality) -> list[Term]:
+    """The leaves that pick elements: by a gather, a scatter, or the comparison of a one-hot."""
+    picking: list[Term] = []
+    for term in subterms(equality):
+        if term.op in (indexing.gather, ordering.scatter):
+            picking += term.operands[1:] if term.op is indexing.gather else term.operands[1:2]
+        elif term.op is elementwise.eq:
+            picking += term.operands
+    return [x for x in leaves_of(picking) if x.dtype is DType.int64]
