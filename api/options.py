@@ -10,8 +10,8 @@ import torch
 from eggfuse import targets
 from eggfuse.lower.target import Target
 from eggfuse.precision.calibration import check_calibration, check_max_error
-from eggfuse.rules import BUILTIN
-from eggfuse.rules.rule import Numerics, Rule, Selection, select
+from eggfuse.rules import BUILTIN, widening
+from eggfuse.rules.rule import Numerics, Rule, Selection, each_rule, select
 from eggfuse.runtime import abi
 from eggfuse.runtime.errors import OptionError
 
@@ -51,7 +51,8 @@ def check_options(
     batches = check_calibration(machine, precision, calibration)
     if not isinstance(tune, int | float) or not 0 <= tune < math.inf:
         raise OptionError(f"tune must be True, False or a number of seconds, not {tune!r}")
-    added, names = listed(rules), list(map(str, listed(disable)))
+    added, names = list(each_rule(listed(rules))), list(map(str, listed(disable)))
+    added += widening.needed_by(added) if precision and not machine.int8 else []
     selection = select([*BUILTIN, *machine.rules, *added], names, Numerics.named(numerics))
     seconds = _TUNING_SECONDS if tune is True else tune
     return Options(

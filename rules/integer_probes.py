@@ -16,8 +16,14 @@ _OWN = (
     elementwise.shift_left,
     elementwise.shift_right,
 )
-# A count past the width is spelled in another way than one within it.
-_TRIALS = ((DType.int64, 5), (DType.int8, 5), (DType.int8, 9))
+# A dtype, a number, and whether tensors are masked. A shift is spelled in one way for a count that
+# is known to be within the width, in another for one past it, and in a third for any other.
+_TRIALS = (
+    (DType.int64, 5, False),
+    (DType.int8, 5, False),
+    (DType.int8, 9, False),
+    (DType.int64, 5, True),
+)
 
 
 def integer_probes(
@@ -33,15 +39,16 @@ def integer_probes(
         if each.sort is Sort.TENSOR
     }
 
-    def tensor(name: str, dtype: DType) -> dict[str, Term]:
-        return {name: sources.input_(name=name, dtype=dtype, shape=shapes[name])}
+    def tensor(name: str, dtype: DType, is_masked: bool = False) -> dict[str, Term]:
+        x = sources.input_(name=name, dtype=dtype, shape=shapes[name])
+        return {name: x & 7 if is_masked else x}
 
-    for dtype, number in _TRIALS:
+    for dtype, number, is_masked in _TRIALS:
         bindings = {
             k: number if x.sort is Sort.INT else like.get(k, 1) for k, x in variables.items()
         }
         for name in shapes:
-            bindings |= tensor(name, dtype)
+            bindings |= tensor(name, dtype, is_masked)
         best = _probe(sides, bindings)
         if best is None or (found and not _merit(best)[0]):
             continue

@@ -253,16 +253,19 @@ def _probed(
     shown: Sequence[probes.Probe],
 ) -> tuple[Variables, list[probes.Probe]]:
     errors: list[Exception] = []
+    likeliest: list[Exception] = []  # those of the first reading of its variables
     unread: list[set[str]] = []
     for sorting in probes.sortings(variables):
         found = [*probes.probes(sides, sorting, errors), *shown]
         found = found or list(integer_probes(sides, sorting, ()))
+        likeliest = likeliest or list(errors)
         # `if k == 0` is sound where `k` is an axis, but `x or y` must not make a number of `x`.
         if any(isinstance(x, NoValue) for x in errors) and not _has_attributes(sorting, found):
             continue
-        if found:
-            if complaint := malformed(found[0].left, found[0].right):
+        if found and (complaint := malformed(found[0].left, found[0].right)):
+            if all(isinstance(each, Term) for each in found[0].left) or not likeliest:
                 raise RuleError(complaint)
+        elif found:
             unread.append(probes.unread(sides, sorting, found) - _mentioned(written))
             if not unread[-1]:
                 return sorting, found
@@ -274,7 +277,7 @@ def _probed(
     # Its shapes may be too particular to guess; but then a type rule is what refuses them.
     if written and any(isinstance(error, UNSUITED) for error in errors):
         return variables, []
-    error = next((each for each in errors if not isinstance(each, UNSUITED)), errors[0])
+    error = next((each for each in likeliest if not isinstance(each, UNSUITED)), errors[0])
     complaint = f"its sides could not be built on any tensors that were tried: {error}"
     raise RuleError(complaint).with_traceback(error.__traceback__)
 

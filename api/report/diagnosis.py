@@ -158,7 +158,9 @@ def _by_matches(rule: Equation, searches: Sequence[Alternatives]) -> Diagnosis:
             first = f"{_place(alternatives, root)}, where {_bound(direction, match)}"
             count = _times(len(outcomes[outcome]))
             return Diagnosis.of(rule, verdict, f"{detail} ({count}; first {first}).")
-    nearest = max((_nearest(rule, each) for each in searches), key=lambda each: each.found)
+    roots = sorted((each[0] for each in rule.spellings), key=lambda root: len(subterms([root])))
+    approaches = itertools.starmap(_nearest, itertools.product(roots, searches))
+    nearest = max(approaches, key=lambda each: each.found)
     return Diagnosis.of(rule, "never matched", nearest.miss)
 
 
@@ -214,7 +216,7 @@ class _Approach(NamedTuple):
     miss: str  # the first place at which the model differs
 
 
-def _nearest(rule: Equation, alternatives: Alternatives) -> _Approach:
+def _nearest(root: Term, alternatives: Alternatives) -> _Approach:
     @functools.cache
     def approach(pattern: Term, number: int) -> _Approach:
         if is_variable(pattern):
@@ -230,7 +232,6 @@ def _nearest(rule: Equation, alternatives: Alternatives) -> _Approach:
                     best = _Approach(found, next((each.miss for each in parts if each.miss), ""))
         return best
 
-    root = rule.patterns[0]
     total = _operators([root])
     inner = [node for node in reversed(subterms([root])) if node.operands]
     options = [(approach(x, number), x, number) for x in inner for number in alternatives.classes]

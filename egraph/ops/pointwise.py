@@ -109,6 +109,12 @@ def _shifting(shift: Function) -> Function:
         emptied = shift(shift(x, last), to(1, x.dtype))
         if count.op is sources.full and isinstance(known := count.attrs["value"], int):
             return shift(x if 0 <= known < 8 * x.dtype.size else emptied, count)
+        masks = count.operands if count.op is op.bitwise_and else ()
+        if any(
+            each.op is sources.full and each.attrs["value"] in range(8 * x.dtype.size)
+            for each in masks
+        ):
+            return shift(x, count)
         return where((count >= 0) & (count <= last), shift(x, count), emptied)
 
     return _arithmetic(compute)

@@ -72,6 +72,9 @@ def to(x: Operand, dtype: Any) -> Term:
 
 
 def as_patterns(operands: Sequence[Operand]) -> list[Term]:
+    for each in operands:
+        if not isinstance(each, Term):
+            scalar_dtype(each)  # which refuses a real tensor, as no match could confirm one
     return [x if isinstance(x, Term) else pattern(sources.full, (), {"value": x}) for x in operands]
 
 

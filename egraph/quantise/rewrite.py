@@ -330,7 +330,10 @@ class _Rewriter:
             values = np.rint(-np.log2(ratio)).astype(np.int32) if self._scheme.shifts else ratio
             spread = self._constant(values).reshape((-1, 1)).expand((len(values), shared))
             spread = spread.reshape((-1,))[:channels].reshape((-1, *[1] * (rank - 1 - axis)))
-            new = (forms.shift if self._scheme.shifts else forms.rescale)(new, spread)
+            # A count that is visibly in range makes the shift what a rule's `>>` builds.
+            new = (
+                forms.shift(new, spread & 31) if self._scheme.shifts else forms.rescale(new, spread)
+            )
             method = f"int8 result, a scale for each {shared if shared > 1 else 'channel'}"
         held = self._run(new, *known, scale=None if scales is None else _along(scales, axis, rank))
         self._measure(output, product, held, method)

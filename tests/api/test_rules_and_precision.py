@@ -1,5 +1,6 @@
 """Added rules, and `why_not`, on both sides of quantising."""
 
+import dataclasses
 import re
 
 import pytest
@@ -7,7 +8,12 @@ import torch
 
 import eggfuse
 from eggfuse import rule, search, why_not
+from eggfuse.egraph.operators.narrow import narrow_conv, narrow_matmul
 from eggfuse.precision import settling
+from eggfuse.rules import samples
+from eggfuse.rules.widening import widen_operands
+from eggfuse.runtime.types import DType
+from eggfuse.testing import check_rule
 from support.accelerators import machine
 from support.models import Net
 
@@ -38,6 +44,12 @@ def layer(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
     return x @ w
 
 
+@torch.library.custom_op("rules_and_precision::integer_layer", mutates_args=())
+def integer_layer(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+    return x.int() @ w.int()
+
+
+integer_layer.register_fake(lambda x, w: x.int() @ w.int())
 layer.register_fake(lambda x, w: x.new_empty(x.shape[0], w.shape[1]))
 WHERE = pytest.mark.parametrize("where", ["cpu", "vta", "gemmini"])
 
@@ -74,6 +86,43 @@ def test_a_rule_on_integers_fires_after_it(where):
     answer = why_not(by_doubles, model, X, **given)
     assert "after quantising" in answer
     assert times_in(answer)[0] == pytest.approx(report.predicted_seconds, rel=1e-3)
+
+
+@pytest.mark.parametrize("where", ["cpu", "vta"])
+def test_an_integer_product_is_matched_as_a_model_would_write_it(where):
+    @rule(cost=1e-9)
+    def use_library(x, w):
+        return x.int() @ w.int(), integer_layer(x, w)
+
+    model, given = net(lambda m, x: x @ m.a), options(where)
+    fast, plain = (eggfuse.optimize(model, X, rules=each, **given) for each in ([use_library], []))
+    assert "integer_layer" in fast.report.fallbacks[0].operator
+    torch.testing.assert_close(fast(X), plain(X))
+
+
+def test_the_rule_that_shows_narrow_products_is_right():
+    def layers(random):
+        x, w = (samples.given(name, 2, 3, 4, 4, dtype=DType.int8) for name in "xw")
+        geometry = x.int().conv2d(w.int(), padding=1).attrs
+        return [
+            narrow_matmul(x, w, dtype=DType.int32),
+            narrow_conv(x, w, dtype=DType.int32, **geometry),
+        ]
+
+    check_rule(dataclasses.replace(widen_operands, examples=layers), cases=20)
+
+
+def test_the_shift_that_rescales_sums_is_matched_as_a_model_would_write_it():
+    @rule
+    def clamp_high_first(x, n):
+        return (x >> n).clamp(-128, 127), (x >> n).clamp(max=127).clamp(
+            min=-128
+        ) if x.ndim else None
+
+    model, given = net(lambda m, x: x @ m.a @ m.b.T), options("vta")
+    assert eggfuse.optimize(model, X, rules=[clamp_high_first], **given).report.rules[
+        "clamp_high_first"
+    ]
 
 
 @pytest.mark.parametrize("where", ["cpu", "vta"])

@@ -19,7 +19,7 @@ ON_NUMBERS = """
 """
 ON_INTEGERS = """
     x & y; x | y; x ^ y; ~x; x << y; x >> y; x >> 2; x << 9; x >> 70; x >> -1; 1 << x; 64 >> x
-    5 & x; irshift(x * y, 2); ilshift(x * y, y); ixor(x * y, y); (x + y >> y) * x
+    x >> (y & 7); 5 & x; irshift(x * y, 2); ilshift(x * y, y); ixor(x * y, y); (x + y >> y) * x
 """
 
 
@@ -173,4 +173,16 @@ def test_a_write_is_a_mistake():
         return x.relu(), x
 
     with pytest.raises(RuleError, match="cannot write"):
+        rule(sides)
+
+
+@pytest.mark.parametrize(
+    ("sides", "complaint"),
+    [
+        (lambda x: (x[x > 0], x), "A mask would make a size depend on values"),
+        (lambda x: (x + torch.ones(4), x), "a Tensor is not supported as an operand"),
+    ],
+)
+def test_what_no_term_can_say_is_a_mistake(sides, complaint):
+    with pytest.raises(RuleError, match=complaint):
         rule(sides)
