@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from textwrap import indent
 from typing import NamedTuple
 
+from eggfuse.egraph.operators.sources import KEY
 from eggfuse.egraph.term import Term, spell_call, subterms
 from eggfuse.runtime.dims import Symbol
 from eggfuse.runtime.program import Failure
@@ -49,6 +50,12 @@ class Graph:
         """Everything that a call must compute, in the order that it must."""
         effects = [each.failed if isinstance(each, Check) else each for each in self.effects]
         return [*effects, *self.outputs, *(update.value for update in self.updates)]
+
+    @property
+    def given(self) -> tuple[Term, ...]:
+        """All that a call supplies: the inputs, and the key of any random numbers."""
+        draws = KEY not in self.inputs and KEY in subterms(self.roots)
+        return (*self.inputs, KEY) if draws else self.inputs
 
     @property
     def terms(self) -> list[Term]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from eggfuse.egraph.graph import Check, Graph
+from eggfuse.egraph.operators.sources import KEY
 from eggfuse.egraph.term import Term, in_order
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Symbol
@@ -18,8 +19,10 @@ def evaluate(
 ) -> Iterator[Array]:
     """Yields each root's value in turn, holding no other value longer than it is needed.
 
-    `known` has any sizes that cannot be read from the shapes of what is given.
+    `known` has any sizes that cannot be read from the shapes of what is given. Unless it is
+    given, the random key is that of the first call after seeding with 0.
     """
+    given = {KEY: np.zeros(2, np.int64), **given}
     sizes = dict(known or {}) | {
         size: extent
         for term, array in given.items()

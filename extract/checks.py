@@ -163,7 +163,7 @@ class _Checker:
     def guarded(self, plan: Plan) -> tuple[Plan, set[Term]]:
         """Also the checked e-nodes for which no guard could be made."""
         class_of, checks = self._alternatives.class_of, self._alternatives.checks
-        known = {class_of[x]: plan.stored[x] for x in plan.graph.inputs}
+        known = {class_of[x]: plan.stored[x] for x in plan.graph.given}
         steps, stuck = [], set[Term]()
         for step in plan.steps:
             marked = [

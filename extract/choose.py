@@ -100,7 +100,7 @@ def _plan(alternatives: Alternatives, costs: CostModel, solver: Solver, explaine
         steps += [replace(x, members={}, nested=True) for body in bodies for x in body.steps]
         steps.append(replace(step, bodies=bodies))
     stored = {
-        t: _stored(alternatives, (class_of[t], ROW_MAJOR)) for t in (*graph.inputs, *graph.roots)
+        t: _stored(alternatives, (class_of[t], ROW_MAJOR)) for t in (*graph.given, *graph.roots)
     }
     return Plan(graph, tuple(steps), stored)
 

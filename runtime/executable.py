@@ -12,6 +12,7 @@ import numpy as np
 from eggfuse.runtime import abi, cores, dims, memory, pool
 from eggfuse.runtime.errors import UnsupportedError
 from eggfuse.runtime.frame import Frame, Job
+from eggfuse.runtime.keys import Keys
 from eggfuse.runtime.native import Library
 from eggfuse.runtime.program import Callback, Home, Launch, Program
 from eggfuse.runtime.types import Array
@@ -33,6 +34,8 @@ class Executable:
         self._pool = pool.shared()
         self._frames: list[Frame] = []
         self._weights = _Weights({}, [])
+        # Whoever holds several programs gives them the same keys.
+        self.keys, self._draws = Keys(), bool(program.at_home(Home.KEY))
         self._unmet = program.needs.unmet() if program.needs else ""
         if self._unmet:  # it can still be given weights, to be saved with
             return
@@ -105,6 +108,8 @@ class Executable:
         if self._pool.threads < self.program.threads:
             self._pool.grow(self.program.threads, self.program.code)
         frame.slots[: len(addresses)] = addresses
+        if self._draws:
+            frame.key[0], frame.key[1] = self.keys.take()
         objects: dict[int, Any] = {}
         try:
             for step in frame.steps:

@@ -53,6 +53,9 @@ class Frame:
         self._program, self._functions = program, functions
         self._memory = memory.allocate(0)
         self.slots = (ctypes.c_int64 * (len(program.buffers) + len(program.sizes) + 1))()
+        self.key = (ctypes.c_int64 * 2)()
+        for place in program.at_home(Home.KEY):
+            self.slots[place] = ctypes.addressof(self.key)
         self.sizes: Sequence[int] | None = None
         self.weights: object = None
         self.steps: list[Job | Callback] = []

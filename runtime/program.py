@@ -18,6 +18,7 @@ class Home(enum.Enum):
     WEIGHT = enum.auto()
     ARENA = enum.auto()
     PYTHON = enum.auto()
+    KEY = enum.auto()  # of the random numbers, which is new for each call
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,10 @@ def input_(*, name: str, dtype: DType, shape: Shape) -> Typed:
     return TensorType(dtype, tuple(shape)), {"name": name, "dtype": dtype, "shape": tuple(shape)}
 
 
+# A seed and the number of the call. No graph lists it among its inputs: the runtime supplies it.
+KEY = input_(name="<random key>", dtype=DType.int64, shape=(2,))
+
+
 @operator(Role.SOURCE, 0, stage=Stage.WEIGHT)
 def weight(**attributes: Any) -> Typed:
     return input_.infer(**attributes)

@@ -62,6 +62,8 @@ class Linked:
         outputs = [
             (plan.stored[term], self._buffer(Home.OUTPUT, term.type)) for term in graph.outputs
         ]
+        for term in graph.given[len(graph.inputs) :]:
+            self._places[plan.stored[term]] = self._buffer(Home.KEY, term.type)
         for stored, place in outputs:
             if not stored.constant:
                 self._places.setdefault(stored, place)

@@ -77,7 +77,7 @@ def in_torch(array):
 def test_each_operator_means_what_the_interpreter_computes(dtype):
     known = set()
     for op in OPERATORS.values():
-        if op.role is not Role.ELEMENTWISE or op.arity > 2 or op.name == "cast":
+        if op.role is not Role.ELEMENTWISE or op.arity > 2 or op.name in ("cast", "threefry"):
             continue
         operands, arrays = leaves(dtype, op.arity), columns(dtype, op.arity)
         try:
