@@ -17,11 +17,12 @@ from torch.utils import _pytree as pytree
 
 from eggfuse.dynamo_guards import add_missing_guards
 from eggfuse.frontends.torch import internals, tensors
+from eggfuse.frontends.torch.boundary import Imported
 from eggfuse.model.arguments import OtherStrides
+from eggfuse.model.compiling import compile_model
 from eggfuse.model.runner import Runner
-from eggfuse.model.variants import COMPILING
 from eggfuse.options import Options, check_options
-from eggfuse.pipeline import Compiled, compile_model
+from eggfuse.pipeline import COMPILING, Compiled
 from eggfuse.progress import Progress
 from eggfuse.runtime.errors import CaptureError, InputError, UnsupportedError, unknown
 
@@ -161,7 +162,7 @@ class _Prepared(NamedTuple):
 class _Program:
     """Code, and the weights of each model that runs it: Dynamo gives like layers one graph."""
 
-    def __init__(self, compiled: Compiled, places: list[int]) -> None:
+    def __init__(self, compiled: Compiled[Imported], places: list[int]) -> None:
         self._places = {_weight_name(place): at for at, place in enumerate(places)}
         imported = compiled.imported
         self._weights = [term for term in imported.weights if term.attrs["name"] in self._places]

@@ -6,14 +6,11 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch
-from torch.export import ExportedProgram
-
 from eggfuse.lower.target import Target
-from eggfuse.model.module import Optimized
 from eggfuse.options import check_options
 from eggfuse.rules.rule import Rule
 from eggfuse.runtime.errors import InputError, UnsupportedError, unknown
+from eggfuse.runtime.operands import is_tensor
 
 
 def optimize(
@@ -52,7 +49,8 @@ def optimize(
         max_error: Keeps the most sensitive layers wide, until the outputs are within this share
             of their size on the calibration data.
         dynamic_shapes: Which sizes may vary from call to call, as in `torch.export`.
-        threads: How many threads a call uses; by default `torch.get_num_threads()`.
+        threads: How many threads a call uses; by default `torch.get_num_threads()`, or one for
+            each core if PyTorch has not been imported.
         strict: Raise `UnsupportedError` rather than let PyTorch run an operator.
         tune: Measure the best few plans and tilings, for about a minute or this many seconds,
             and keep the winners for later compiles with `tune`.
@@ -78,16 +76,20 @@ def optimize(
         from eggfuse.model.onnx_model import OptimizedOnnx
 
         return OptimizedOnnx(model, args, kwargs, options)
+    from eggfuse.model.module import Optimized  # which imports torch
+
     return Optimized(model, *check_example(model, args, kwargs), options)
 
 
 def check_example(model: Any, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    from torch.export import ExportedProgram
+
     if isinstance(model, type) or not (callable(model) or isinstance(model, ExportedProgram)):
         raise InputError(
             "model must be a module, function, GraphModule or ExportedProgram,"
             f" not {type(model).__name__}"
         )
-    if isinstance(args, torch.Tensor):
+    if is_tensor(args):
         args = (args,)
     if not isinstance(args, tuple | list | None):
         raise InputError(

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from eggfuse.extract.plan import CostModel, Kernel
-from eggfuse.frontends.torch import custom
 from eggfuse.rules.rule import Rule
 from eggfuse.runtime.errors import RuleError
 
@@ -19,6 +18,8 @@ class _Priced:
         use = kernel.body.attrs["call"].use
         if not isinstance(use, tuple) or use[0] not in self._costs:
             return self._target.price(kernel)
+        from eggfuse.frontends.torch import custom
+
         cost = self._costs[use[0]]
         seconds = cost(*custom.arguments_of(kernel.body)) if callable(cost) else cost
         if not isinstance(seconds, int | float) or not seconds >= 0:

@@ -1,18 +1,17 @@
 """The options of a compile, checked before any work is done."""
 
 import math
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
-
-import torch
 
 from eggfuse import targets
 from eggfuse.lower.target import Target
 from eggfuse.precision.calibration import check_calibration, check_max_error
 from eggfuse.rules import BUILTIN, widening
 from eggfuse.rules.rule import Numerics, Rule, Selection, each_rule, select
-from eggfuse.runtime import abi
+from eggfuse.runtime import abi, cores
 from eggfuse.runtime.errors import OptionError
 
 _TUNING_SECONDS = 60
@@ -70,7 +69,8 @@ def check_options(
 
 def check_threads(threads: int | None) -> int:
     if threads is None:
-        return min(torch.get_num_threads(), abi.MAX_THREADS)
+        torch = sys.modules.get("torch")
+        return min(torch.get_num_threads() if torch else cores.usable(), abi.MAX_THREADS)
     return abi.check_threads(threads)
 
 

@@ -1,28 +1,24 @@
 """The stages of a compile, in order."""
 
-import hashlib
 import itertools
+import os
 import sys
+import threading
 import traceback
 import warnings
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
-
-import torch
+from typing import Generic
 
 from eggfuse.cache import cached
 from eggfuse.custom_costs import with_custom_costs
 from eggfuse.extract.plan import Plan
-from eggfuse.frontends.torch.boundary import Imported, import_program
-from eggfuse.frontends.torch.capture import capture
-from eggfuse.frontends.torch.tensors import to_array
+from eggfuse.frontends.imported import ImportedGraph
 from eggfuse.lower.target import Lowered
 from eggfuse.options import Options
 from eggfuse.precision.narrowing import narrow
 from eggfuse.precision.quantising import (
     InPrecision,
-    example_values,
+    M,
     fix_zero_points,
     lower_precision,
 )
@@ -30,12 +26,19 @@ from eggfuse.progress import Progress, rare_collections, with_roomy_stack
 from eggfuse.report.summary import Report, fallbacks_in, make_report, with_settling
 from eggfuse.runtime.errors import UnsupportedError
 from eggfuse.runtime.modes import default_modes
+from eggfuse.samples import Samples, draws_undone
 from eggfuse.search import cheapest, saturations
+
+# Capture sets global flags in PyTorch, so compiles take turns.
+COMPILING = threading.RLock()
+os.register_at_fork(
+    before=COMPILING.acquire, after_in_parent=COMPILING.release, after_in_child=COMPILING.release
+)
 
 
 @dataclass(frozen=True)
-class Compiled:
-    imported: Imported
+class Compiled(Generic[M]):
+    imported: M
     plan: Plan
     lowered: Lowered
     report: Report
@@ -44,28 +47,16 @@ class Compiled:
 
 
 @with_roomy_stack
-def compile_model(
-    model: Any,
-    args: tuple[Any, ...],
-    kwargs: Mapping[str, Any],
-    options: Options,
-    progress: Progress,
-    known: Iterable[Compiled] = (),
-) -> Compiled:
-    """If one that is `known` has the same graph on the same tensors, its code is used again."""
+def compile_imported(
+    imported: M, samples: Samples, options: Options, progress: Progress
+) -> Compiled[M]:
     with rare_collections(), default_modes():
-        imported, example = import_model(model, args, kwargs, options, progress)
-        source = _identity(imported) if imported.guards else None
-        for each in known:
-            if source and each.source == source:
-                made = {x: getattr(each.imported, x) for x in ("graph", "weights", "followed")}
-                return replace(each, imported=replace(imported, **made))
         imported, is_baked = fix_zero_points(imported)
-        imported, quantised, settling = in_precision(model, imported, example, options, progress)
+        imported, quantised, settling = in_precision(imported, samples, options, progress)
         # What is left to do is the same at any precision.
         rest = replace(options, precision=None)
         plan, lowered, report = cached(
-            imported.graph, rest, progress, lambda: compile_graph(imported, example, rest, progress)
+            imported.graph, rest, progress, lambda: compile_graph(imported, samples, rest, progress)
         )
     announce_fallbacks(plan, options.strict)
     report = replace(
@@ -73,55 +64,22 @@ def compile_model(
     )
     report = with_settling(report, settling, options.selection.rules)
     is_baked |= settling.read_weights or (bool(quantised) and options.calibration is not None)
-    return Compiled(imported, plan, lowered, report, is_baked, source)
-
-
-def import_model(
-    model: Any,
-    args: tuple[Any, ...],
-    kwargs: Mapping[str, Any],
-    options: Options,
-    progress: Progress,
-) -> tuple[Imported, Any]:
-    """The model, and its example's arguments and keywords."""
-    if isinstance(model, Imported):  # as an ONNX model already is
-        return model, (args, kwargs)
-    with progress.stage("capture"):
-        captured = capture(model, args, kwargs, options.dynamic_shapes)
-    with progress.stage("import"):
-        imported = import_program(captured, options.state, options.runs_alone)
-    return imported, (args, kwargs) if args or kwargs else captured.example_inputs
-
-
-def _identity(imported: Imported) -> object:
-    """A constant that the model makes as it runs is a new tensor in every capture."""
-    followed = imported.followed
-    weights = [
-        (
-            term,
-            x.stride(),
-            id(followed[term])
-            if term in followed
-            else hashlib.sha256(to_array(x).tobytes()).digest(),
-        )
-        for term, x in imported.weights.items()
-    ]
-    return replace(imported.graph, origins={}), weights
+    return Compiled(imported, plan, lowered, report, is_baked)
 
 
 def in_precision(
-    model: Any, imported: Imported, example: Any, options: Options, progress: Progress
-) -> InPrecision:
+    imported: M, samples: Samples, options: Options, progress: Progress
+) -> InPrecision[M]:
     if options.target.int8:
         with progress.stage("quantise"):
-            return lower_precision(model, imported, options)
+            return lower_precision(imported, samples, options)
     if options.precision:
-        return narrow(model, imported, example, options, progress)
+        return narrow(imported, samples, options, progress)
     return InPrecision(imported)
 
 
 def compile_graph(
-    imported: Imported, example: Any, options: Options, progress: Progress
+    imported: ImportedGraph, samples: Samples, options: Options, progress: Progress
 ) -> tuple[Plan, Lowered, Report]:
     """The stages that the disk cache can stand in for."""
     rules, target = options.selection.rules, options.target
@@ -131,12 +89,11 @@ def compile_graph(
     with progress.stage("extract"):
         saturation, plan = cheapest(searches, with_custom_costs(backend, rules))
     if options.tuning_seconds:
-        # A fallback may draw random numbers, which the user's own calls must not miss.
-        with progress.stage("tune"), torch.random.fork_rng([]):
+        with progress.stage("tune"), draws_undone():
             plan, lowered = target.tune(
                 saturation.alternatives,
                 options.threads,
-                example_values(imported, example),
+                imported.arrays() | samples.example(),
                 options.tuning_seconds,
                 progress.advance,
             )

@@ -18,8 +18,8 @@ import torch.nn.functional as F
 import eggfuse
 from benchmarks import ftmatrix_assembly as by_hand
 from benchmarks import suite
+from eggfuse.model.compiling import compile_model
 from eggfuse.options import check_options
-from eggfuse.pipeline import compile_model
 from eggfuse.progress import Progress
 from eggfuse.rules import BUILTIN
 

@@ -32,9 +32,8 @@ from torch.utils._pytree import tree_flatten
 import eggfuse
 from eggfuse.egraph import interpreter
 from eggfuse.frontends import onnx as importer
-from eggfuse.frontends.torch import tensors
-from eggfuse.frontends.torch.boundary import Fixed
 from eggfuse.model import onnx_arguments
+from eggfuse.runtime.saved.results import build
 
 Engine = Callable[[onnx.ModelProto, Sequence[Any]], Sequence[Any]]
 
@@ -88,13 +87,10 @@ def interpreted(proto: onnx.ModelProto, inputs: Sequence[Any]) -> Sequence[Any]:
     model = importer.Model(proto)
     importer.check_operators(model)
     arguments = onnx_arguments.checked(model.inputs, inputs, {}, {})
-    imported, _, forms = importer.import_model(model, arguments, {})
-    arrays = [x for each in arguments for x in (each if isinstance(each, list) else [each])]
-    given = dict(zip(imported.graph.inputs, (x for x in arrays if x is not None), strict=True))
-    given |= {term: tensors.to_array(value) for term, value in imported.weights.items()}
-    outputs = map(tensors.to_tensor, interpreter.run(imported.graph, given))
-    leaves = [None if isinstance(each, Fixed) else next(outputs) for each in imported.results]
-    results = imported.result_structure.unflatten(leaves)
+    imported = importer.import_model(model, arguments, {})
+    given = dict(zip(imported.graph.inputs, onnx_arguments.arrays_in(arguments), strict=True))
+    outputs = map(np.asarray, interpreter.run(imported.graph, given | imported.weights))
+    results, forms = build(imported.results, outputs), imported.forms
     pairs = zip(results if len(forms) > 1 else [results], forms, strict=True)
     return [onnx_arguments.as_result(x, form.element, False) for x, form in pairs]
 

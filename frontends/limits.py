@@ -1,7 +1,5 @@
 """The largest graphs and tensors that are compiled. Past these, a compile is refused at once."""
 
-from torch import fx
-
 from eggfuse.runtime import dims
 from eggfuse.runtime.errors import UnsupportedError
 from eggfuse.runtime.types import TensorType
@@ -9,11 +7,6 @@ from eggfuse.runtime.types import TensorType
 MOST_OPERATORS = 100_000
 MOST_AXES = 24  # windows and products add axes, and NumPy, which prepares weights, allows 64
 MOST_BYTES = 2**40
-
-
-def check_graph(module: fx.GraphModule) -> None:
-    graphs = [each.graph for each in module.modules() if isinstance(each, fx.GraphModule)]
-    check_operators(sum(node.op == "call_function" for graph in graphs for node in graph.nodes))
 
 
 def check_operators(count: int) -> None:

@@ -1,5 +1,6 @@
 """Names a compile by everything that decides its result, or declines to."""
 
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -19,7 +20,7 @@ from eggfuse.rules.rule import CHECKING, Rule
 from eggfuse.runtime.dims import Expr
 from eggfuse.targets.cpu import Cpu
 
-_LIBRARIES = ("egglog", "highspy", "llvmlite", "numpy", "torch")
+_LIBRARIES = ("egglog", "highspy", "llvmlite", "numpy")
 _PACKAGES = (egraph, extract, frontends, lower, rules, runtime, targets)
 
 
@@ -87,4 +88,6 @@ def software() -> list[str]:
         versions = [metadata.version(name) for name in ("eggfuse", *_LIBRARIES)]
     except metadata.PackageNotFoundError as error:
         raise Uncacheable(f"the version of {error.name} is not known") from None
+    with contextlib.suppress(metadata.PackageNotFoundError):  # ONNX models do without it
+        versions.append(metadata.version("torch"))
     return [source.hexdigest(), sys.version, *versions]

@@ -9,13 +9,13 @@ import pickle
 from typing import Any
 
 import numpy as np
-import torch
 
 from eggfuse.cache.keys import terms_of
 from eggfuse.egraph.graph import Graph
 from eggfuse.egraph.operators.declare import OPERATORS
 from eggfuse.egraph.term import Operator, Role, Term, in_order
 from eggfuse.runtime.dims import Expr
+from eggfuse.runtime.operands import is_tensor
 
 
 def _known(graph: Graph) -> list[Any]:
@@ -42,7 +42,7 @@ def dumps(value: object, graph: Graph) -> bytes:
             return places.get(id(item))
 
         def reducer_override(self, item: object) -> Any:
-            if isinstance(item, np.ndarray | torch.Tensor):
+            if isinstance(item, np.ndarray) or is_tensor(item):
                 raise pickle.PicklingError("the program holds a tensor's values")
             if isinstance(item, Operator):
                 return _operator, (item.name,)

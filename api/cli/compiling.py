@@ -32,7 +32,7 @@ def compile_command(options: argparse.Namespace) -> Reply:
     if output and not options.output:
         writing.check_unnamed(output, container.is_saved, "name the file to write with -o")
     if output and suffix in _FOR_C:
-        from eggfuse.model.saving import linking
+        from eggfuse.deployment import linking
 
         linking.checked_names(output, options.name)
     elif options.name:

@@ -198,10 +198,5 @@ def _load_program(path: Path) -> Any:
         raise CaptureError(f"Cannot read {path} as a file of torch.export.save: {error}") from None
 
 
-def optimized_of(fast: Any) -> Any:
-    """The `Optimized` that holds a compiled model's stages."""
-    return fast if isinstance(fast, eggfuse.Optimized) else fast._first
-
-
 def compiled_of(fast: Any) -> Any:
-    return optimized_of(fast)._runner.compiled
+    return (fast._first if type(fast).__name__ == "OptimizedOnnx" else fast._runner).compiled

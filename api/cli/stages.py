@@ -1,6 +1,6 @@
 """The stages of a compile as text, for `--emit`."""
 
-from eggfuse.cli.models import Opened, optimized_of
+from eggfuse.cli.models import Opened, compiled_of
 from eggfuse.egraph import notation
 from eggfuse.extract.plan import Plan
 from eggfuse.lower.ir import llvm
@@ -24,8 +24,7 @@ def _plan(plan: Plan, lowered: Lowered) -> str:
 
 
 def text_of(stage: str, opened: Opened) -> str:
-    optimized = optimized_of(opened.fast)
-    compiled, options = optimized._runner.compiled, optimized._options
+    compiled, options = compiled_of(opened.fast), opened.fast._options
     if stage == "graph":
         return str(compiled.imported.graph)
     if stage == "plan":

@@ -18,8 +18,8 @@ from eggfuse.exploration.rows import Exploration
 from eggfuse.exploration.shipping import Shipper
 from eggfuse.exploration.sweep import Listener, Sweep
 from eggfuse.exploration.workers import Workers
-from eggfuse.model.variants import COMPILING
 from eggfuse.options import check_options
+from eggfuse.pipeline import COMPILING
 from eggfuse.progress import rare_collections
 from eggfuse.runtime.errors import OptionError, unknown
 

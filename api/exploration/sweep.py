@@ -15,9 +15,9 @@ from eggfuse.exploration.shipping import Shipper
 from eggfuse.exploration.workers import Lost, Request, Workers
 from eggfuse.frontends.torch.boundary import Imported, import_program
 from eggfuse.frontends.torch.capture import capture
+from eggfuse.model.compiling import example_values, samples_of
 from eggfuse.options import Options, check_options, listed
 from eggfuse.pipeline import in_precision
-from eggfuse.precision.quantising import example_values
 from eggfuse.progress import Progress
 from eggfuse.rules.rule import Numerics, each_rule
 from eggfuse.runtime.errors import Error, UnsupportedError
@@ -76,7 +76,8 @@ class Sweep:
             self._tell("quantise", number, len(groups))
             options = self._options[places[0]]
             try:
-                narrowed, *_ = in_precision(model, imported, self._example, options, Progress())
+                samples = samples_of(model, imported, self._example, options)
+                narrowed, *_ = in_precision(imported, samples, options, Progress())
                 self._programs |= dict.fromkeys(places, self._packed(narrowed, options))
             except Error as error:
                 self._refuse(places, error)
@@ -97,7 +98,7 @@ class Sweep:
             program = self._programs[place]
             if program.values is None:
                 used = set(program.imported.graph.terms)
-                values = example_values(program.imported, self._example)
+                values = program.imported.arrays() | example_values(program.imported, self._example)
                 wanted = {term: value for term, value in values.items() if term in used}
                 program.values, _ = self._shipper.pack(wanted)
             return program.packed, self._candidates[place].packed, program.values

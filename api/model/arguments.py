@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from eggfuse.egraph.term import Term
-from eggfuse.frontends.torch import assumptions
+from eggfuse.frontends import assumptions
 from eggfuse.frontends.torch.boundary import Fixed, Imported
 from eggfuse.frontends.torch.capture import assignments
 from eggfuse.frontends.torch.capture.dynamic import positional_names

@@ -3,7 +3,8 @@
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
@@ -11,21 +12,22 @@ import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
+from eggfuse import deployment
 from eggfuse.frontends.torch.layouts import Layout
 from eggfuse.model import saving
 from eggfuse.model.arguments import Call, OtherStrides, check_binding, signature_of
+from eggfuse.model.compiling import compile_model
 from eggfuse.model.runner import Runner
-from eggfuse.model.variants import COMPILING, Variants
+from eggfuse.model.variants import Variants
 from eggfuse.options import Options
-from eggfuse.pipeline import compile_model
+from eggfuse.pipeline import COMPILING
 from eggfuse.progress import Progress
 from eggfuse.report.profiling import Profile, profile
 from eggfuse.report.summary import Report
 from eggfuse.runtime.errors import CaptureError, InputError, OptionError, UnsupportedError
 from eggfuse.runtime.saved import files
 from eggfuse.runtime.saved.records import MAIN
-from eggfuse.runtime.signature import Uncovered
-from eggfuse.runtime.types import Array
+from eggfuse.runtime.signature import Sizes, Uncovered
 
 _SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
 _OWN = ("_model", "_options", "_signature", "_example", "_variants", *_SHARED)
@@ -90,7 +92,11 @@ class Optimized(nn.Module):
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Times each kernel over several calls, or over one if the model writes to anything."""
-        return profile(self._covering(args, kwargs), self._options.target, args, kwargs)
+        runner, sizes = self._covering(args, kwargs), Sizes()
+        runner.arguments.tensors(args, kwargs, sizes)
+        compiled, call = runner.compiled, functools.partial(runner, args, kwargs)
+        repeats = not (compiled.imported.graph.updates or compiled.imported.assignments)
+        return profile(compiled, runner.executable, self._options.target, sizes, call, repeats)
 
     def prepare(self) -> None:
         """Prepares the weights now, rather than in the next call that finds them changed."""
@@ -109,7 +115,7 @@ class Optimized(nn.Module):
         self,
         path: files.FilePath,
         *,
-        targets: saving.Targets = None,
+        targets: deployment.Targets = None,
         entries: Mapping[str, "Optimized"] | None = None,
     ) -> None:
         """Writes one file, with code, weights and state, for `eggfuse.load`.
@@ -127,14 +133,14 @@ class Optimized(nn.Module):
         path: files.FilePath,
         *,
         name: str | None = None,
-        targets: saving.Targets = None,
+        targets: deployment.Targets = None,
         entries: Mapping[str, "Optimized"] | None = None,
     ) -> Path:
         """Writes an object file (.o) or shared library (.so), and returns its C header's path.
 
         `name` begins every C name, and is by default the file's. The rest is as for `save`.
         """
-        from eggfuse.model.saving import linking
+        from eggfuse.deployment import linking
 
         with COMPILING:
             return linking.export(
@@ -256,14 +262,6 @@ class Optimized(nn.Module):
 
     def _with(self, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> "Optimized":
         return Optimized(self._model, args, kwargs, options)
-
-    def _names(self) -> tuple[Sequence[str] | None, Sequence[str] | None]:
-        """What a saved model calls the inputs and the results, if not what Python does."""
-        return None, None
-
-    def _pinned(self) -> Mapping[int, Array]:
-        """The values that were compiled in for some of the tensor arguments, by their places."""
-        return {}
 
 
 def _checked(entries: object) -> Mapping[str, Optimized]:

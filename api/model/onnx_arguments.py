@@ -1,17 +1,17 @@
 """Checks the arguments of an ONNX model against what its file declares."""
 
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from eggfuse.frontends.onnx import Argument, Bounds, Port
 from eggfuse.frontends.onnx.elements import Element
-from eggfuse.frontends.torch.tensors import to_array, to_tensor
 from eggfuse.runtime import dims, operands
 from eggfuse.runtime.errors import InputError, OptionError, unknown
+from eggfuse.runtime.saved import results
 from eggfuse.runtime.signature import Signature, Tensor
 from eggfuse.runtime.types import Array, TensorType
 
@@ -31,7 +31,7 @@ def check_bounds(ports: Sequence[Port], shapes: Any) -> Bounds:
     for name, given in shapes.items():
         if name not in (names := size_names(ports)):
             raise unknown("size", name, names)
-        if isinstance(given, torch.export.Dim):
+        if (export := sys.modules.get("torch.export")) and isinstance(given, export.Dim):
             given = given.min, given.max if isinstance(given.max, int) else None
         match (given, given) if isinstance(given, int) else given:
             case (int(low), int() | None as high) if 0 <= low <= (low if high is None else high):
@@ -81,29 +81,26 @@ def checked(
 
 def _array(port: Port, value: Any) -> Array:
     element = port.form.element
-    value = value.detach() if type(value) in (torch.Tensor, torch.nn.Parameter) else value
+    value = value.detach() if operands.is_tensor(value) else value
     array = operands.as_array(port.name, value, element.numpy)
     if element.numpy == np.uint64 and (array >> np.uint64(63)).any():
         raise InputError(f"Argument {port.name}: a UINT64 of 2**63 or more is not supported")
     return array.astype(element.held.numpy, copy=False)
 
 
-def as_tensors(arguments: Sequence[Argument]) -> tuple[Any, ...]:
-    """They share the arrays' memory where they can."""
-    return tuple(
-        list(as_tensors(x)) if isinstance(x, list) else x if x is None else to_tensor(x, True)
-        for x in arguments
-    )
+def arrays_in(arguments: Sequence[Argument]) -> list[Array]:
+    """In the order of the graph's inputs."""
+    lists = ([x] if isinstance(x, np.ndarray) else x or [] for x in arguments)
+    return [x for each in lists for x in each]
 
 
-def as_result(value: Any, element: Element, as_tensor: bool) -> Any:
+def as_result(value: Argument, element: Element, as_tensor: bool) -> Any:
     """A program's output, in the type that the model declares."""
-    if not isinstance(value, torch.Tensor):
+    if not isinstance(value, np.ndarray):
         return value and [as_result(each, element, as_tensor) for each in value]
-    if as_tensor and not element.is_widened:
-        return value
-    array = to_array(value).astype(element.numpy, copy=False)
+    array = value.astype(element.numpy, copy=False)
     # PyTorch has names for the types narrower than a byte, but cannot compute with them.
     if as_tensor and element.numpy.name.startswith(("float8", "uint16", "uint32", "uint64")):
-        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, str(element)))
-    return value if as_tensor else array
+        bits = results.as_tensor(array.view(f"i{array.itemsize}"))
+        return bits.view(getattr(sys.modules["torch"], str(element)))
+    return results.as_tensor(value) if as_tensor else array

@@ -1,7 +1,7 @@
 """What `optimize` returns for an ONNX model: programs for it, and the choice among them."""
 
 import dataclasses
-import itertools
+import functools
 import logging
 import os
 from collections.abc import Mapping, Sequence
@@ -10,78 +10,25 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from torch.utils import _pytree as pytree
 
-from eggfuse.egraph.term import Term
+from eggfuse import deployment
+from eggfuse.deployment import Targets, gaps
 from eggfuse.frontends import onnx
-from eggfuse.frontends.torch.tensors import to_array, to_tensor
 from eggfuse.model import onnx_arguments
-from eggfuse.model.arguments import Call
-from eggfuse.model.module import Optimized
-from eggfuse.model.runner import Runner
-from eggfuse.model.saving import Targets
-from eggfuse.model.variants import COMPILING
+from eggfuse.model.onnx_program import Arguments, OnnxProgram
 from eggfuse.options import Options
-from eggfuse.report.profiling import Profile
+from eggfuse.pipeline import COMPILING
+from eggfuse.report.profiling import Profile, profile
 from eggfuse.report.summary import Report
-from eggfuse.runtime import dims
 from eggfuse.runtime.errors import CaptureError, InputError
+from eggfuse.runtime.operands import is_tensor
+from eggfuse.runtime.saved import files, records
+from eggfuse.runtime.saved.loaded import ArrayRunner, Sized
+from eggfuse.runtime.signature import MOST_REMEMBERED, Sizes
 from eggfuse.runtime.types import Array
 
 _LOG = logging.getLogger("eggfuse")
-_MOST_KINDS = 4096
 _MOST_PROGRAMS = 16  # each has its own packed weights
-
-
-class _Program(Optimized):
-    """One specialisation of the model. It takes tensors of the types that hold the model's."""
-
-    def __init__(
-        self, model: onnx.Model, example: Sequence[onnx.Argument] | None, options: Options
-    ) -> None:
-        found = onnx.import_model(model, example, options.dynamic_shapes)
-        if example is None:
-            example = [
-                np.zeros(list(map(dims.example, x.shape)), x.dtype.numpy)
-                for x in found.imported.arguments
-                if isinstance(x, Term)
-            ]
-        super().__init__(found.imported, onnx_arguments.as_tensors(example), {}, options)
-        self._source, self._found = model, found
-        forms = [*(port.form for port in model.inputs), *found.results]
-        self._is_plain = not found.pinned and not any(
-            form.is_sequence or form.is_optional or form.element.is_widened for form in forms
-        )
-
-    def _with(self, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> "_Program":
-        """For other sizes or another target. Only the shapes of `args` mean anything."""
-        pinned, places = self._found.pinned, itertools.count()
-        example = pytree.tree_map_only(
-            torch.Tensor, lambda x: pinned.get(next(places), to_array(x)), args
-        )
-        bounds = self._options.dynamic_shapes
-        return _Program(self._source, example, dataclasses.replace(options, dynamic_shapes=bounds))
-
-    def _compile(self, call: Call, shapes: Any, known: list[Runner]) -> Runner:
-        return self._with(*call, self._options)._runner
-
-    def _names(self) -> tuple[Sequence[str], Sequence[str] | None]:
-        is_flat = all(form == onnx.Form(form.element) for form in self._found.results)
-        return [
-            port.name for port in self._source.inputs
-        ], self._source.outputs if is_flat else None
-
-    def _pinned(self) -> Mapping[int, Array]:
-        return self._found.pinned
-
-    def _serves(self, tensors: tuple[Any, ...]) -> bool:
-        try:
-            given = self._runner.arguments.tensors(tensors, {}, {})
-        except InputError:
-            return False
-        pins = self._found.pinned.items()
-        return all(to_array(given[place]).tobytes() == value.tobytes() for place, value in pins)
 
 
 class OptimizedOnnx:
@@ -97,19 +44,21 @@ class OptimizedOnnx:
         is_fixed = shapes is False
         bounds = onnx_arguments.check_bounds(ports, {} if is_fixed or shapes is None else shapes)
         self._options = dataclasses.replace(options, dynamic_shapes=bounds)
-        self._programs: list[_Program] = []
-        self._usual: dict[object, _Program] = {}  # for kinds of call that need no conversion
+        self._programs: list[OnnxProgram] = []
+        self._usual: dict[
+            object, tuple[ArrayRunner, Sized]
+        ] = {}  # for calls that need no conversion
         self._waiting_for = ""
         example = self._checked(args, kwargs) if args or kwargs else None
         if options.calibration is not None:
             batches = [self._batch(number, x) for number, x in enumerate(options.calibration)]
             example = example or batches[0]
-            calibration = tuple(map(onnx_arguments.as_tensors, batches))
-            self._options = dataclasses.replace(self._options, calibration=calibration)
+            self._options = dataclasses.replace(self._options, calibration=tuple(batches))
         if is_fixed or options.target.wants_fixed_sizes:
             self._fix_sizes(example)
         try:
-            self._programs = [_Program(self._model, example, self._options)]
+            with COMPILING:
+                self._programs = [OnnxProgram(self._model, example, self._options)]
         except onnx.NeedsExample as reason:
             self._waiting_for = str(reason)
             _LOG.info("Compiling at the first call, since %s", reason)
@@ -126,85 +75,101 @@ class OptimizedOnnx:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # For a small model, checking and converting would be most of the call.
-        kind = None if kwargs else _kind_of(args)
-        if usual := self._usual.get(kind):
-            if type(args[0]) is torch.Tensor:
-                return usual._runner(args, {})
-            results = usual._runner(tuple([to_tensor(x, True) for x in args]), {})
-            return tuple(map(to_array, results)) if type(results) is tuple else to_array(results)
-        program, tensors = self._choose(args, kwargs)
-        if kind and program._is_plain and len(args) == len(tensors):
-            if len(self._usual) >= _MOST_KINDS:
+        arrays = None if kwargs else _plain_arrays(args)
+        kind = tuple([(x.dtype, x.shape) for x in arrays or ()])
+        if arrays and (usual := self._usual.get(kind)):
+            return usual[0](list(args), arrays, usual[1])
+        program, arguments, sizes = self._choose(args, kwargs)
+        found, runner = program.found, program.runner
+        forms = [*(port.form for port in self._model.inputs), *found.forms]
+        if kind and not found.pinned and len(args) == len(arguments) and all(map(_is_plain, forms)):
+            if len(self._usual) >= MOST_REMEMBERED:
                 self._usual.clear()
-            self._usual[kind] = program
-        results, forms = program._runner(tensors, {}), program._found.results
-        as_tensor = any(isinstance(x, torch.Tensor) for x in pytree.tree_leaves((args, kwargs)))
-        pairs = zip(results if len(forms) > 1 else [results], forms, strict=True)
+            self._usual[kind] = runner, runner.sized(sizes)
+        results, as_tensor = _run(runner, arguments, sizes), _has_tensor([args, kwargs])
+        pairs = zip(results if len(found.forms) > 1 else [results], found.forms, strict=True)
         made = tuple(onnx_arguments.as_result(x, form.element, as_tensor) for x, form in pairs)
         return made if len(made) > 1 else made[0]
 
     @property
     def report(self) -> Report:
         """What was compiled first: kernels, rules and the predicted time."""
-        return self._first.report
+        return self._first.compiled.report
 
     def explain(self) -> str:
         """The report as text."""
-        return self._first.explain()
+        return str(self.report)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Times each kernel over several calls."""
-        program, tensors = self._choose(args, kwargs)
-        return program.profile(*tensors)
+        program, arguments, sizes = self._choose(args, kwargs)
+        call = functools.partial(_run, program.runner, arguments, sizes)
+        return profile(
+            program.compiled, program.executable, self._options.target, sizes, call, True
+        )
 
     def traces(self, /, *args: Any, **kwargs: Any) -> list[dict[str, Any]]:
         """Makes a call, and returns each launch of the accelerator as a trace."""
-        program, tensors = self._choose(args, kwargs)
-        return program.traces(*tensors)
+        program, arguments, sizes = self._choose(args, kwargs)
+        device = program.compiled.report.device
+        return device.traces(lambda: _run(program.runner, arguments, sizes)) if device else []
 
     def save(self, path: str | os.PathLike[str], *, targets: Targets = None) -> None:
         """Writes one file for `eggfuse.load`, as `Optimized.save` does."""
         with COMPILING:
-            self._for_saving().save(path, targets=targets)
+            files.write(self._saved(targets), path)
 
     def export(
         self, path: str | os.PathLike[str], *, name: str | None = None, targets: Targets = None
     ) -> Path:
         """Writes an .o or .so file and returns its C header's path, as `Optimized.export` does."""
+        from eggfuse.deployment import linking
+
         with COMPILING:
-            return self._for_saving().export(path, name=name, targets=targets)
+            return linking.export(lambda: self._saved(targets), Path(path), name)
 
-    def _for_saving(self) -> _Program:
-        """The most general program, with the others that differ from the first in sizes alone."""
+    def _saved(self, targets: Targets) -> records.Model:
+        variants = []
+        for target in deployment.targets_of(targets, [self._options.target]):
+            routines = tuple(
+                deployment.standing_alone(each.routine, each.compiled.lowered, each.executable)
+                for each in self._for_saving(deployment.retargeted(self._options, target))
+            )
+            entries = {records.MAIN: records.Entry(routines, self.inputs)}
+            name = (target or self._options.target).name
+            variants.append(records.Variant(name, deployment.needs_of(entries), entries))
+        return records.Model(tuple(variants))
 
-        def key(program: _Program) -> object:
-            pins = {place: value.tobytes() for place, value in program._pinned().items()}
-            return pins, program._found.imported.argument_structure
-
-        first = self._first
-        alike = [each for each in self._programs if key(each) == key(first)]
+    def _for_saving(self, options: Options) -> list[OnnxProgram]:
+        """Those that differ from the first in sizes alone, and more for sizes that they miss."""
+        first, compiled = self._first, functools.partial(OnnxProgram, self._model, options=options)
+        alike = [each for each in self._programs if each.kind == first.kind]
+        if options is not self._options:
+            alike = [compiled(each.example) for each in alike]
         # An empty input, such as a cache at the first step, says nothing of the usual sizes.
         if len(alike) == 1 and (grown := self._without_empty_sizes(first)):
-            alike.append(first._with(grown, {}, first._options))
-        main = max(alike, key=lambda each: len(each._found.imported.ranges))
-        main._variants.others = [each._runner for each in alike if each is not main]
-        return main
-
-    def _without_empty_sizes(self, program: _Program) -> tuple[Any, ...] | None:
-        example, bounds = (
-            list(program._runner.arguments.examples()[0]),
-            self._options.dynamic_shapes,
+            alike.append(compiled(grown))
+        alike.sort(key=lambda each: -len(each.signature.ranges))  # the most general leads
+        gaps.fill(
+            alike[0].signature,
+            lambda shapes: any(each.sizes_at(shapes) is not None for each in alike),
+            lambda sizes: alike.append(compiled(alike[0].made_up(sizes))),
         )
-        is_grown = False
+        return alike
+
+    def _without_empty_sizes(self, program: OnnxProgram) -> Arguments | None:
+        example, bounds, is_grown = program.made_up({}), self._options.dynamic_shapes, False
         for place, (port, x) in enumerate(zip(self._model.inputs, example, strict=True)):
-            if isinstance(x, torch.Tensor) and port.shape and not x.numel():
+            if isinstance(x, np.ndarray) and port.shape and not x.size:
                 varies = [isinstance(n, str) and bounds.get(n) != (0, 0) for n in port.shape]
-                example[place] = x.new_zeros(list(map(max, x.shape, map(int, varies))))
-                is_grown |= example[place].shape != x.shape
-        return tuple(example) if is_grown else None
+                example[place] = grown = np.zeros(
+                    list(map(max, x.shape, map(int, varies))), x.dtype
+                )
+                is_grown |= grown.shape != x.shape
+        return example if is_grown else None
 
     @property
-    def _first(self) -> _Program:
+    def _first(self) -> OnnxProgram:
         if not self._programs:
             raise InputError(f"The model needs example inputs, since {self._waiting_for}")
         return self._programs[0]
@@ -232,37 +197,53 @@ class OptimizedOnnx:
 
     def _choose(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[_Program, tuple[Any, ...]]:
+    ) -> tuple[OnnxProgram, Arguments, Sizes]:
         """A program for this call, which is compiled if there is none, and its arguments."""
         arguments = self._checked(args, kwargs)
-        tensors = onnx_arguments.as_tensors(arguments)
-        program = next((each for each in self._programs if each._serves(tensors)), None)
-        if program is None:
-            with COMPILING:
-                known = (each for each in self._programs if each._serves(tensors))
-                program = next(known, None) or self._compile(arguments)
-        return program, tensors
 
-    def _compile(self, example: Sequence[onnx.Argument]) -> _Program:
+        def serving() -> tuple[OnnxProgram, Arguments, Sizes] | None:
+            pairs = ((each, each.sizes_for(arguments)) for each in self._programs)
+            return next(((x, arguments, sizes) for x, sizes in pairs if sizes is not None), None)
+
+        if not (found := serving()):
+            with COMPILING:
+                while not (found := serving()):
+                    self._compile(arguments)
+        return found
+
+    def _compile(self, example: Arguments) -> None:
         try:
-            program = _Program(self._model, example, self._options)
+            program = OnnxProgram(self._model, example, self._options)
         except CaptureError as error:
             raise InputError(f"The model cannot run on these inputs: {error}") from error
+        assert program.sizes_for(example) is not None
         if self._programs:
             _LOG.warning("The model's graph is different for these inputs; compiled it for them")
         self._programs = [*self._programs[:1], *self._programs[1:][2 - _MOST_PROGRAMS :], program]
         self._usual = {}
-        return program
 
 
-def _kind_of(args: Sequence[Any]) -> tuple[Any, ...] | None:
-    """All that decides whether a call is valid, if it has only arrays or only plain tensors."""
-    kind = type(args[0]) if args else None
-    found = [kind]
-    for x in args:
-        if type(x) is not kind or not (
-            kind is np.ndarray or (kind is torch.Tensor and not (x.requires_grad or x.is_nested))
-        ):
-            return None
-        found += x.dtype, x.shape
-    return tuple(found) if args else None
+def _run(
+    runner: ArrayRunner, arguments: Arguments, sizes: Sizes, seconds: list[float] | None = None
+) -> Any:
+    arrays = onnx_arguments.arrays_in(arguments)
+    return runner(arrays, list(arrays), runner.sized(sizes), seconds)
+
+
+def _plain_arrays(args: Sequence[Any]) -> list[Array] | None:
+    """The arguments' memory, if their types and shapes alone decide whether the call is valid."""
+    try:
+        arrays = [x.numpy() if type(x).__name__ == "Tensor" and is_tensor(x) else x for x in args]
+    except (RuntimeError, TypeError):
+        return None
+    return arrays if all(type(x) is np.ndarray for x in arrays) else None
+
+
+def _is_plain(form: onnx.Form) -> bool:
+    return not (form.is_sequence or form.is_optional or form.element.is_widened)
+
+
+def _has_tensor(value: Any) -> bool:
+    if isinstance(value, Mapping | list | tuple):
+        return any(map(_has_tensor, value.values() if isinstance(value, Mapping) else value))
+    return is_tensor(value)

@@ -10,7 +10,7 @@ import torch
 from torch.autograd import forward_ad
 
 from eggfuse.frontends.torch import internals, tensors
-from eggfuse.frontends.torch.boundary import Fixed, Result
+from eggfuse.frontends.torch.boundary import Fixed, Imported, Result
 from eggfuse.frontends.torch.capture import repeats_in
 from eggfuse.frontends.torch.layouts import Layout
 from eggfuse.frontends.torch.recycling import LARGE_BYTES, Recycler
@@ -40,7 +40,10 @@ class _Checked(NamedTuple):
 
 class Runner:
     def __init__(
-        self, compiled: Compiled, signature: inspect.Signature | None, twin: "Runner | None" = None
+        self,
+        compiled: Compiled[Imported],
+        signature: inspect.Signature | None,
+        twin: "Runner | None" = None,
     ) -> None:
         """A `twin` has the same code and weights, and shares them."""
         self.compiled = compiled

@@ -7,14 +7,13 @@ main one does not cover: at sizes where the model does something else, or with o
 import contextlib
 import dataclasses
 import logging
-import os
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from eggfuse.frontends.torch.capture import dynamic
 from eggfuse.model.arguments import Call, OtherStrides
 from eggfuse.model.runner import Runner
+from eggfuse.pipeline import COMPILING
 from eggfuse.runtime.errors import CaptureError, InputError, UnsupportedError
 from eggfuse.runtime.signature import Uncovered
 
@@ -22,12 +21,6 @@ _LOG = logging.getLogger("eggfuse")
 # Each may have its own packed weights.
 _MOST_PROGRAMS = 32
 _MOST_IDLE = 4  # of those for states that the model is not in
-
-# Capture sets global flags in PyTorch, so compiles take turns.
-COMPILING = threading.RLock()
-os.register_at_fork(
-    before=COMPILING.acquire, after_in_parent=COMPILING.release, after_in_child=COMPILING.release
-)
 
 # Takes a call, its `dynamic_shapes`, and the runners whose code it may use again.
 Compile = Callable[[Call, Any, list[Runner]], Runner]

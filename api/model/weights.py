@@ -5,6 +5,7 @@ import torch
 from eggfuse.egraph.operators import sources
 from eggfuse.egraph.term import subterms
 from eggfuse.frontends.torch import internals, tensors
+from eggfuse.frontends.torch.boundary import Imported
 from eggfuse.lower.target import prepare
 from eggfuse.model.watching import PREPARING, Watch
 from eggfuse.pipeline import Compiled
@@ -13,7 +14,7 @@ from eggfuse.runtime.modes import default_modes
 
 
 class Weights:
-    def __init__(self, compiled: Compiled, executable: Executable) -> None:
+    def __init__(self, compiled: Compiled[Imported], executable: Executable) -> None:
         imported, self._recipes = compiled.imported, compiled.lowered.weights
         self._executable, self._is_baked = executable, compiled.is_baked
         used = set(imported.weights if self._is_baked else subterms(self._recipes))

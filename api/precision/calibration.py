@@ -4,10 +4,9 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch
-
 from eggfuse.lower.target import Target
 from eggfuse.runtime.errors import OptionError
+from eggfuse.runtime.operands import is_tensor
 
 
 def check_calibration(target: Target, precision: Any, calibration: Any) -> tuple[Any, ...] | None:
@@ -23,7 +22,11 @@ def check_calibration(target: Target, precision: Any, calibration: Any) -> tuple
         return None
     if precision is None:
         raise OptionError('calibration is only for a low precision, such as precision="int8"')
-    if isinstance(calibration, torch.Tensor | Mapping) or not isinstance(calibration, Iterable):
+    if (
+        is_tensor(calibration)
+        or isinstance(calibration, Mapping)
+        or not isinstance(calibration, Iterable)
+    ):
         raise OptionError(
             f"calibration must be a list of argument tuples, not a {type(calibration).__name__}"
         )

@@ -17,8 +17,7 @@ from eggfuse.egraph.quantise import float_contractions
 from eggfuse.egraph.quantise.rewrite import with_terms
 from eggfuse.egraph.term import Role, Term, replace
 from eggfuse.extract.plan import CostModel, Plan, Stored
-from eggfuse.frontends.torch import tensors
-from eggfuse.frontends.torch.boundary import Imported
+from eggfuse.frontends.imported import ImportedGraph
 from eggfuse.lower.devices.accelerator.host import Host
 from eggfuse.options import Options
 from eggfuse.rules.algebra import folding
@@ -64,7 +63,7 @@ def may_quantise(graph: Graph, options: Options) -> bool:
     return bool(options.precision and (float_contractions(graph) or added_equations(options)))
 
 
-def float_rules(imported: Imported, options: Options) -> list[Rule]:
+def float_rules(imported: ImportedGraph, options: Options) -> list[Rule]:
     rules, target = options.selection.rules, options.target
     own, added = standard(rules, target), added_equations(options)
 
@@ -88,10 +87,10 @@ def _is_conditional(rule: Rule, options: Options) -> bool:
     return is_stated and CHECKING in options.selection.rules and rule in added_equations(options)
 
 
-def _tested_now(rule: Rule, imported: Imported) -> Rewrite:
+def _tested_now(rule: Rule, imported: ImportedGraph) -> Rewrite:
     """No check outlasts quantising, so a condition on weights is tested as the rule matches."""
     assert isinstance(rule, Rewrite)
-    weights = {term: tensors.to_array(value) for term, value in imported.weights.items()}
+    weights = imported.arrays()
 
     def holds(condition: Condition) -> bool:
         return any(interpreter.evaluate([x for x in condition.tests if x.is_constant], weights))
@@ -103,7 +102,7 @@ def _tested_now(rule: Rule, imported: Imported) -> Rewrite:
     return dataclasses.replace(rule, scope=lambda graph: admits, reverse=reverse)
 
 
-def float_forms(imported: Imported, options: Options, costs: CostModel) -> list[Settled]:
+def float_forms(imported: ImportedGraph, options: Options, costs: CostModel) -> list[Settled]:
     """First the one that no added rule has changed. There is none if nothing can be narrow."""
     graph, rules = imported.graph, float_rules(imported, options)
     searches, own = saturations(graph, rules, options.target), standard(rules, options.target)

@@ -13,9 +13,9 @@ from eggfuse.egraph.matching import fits, matches, orders
 from eggfuse.egraph.patterns import Match, is_variable, spell_pattern
 from eggfuse.egraph.term import Term, spell_call, subterms
 from eggfuse.frontends.torch.boundary import Imported
-from eggfuse.model.variants import COMPILING
+from eggfuse.model.compiling import import_model, samples_of
 from eggfuse.options import Options, check_options
-from eggfuse.pipeline import import_model, in_precision
+from eggfuse.pipeline import COMPILING, in_precision
 from eggfuse.precision.quantising import InPrecision, fix_zero_points
 from eggfuse.precision.settling import float_rules
 from eggfuse.progress import Progress, rare_collections, with_roomy_stack
@@ -78,9 +78,10 @@ class _Subject(NamedTuple):
     imported: Imported
     example: Any
 
-    def in_precision(self, options: Options, graph: Graph | None = None) -> InPrecision:
+    def in_precision(self, options: Options, graph: Graph | None = None) -> InPrecision[Imported]:
         imported = dataclasses.replace(self.imported, graph=graph or self.imported.graph)
-        return in_precision(self.model, imported, self.example, options, Progress())
+        samples = samples_of(self.model, imported, self.example, options)
+        return in_precision(imported, samples, options, Progress())
 
 
 @with_roomy_stack
@@ -104,7 +105,7 @@ def _diagnosed(rule: Rule, subject: _Subject, settings: Options) -> Diagnosis:
 def _by_cost(
     rule: Rule,
     subject: _Subject,
-    quantised: InPrecision,
+    quantised: InPrecision[Imported],
     searches: Sequence[Saturation],
     settings: Options,
 ) -> Diagnosis:

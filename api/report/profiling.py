@@ -5,6 +5,7 @@ import os
 import statistics
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +13,11 @@ from eggfuse.egraph.term import Role
 from eggfuse.extract.plan import Kernel
 from eggfuse.lower.devices.accelerator.host import multiply_adds
 from eggfuse.lower.target import Target
-from eggfuse.model.runner import Runner
+from eggfuse.pipeline import Compiled
 from eggfuse.runtime import dims, writing
 from eggfuse.runtime.dims import Symbol
 from eggfuse.runtime.errors import UnsupportedError
+from eggfuse.runtime.executable import Executable
 from eggfuse.runtime.program import Launch
 from eggfuse.targets.cpu import Cpu, limits
 
@@ -76,17 +78,21 @@ class Profile:
 
 
 def profile(
-    runner: Runner, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]
+    compiled: Compiled[Any],
+    executable: Executable,
+    target: Target,
+    sizes: dict[Symbol, int],
+    call: Callable[[list[float] | None], Any],
+    repeats: bool,
 ) -> Profile:
+    """`call` appends each step's seconds to a list. It `repeats` if it changes nothing."""
     if not isinstance(target, Cpu):
         raise UnsupportedError(
             f"profile() times this CPU. For {target.name!r}, see report.cycles and report.layers."
         )
-    sizes: dict[Symbol, int] = {}
-    runner.arguments.tensors(args, kwargs, sizes)
-    compiled, program = runner.compiled, runner.executable.program
+    program = executable.program
     host = limits.measure(target.machine, program.threads)
-    samples = _samples(runner, args, kwargs)
+    samples = _samples(call, repeats)
     entries = iter(compiled.report.kernels)
     medians = map(statistics.median, zip(*samples, strict=True))
     timed = list(zip(program.steps, compiled.lowered.notes, medians, strict=True))
@@ -120,17 +126,14 @@ def profile(
     return Profile(tuple(steps), len(samples), host)
 
 
-def _samples(runner: Runner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[list[float]]:
-    """Each step's seconds in several calls, or in one if a call changes what the next would see."""
-    imported = runner.compiled.imported
-    repeats = not (imported.graph.updates or imported.assignments)
+def _samples(call: Callable[[list[float] | None], Any], repeats: bool) -> list[list[float]]:
     if repeats:
-        runner(args, kwargs)
+        call(None)
     samples: list[list[float]] = []
     end = time.perf_counter() + _SECONDS
     while not samples or (repeats and len(samples) < _MOST_CALLS and time.perf_counter() < end):
         samples.append([])
-        runner(args, kwargs, samples[-1])
+        call(samples[-1])
     return samples
 
 

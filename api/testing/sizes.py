@@ -57,11 +57,8 @@ def interface_of(model: Any, call: Call, dynamic_shapes: Any = None) -> Interfac
         entry = model._entries[MAIN]
         return Interface(entry._saved.signature, entry._choose)
     if type(model).__name__ == "OptimizedOnnx" and model._programs:  # whose module needs an extra
-        runner = model._first._runner
-        signature = runner.arguments.signature
-        trees = dict(zip(model.inputs, signature.arguments.values(), strict=False))
-        signature = replace(signature, arguments=trees, positional=model.inputs)
-        return Interface(signature, runner.arguments.sizes_at, runner.compiled.imported.graph)
+        first = model._first
+        return Interface(first.signature, first.signature.sizes, first.compiled.imported.graph)
     return None
 
 

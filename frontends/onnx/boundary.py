@@ -1,28 +1,37 @@
 """Imports an ONNX model for calls like an example, specialised no further than it must be."""
 
+import itertools
 import math
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
-
-from torch.utils import _pytree as pytree
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 from eggfuse.egraph import ops
 from eggfuse.egraph.fences import fenced
 from eggfuse.egraph.graph import Check, Graph
 from eggfuse.egraph.operators import sources
 from eggfuse.egraph.term import Term, flat, subterms
-from eggfuse.frontends import limits
+from eggfuse.frontends import assumptions, limits
+from eggfuse.frontends.imported import ImportedGraph
 from eggfuse.frontends.onnx.known import Knowledge, NeedsExample, NeedsSizes
 from eggfuse.frontends.onnx.model import Form, Model, Port
 from eggfuse.frontends.onnx.reader import Reader
 from eggfuse.frontends.onnx.table import Tensors, Value
-from eggfuse.frontends.torch import assumptions, tensors
-from eggfuse.frontends.torch.boundary import Fixed, Imported, Result
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim
 from eggfuse.runtime.errors import InputError
 from eggfuse.runtime.program import Failure
+from eggfuse.runtime.signature import (
+    Assumption,
+    Constant,
+    Container,
+    Group,
+    Result,
+    Signature,
+    Tensor,
+    Tree,
+)
 from eggfuse.runtime.types import Array
 
 Argument: TypeAlias = Array | list[Array] | None
@@ -32,10 +41,12 @@ Bounds: TypeAlias = Mapping[str, tuple[int, int | None]]  # of sizes, by the mod
 _TYPICAL_BATCH, _TYPICAL_EXTENT = 1, 128
 
 
-class Specialised(NamedTuple):
-    imported: Imported
+@dataclass(frozen=True)
+class Specialised(ImportedGraph):
+    signature: Signature
+    results: Tree
     pinned: Mapping[int, Array]  # inputs whose values were compiled in, by place among the graph's
-    results: tuple[Form, ...]
+    forms: tuple[Form, ...]  # of the model's outputs
 
 
 def import_model(model: Model, example: Sequence[Argument] | None, bounds: Bounds) -> Specialised:
@@ -123,36 +134,41 @@ def _import(
     known = Knowledge(examples)
     reader = Reader(model, known)
     results = reader.read(arguments)
-    given_leaves, argument_structure = pytree.tree_flatten((_plain(arguments.values()), {}))
-    returned = _plain(results)
-    leaves, result_structure = pytree.tree_flatten(returned if len(returned) > 1 else returned[0])
-    inputs = tuple(x for x in given_leaves if x is not None)
-    outputs = tuple(x for x in leaves if x is not None)
+    inputs, outputs = (
+        tuple(flat(x.content or () for x in values)) for values in (arguments.values(), results)
+    )
     checks = [*(_unchanged(known, *pin) for pin in known.pinned.items()), *reader.effects]
     graph = fenced(Graph(inputs, outputs, tuple(dict.fromkeys(checks)), (), reader.origins))
     sizes = {size: size.example for n in flat(extents.values()) for size in dims.symbols(n)}
     assumed = [*known.assumptions, *(assumptions.of_terms(graph.terms) if sizes else ())]
     if not all(each.holds(sizes) for each in assumed):  # as when a size less one is empty
         raise NeedsSizes([size for size, n in sizes.items() if n == 1] or sizes)
-    places = iter(range(len(inputs), len(inputs) + len(outputs)))
-    weights = [term for term in subterms(graph.roots) if term.op is sources.weight]
-    imported = Imported(
-        graph,
-        {term: tensors.to_tensor(known.weights[term], borrow=True) for term in weights},
-        (),
-        tuple(Fixed(None) if x is None else x for x in given_leaves),
-        argument_structure,
-        tuple(Fixed(None) if x is None else Result(next(places)) for x in leaves),
-        result_structure,
-        {size.name: ranges[size.name] for size in sizes},
-        tuple({each.text: each for each in assumed}.values()),
+    signature = Signature(
+        {name: _tree(name, x, lambda at, x: Tensor(at, x.type)) for name, x in arguments.items()},
+        tuple(arguments),
+        ranges={size.name: ranges[size.name] for size in sizes},
+        assumptions=tuple({x.text: Assumption(x.text, x.margin()) for x in assumed}.values()),
     )
-    pinned = {inputs.index(term): value for term, value in known.pinned.items()}
-    return Specialised(imported, pinned, tuple(x.form for x in results))
+    places = itertools.count(len(inputs))
+    trees = [
+        _tree(name, x, lambda at, _: Result(at, next(places)))
+        for name, x in zip(model.outputs, results, strict=True)
+    ]
+    return Specialised(
+        graph,
+        {term: known.weights[term] for term in subterms(graph.roots) if term.op is sources.weight},
+        signature,
+        Group(Container.TUPLE, tuple(trees), name="tuple") if len(trees) > 1 else trees[0],
+        {inputs.index(term): value for term, value in known.pinned.items()},
+        tuple(x.form for x in results),
+    )
 
 
-def _plain(values: Any) -> tuple[Any, ...]:
-    return tuple(list(x.content) if isinstance(x.content, Tensors) else x.content for x in values)
+def _tree(name: str, value: Value, leaf: Callable[[str, Term], Tree]) -> Tree:
+    if isinstance(value.content, Tensors):
+        parts = (leaf(f"{name}.{at}", x) for at, x in enumerate(value.content))
+        return Group(Container.LIST, tuple(parts), name="list")
+    return Constant(None) if value.content is None else leaf(name, value.content)
 
 
 def _unchanged(known: Knowledge, term: Term, value: Array) -> Check:

@@ -13,8 +13,8 @@ import numpy as np
 from eggfuse.egraph import interpreter, ops
 from eggfuse.egraph.operators import sources
 from eggfuse.egraph.term import Role, Term, flat, in_order, subterms
+from eggfuse.frontends import assumptions
 from eggfuse.frontends.onnx import symbolic
-from eggfuse.frontends.torch import assumptions
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim, Expr, Symbol, Undecided
 from eggfuse.runtime.types import Array, DType, dtype_of

@@ -1,8 +1,7 @@
-"""What a graph with symbolic sizes takes for granted. A call for which it is false must not run.
+"""What capture took for granted of symbolic sizes.
 
-Capture records the branches that it took on sizes, except those that it settles by taking every
-size to be at least 2. `comparisons_noted` finds those in the model's own code, and `of_terms`
-finds where the graph itself would not make sense.
+It records the branches that it took on sizes, except those that it settles by taking every size to
+be at least 2. `comparisons_noted` finds those in the model's own code.
 """
 
 import contextlib
@@ -10,41 +9,21 @@ import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import sympy
 import torch
 from torch.export import ExportedProgram
 
-from eggfuse.egraph.operators import indexing, ordering
-from eggfuse.egraph.term import Term
+from eggfuse.frontends.assumptions import Assumption
 from eggfuse.frontends.torch import arithmetic
 from eggfuse.frontends.torch.sizes import margin_of, positive_divisors
-from eggfuse.runtime import dims
-from eggfuse.runtime.dims import Dim, Symbol
+from eggfuse.runtime.dims import Symbol
 
 _TORCH = Path(torch.__file__).parent
 COMPARISONS = "eggfuse_comparisons"  # the key of their outcomes in a captured module's `meta`
 
 _METHODS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
-
-
-class Assumption(NamedTuple):
-    text: str
-    holds: Callable[[Mapping[Symbol, int]], bool]
-    margin: Callable[[], Dim]  # makes a size that is negative just where it does not hold
-
-
-def at_most(small: Dim, large: Dim) -> list[Assumption]:
-    if dims.at_most(small, large):
-        return []
-    gap = large - small
-    text = f"{small} <= {large}"
-    return [Assumption(text, lambda sizes: dims.evaluate(gap, sizes) >= 0, lambda: gap)]
-
-
-def equal(a: Dim, b: Dim) -> list[Assumption]:
-    return at_most(a, b) + at_most(b, a)
 
 
 def of_condition(condition: Any, environment: Any) -> Assumption:
@@ -96,30 +75,6 @@ def of_number(value: Any) -> list[Assumption]:
     """Of one that is computed from sizes."""
     conditions = [each for each in positive_divisors(value) if each.free_symbols]
     return [of_condition(each, value.node.shape_env) for each in conditions]
-
-
-def of_terms(terms: Iterable[Term]) -> list[Assumption]:
-    """Type rules allow whatever is possible of a symbolic size, but kernels need it to be so."""
-    pairs: dict[tuple[Dim, Dim], None] = {}
-    for term in terms:
-        pairs.update(dict.fromkeys(_ordered_pairs(term)))
-    return [each for small, large in pairs for each in at_most(small, large)]
-
-
-def _ordered_pairs(term: Term) -> Iterator[tuple[Dim, Dim]]:
-    symbolic = [extent for extent in term.shape if not isinstance(extent, int)]
-    yield from ((1, extent) for extent in symbolic)
-    if term.op is indexing.reshape:
-        before, after = term.operands[0].type.elements, term.type.elements
-        yield from ((before, after), (after, before))
-    elif term.op is indexing.slice_ and term.attrs["length"] != 0:
-        axis, start, length, step = (term.attrs[n] for n in ("axis", "start", "length", "step"))
-        for end in (start, start + (length - 1) * step):
-            yield from ((0, end), (end + 1, term.operands[0].shape[axis]))
-    elif term.op is indexing.pad:
-        yield from ((0, amount) for pair in term.attrs["padding"] for amount in pair)
-    elif term.op is ordering.argsort:
-        yield term.shape[-1], term.operands[0].shape[-1]
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import fx
@@ -16,8 +16,9 @@ from eggfuse.egraph.graph import Graph, Update
 from eggfuse.egraph.operators import sources
 from eggfuse.egraph.term import Term
 from eggfuse.frontends import limits
+from eggfuse.frontends.assumptions import Assumption, of_terms
+from eggfuse.frontends.imported import ImportedGraph
 from eggfuse.frontends.torch import assumptions, internals, sizes, tensors
-from eggfuse.frontends.torch.assumptions import Assumption
 from eggfuse.frontends.torch.aten import Complex
 from eggfuse.frontends.torch.capture import Captured, as_captured, dynamic, lines
 from eggfuse.frontends.torch.capture.assignments import Assignment
@@ -29,7 +30,7 @@ from eggfuse.frontends.torch.results import Fixed, Result, Results, Strided
 from eggfuse.frontends.torch.writes import reads_from_the_start, sees_strides
 from eggfuse.runtime import dims
 from eggfuse.runtime.errors import UnsupportedError
-from eggfuse.runtime.types import DType, TensorType
+from eggfuse.runtime.types import Array, DType, TensorType
 
 __all__ = ["Fixed", "Imported", "Result", "import_program"]
 
@@ -52,10 +53,9 @@ class Strides:
 
 
 @dataclass(frozen=True)
-class Imported:
+class Imported(ImportedGraph):
     """The graph's inputs are the tensors among `arguments`, followed by `state`."""
 
-    graph: Graph
     weights: dict[Term, torch.Tensor]
     state: tuple[torch.Tensor, ...]  # the model's tensors that a call writes or assigns
     arguments: tuple[Term | dims.Expr | Fixed, ...]
@@ -70,6 +70,13 @@ class Imported:
     guards: Guards | None = None
     assignments: tuple[Assignment, ...] = ()
     carried: Mapping[int, int] = field(default_factory=dict)  # from the guards' tensors to `state`
+
+    def arrays(self) -> dict[Term, Array]:
+        return {term: tensors.to_array(value) for term, value in self.weights.items()}
+
+    def rewritten(self, graph: Graph, added: Mapping[Term, Array]) -> Self:
+        made: Any = {term: torch.from_numpy(array) for term, array in added.items()}
+        return super().rewritten(graph, made)
 
     @property
     def needs_the_model(self) -> bool:
@@ -88,7 +95,8 @@ def import_program(
     """
     captured = captured if isinstance(captured, Captured) else as_captured(captured)
     program = captured.program
-    limits.check_graph(program.graph_module)
+    graphs = [x.graph for x in program.graph_module.modules() if isinstance(x, fx.GraphModule)]
+    limits.check_operators(sum(node.op == "call_function" for x in graphs for node in x.nodes))
     assumed, ranges, strides = assumptions.of_program(program), _ranges(program), _strides(captured)
     program, changes = without_visible_writes(program)
     for each in (captured.program, program):
@@ -161,7 +169,7 @@ def import_program(
     graph = fenced(Graph(inputs, tuple(stored.outputs), effects, tuple(updates), importer.origins))
     assumed += [*assumptions.of_program(program), *importer.assumptions]
     if ranges:
-        assumed += assumptions.of_terms(graph.terms)
+        assumed += of_terms(graph.terms)
     weights = {term: tensors.pairs_of(x) for term, x in followed.items()} | importer.constants
     in_state = {id(x): place for place, x in enumerate(state.values())}
     call = program.call_spec

@@ -14,6 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 
+from eggfuse.frontends.assumptions import Assumption
 from eggfuse.frontends.torch import assumptions
 from eggfuse.frontends.torch.capture.isolation import quietly
 from eggfuse.frontends.torch.writes import has_visible_write
@@ -23,7 +24,7 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 class Decomposition(NamedTuple):
     module: fx.GraphModule  # takes the node's `argument_nodes`
-    assumptions: list[assumptions.Assumption]
+    assumptions: list[Assumption]
 
 
 def argument_nodes(node: fx.Node) -> list[fx.Node]:
@@ -104,7 +105,7 @@ class _StandIns:
             self.sizes.var_to_sources[symbol] = theirs.var_to_sources.get(symbol, [])
         return type(value)(type(node)(node.expr, self.sizes, node.pytype, node.hint))
 
-    def settled(self) -> list[assumptions.Assumption]:
+    def settled(self) -> list[Assumption]:
         """What tracing assumed. The ranges that it narrowed are put back: they name the sizes."""
         self.sizes.var_to_range.update(self._ranges)
         return assumptions.of_capture(self.sizes, self._ranges.keys())

@@ -14,6 +14,7 @@ from eggfuse.egraph.operators import sources
 from eggfuse.egraph.regions import Body
 from eggfuse.egraph.term import Term, flat, subterms
 from eggfuse.frontends import limits
+from eggfuse.frontends.assumptions import Assumption, equal
 from eggfuse.frontends.torch import assumptions, aten, flow, sizes, strides, tensors
 from eggfuse.frontends.torch.capture.lines import origin_of, refuse_in_a_layer
 from eggfuse.frontends.torch.decompose import Decomposer, argument_nodes
@@ -52,7 +53,7 @@ class Importer:
 
     def __init__(self) -> None:
         self.effects: list[Check | Term] = []
-        self.assumptions: list[assumptions.Assumption] = []
+        self.assumptions: list[Assumption] = []
         self.origins: dict[Term, Origin] = {}
         self.constants: dict[Term, torch.Tensor] = {}
         self._decomposer = Decomposer()
@@ -256,7 +257,7 @@ class Importer:
             raise NotImplementedError("this use of it has no translation")
         # Capture may have a simpler spelling of a symbolic size, given what it assumes.
         for axis, (ours, theirs) in enumerate(zip(term.shape, expected.shape, strict=True)):
-            self.assumptions += assumptions.equal(ours, theirs)
+            self.assumptions += equal(ours, theirs)
             term = term if ours == theirs else term.narrow(axis, 0, theirs)
         return term
 

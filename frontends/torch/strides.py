@@ -3,45 +3,21 @@
 Terms have no strides, so that memory is rebuilt from the strides that capture saw.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import fx
 
-from eggfuse.egraph import ops
-from eggfuse.egraph.operators import indexing
-from eggfuse.egraph.ops.shapes import coordinate
 from eggfuse.egraph.term import Term
+from eggfuse.frontends.torch.memory import Memory
 from eggfuse.frontends.torch.sizes import dim_of
 from eggfuse.frontends.torch.writes import storages
 from eggfuse.runtime import dims
-from eggfuse.runtime.dims import Dim, Shape
 from eggfuse.runtime.errors import UnsupportedError
 from eggfuse.runtime.types import DType
 
 _UNKNOWN = "it reads memory whose layout is not known. Pass it a contiguous clone."
-
-
-class Memory(NamedTuple):
-    """The elements of a tensor's storage, and where the tensor lies among them."""
-
-    elements: Term
-    strides: Shape
-    offset: Dim
-
-    def view(self, shape: Shape, strides: Sequence[Dim], offset: Dim) -> Term:
-        if 0 in shape:
-            return ops.full(shape, 0, dtype=self.elements.dtype)
-        if all(isinstance(each, int) for each in (*shape, *strides, offset, *self.elements.shape)):
-            steps = [(stride,) for stride in strides]
-            return indexing.affine(self.elements, shape=shape, start=(offset,), steps=steps)
-        return indexing.gather(self.elements, places(shape, strides, offset))
-
-
-def places(shape: Shape, strides: Sequence[Dim], offset: Dim) -> Term:
-    steps = (coordinate(shape, axis) * stride for axis, stride in enumerate(strides))
-    return sum(steps, ops.to(offset, DType.int64))
 
 
 def memory_of(node: fx.Node, values: Mapping[fx.Node, Any]) -> Memory:

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,7 +48,7 @@ class Loaded:
         state = [_typed(memory.allocate(each.value.nbytes), each.type) for each in model.state]
         self._state = {each.name: x for each, x in zip(model.state, state, strict=True)}
         self._entries = {
-            name: _Entry(entry, [_Routine(r, state, self._device, threads) for r in entry.routines])
+            name: _Entry(entry, [_loaded(r, state, self._device, threads) for r in entry.routines])
             for name, entry in self._variant.entries.items()
         }
         self.reset()
@@ -136,7 +136,7 @@ class _Device(threading.local):
         return result
 
 
-class _Sized(NamedTuple):
+class Sized(NamedTuple):
     """What a routine works out once for each set of shapes."""
 
     sizes: list[int]
@@ -144,25 +144,37 @@ class _Sized(NamedTuple):
     views: list[Callable[[Array], Array] | None]  # for each result
 
 
-class _Routine:
+def _loaded(
+    saved: Routine, state: list[Array], device: _Device, threads: int | None
+) -> "ArrayRunner":
+    link = functools.cache(Library)
+
+    def simulated(step: Launch | Callback) -> Launch | Callback:
+        if isinstance(step, Launch):
+            return step
+        assert isinstance(step.function, Simulation)
+        run = functools.partial(device.launch, step.function, link(step.function.code))
+        return dataclasses.replace(step, function=run)
+
+    program = saved.program
+    steps, threads = tuple(map(simulated, program.steps)), threads or program.threads
+    executable = Executable(dataclasses.replace(program, steps=steps, threads=threads))
+    executable.set_weights(saved.weights, [True] * len(saved.weights))
+    return ArrayRunner(saved, executable, state, device)
+
+
+class ArrayRunner:
+    """Calls a routine's program on arrays."""
+
     def __init__(
-        self, saved: Routine, state: list[Array], device: _Device, threads: int | None
+        self,
+        saved: Routine,
+        executable: Executable,
+        state: Sequence[Array] = (),
+        device: _Device | None = None,
     ) -> None:
-        self.saved, self._device = saved, device
-        self._state = [state[number] for number in saved.state]
-        link = functools.cache(Library)
-
-        def simulated(step: Launch | Callback) -> Launch | Callback:
-            if isinstance(step, Launch):
-                return step
-            assert isinstance(step.function, Simulation)
-            run = functools.partial(device.launch, step.function, link(step.function.code))
-            return dataclasses.replace(step, function=run)
-
-        program = saved.program
-        steps, threads = tuple(map(simulated, program.steps)), threads or program.threads
-        self._executable = Executable(dataclasses.replace(program, steps=steps, threads=threads))
-        self._executable.set_weights(saved.weights, [True] * len(saved.weights))
+        self.saved, self._executable, self._device = saved, executable, device or _Device()
+        self._state, program = [state[number] for number in saved.state], saved.program
         self._types = [program.buffers[place].type for place in program.at_home(Home.OUTPUT)]
         self._results, self._names = saved.outputs, [each.name for each in saved.tensors]
         self._own = operands.Memory(
@@ -170,14 +182,20 @@ class _Routine:
             for place, x in enumerate(self._state, len(self._names))
         )
 
-    def sized(self, sizes: Sizes) -> _Sized:
-        return _Sized(
+    def sized(self, sizes: Sizes) -> Sized:
+        return Sized(
             [sizes[size] for size in self.saved.program.sizes],
             [(_numbers(shape, sizes), dtype.numpy) for dtype, shape in self._types],
             [_viewer(each.view, sizes) if each.view else None for each in self._results],
         )
 
-    def __call__(self, given: list[Any], arrays: list[Array], sized: _Sized) -> Any:
+    def __call__(
+        self,
+        given: list[Any],
+        arrays: list[Array],
+        sized: Sized,
+        seconds: list[float] | None = None,
+    ) -> Any:
         """`arrays` share the memory of the tensor arguments, which are `given`."""
         written = [place for place in self.saved.written if place < len(arrays)]
         for place, value in self.saved.pinned:
@@ -196,7 +214,7 @@ class _Routine:
         plain = [x if x.flags.c_contiguous and x.flags.aligned else x.copy() for x in arrays]
         plain += [np.empty(shape, dtype) for shape, dtype in sized.outputs]
         self._device.cycles = 0
-        self._executable.run([x.ctypes.data for x in plain], sized.sizes)
+        self._executable.run([x.ctypes.data for x in plain], sized.sizes, seconds)
         if counters := self.saved.counters:
             find = self._executable.address(counters.function)
             words = ctypes.CFUNCTYPE(ctypes.POINTER(ctypes.c_int64))(find)()
@@ -250,9 +268,9 @@ def _viewer(view: View, sizes: Sizes) -> Callable[[Array], Array]:
 
 
 class _Entry:
-    def __init__(self, saved: Entry, routines: list[_Routine]) -> None:
+    def __init__(self, saved: Entry, routines: list[ArrayRunner]) -> None:
         self._saved, self._routines = saved, routines
-        self._chosen: dict[Shapes, tuple[_Routine, _Sized]] = {}
+        self._chosen: dict[Shapes, tuple[ArrayRunner, Sized]] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         given, arrays, found = [], [], []
@@ -269,7 +287,7 @@ class _Entry:
             chosen = self._chosen[key] = routine, routine.sized(sizes)
         return chosen[0](given, arrays, chosen[1])
 
-    def _choose(self, found: Shapes) -> tuple[_Routine, Sizes]:
+    def _choose(self, found: Shapes) -> tuple[ArrayRunner, Sizes]:
         """The first routine says which sizes are in range. The others only fill its gaps."""
         first, *others = self._routines
         try:

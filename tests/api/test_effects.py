@@ -77,7 +77,7 @@ def test_state_steps_as_in_eager(body, monkeypatch):
     for step, x in enumerate(randn(4, 2, 4)):
         assert_matches((fast(x), state_of(model)), (twin(x), state_of(twin)))
         if step == 1:  # it has met each of its states
-            monkeypatch.setattr("eggfuse.pipeline.capture", None)
+            monkeypatch.setattr("eggfuse.model.compiling.capture", None)
 
 
 @pytest.mark.parametrize("body", [delay, difference])

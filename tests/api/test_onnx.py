@@ -12,6 +12,7 @@ import torch
 
 import eggfuse
 from support.onnx_models import assert_matches, model, normal
+from support.processes import python
 
 
 def layer():
@@ -201,3 +202,34 @@ def test_without_the_extra_the_error_says_how_to_get_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(eggfuse.UnsupportedError, match=r"eggfuse\[onnx\]"):
         eggfuse.optimize("model.onnx")
+
+
+WITHOUT_TORCH = """
+import sys
+
+sys.modules["torch"] = None  # importing it now fails
+import numpy as np
+
+import eggfuse
+from eggfuse.cli import main
+
+inputs = np.load("inputs.npz").values()
+fast = eggfuse.optimize("model.onnx")
+assert fast.profile(*inputs).steps and fast.explain()
+fast.save("api.egf", targets=["cpu"])
+fast.export("model.o")
+narrow = eggfuse.optimize("model.onnx", precision="int8", calibration=[tuple(inputs)])
+assert len(narrow(*inputs)) == len(narrow.report.quantised) + 1
+np.savez("api.npz", *fast(*inputs))
+assert not main(["compile", "model.onnx", "-o", "cli.egf", "--emit", "plan"])
+assert not main(["run", "model.onnx", "inputs.npz", "-o", "cli.npz"])
+"""
+
+
+def test_nothing_needs_pytorch(tmp_path):
+    onnx.save(layer(), tmp_path / "model.onnx")
+    np.savez(tmp_path / "inputs.npz", X, SKIP)
+    python(WITHOUT_TORCH, cwd=tmp_path)
+    for name in ("api", "cli"):
+        assert_matches(list(np.load(tmp_path / f"{name}.npz").values()), layer(), X, SKIP)
+        assert_matches(eggfuse.load(tmp_path / f"{name}.egf")(X, SKIP), layer(), X, SKIP)

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 import torch
 
+from eggfuse.deployment import linking
 from eggfuse.frontends.torch.tensors import to_tensor
 from eggfuse.lower.link.export.interface import Interface, Status
 from eggfuse.model import saving
-from eggfuse.model.saving import linking
 from eggfuse.runtime import memory, operands
 from eggfuse.runtime.saved import results as saved_results
 from eggfuse.runtime.saved.records import MAIN

@@ -5,23 +5,20 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
-from eggfuse import targets as registry
+from eggfuse.deployment import Targets, needs_of, retargeted, targets_of
 from eggfuse.frontends.torch import internals, tensors
-from eggfuse.lower.target import Target
 from eggfuse.model.runner import Runner
 from eggfuse.model.saving import coverage, routines
 from eggfuse.model.saving.source import Source
-from eggfuse.runtime import features, memory
-from eggfuse.runtime.errors import OptionError, UnsupportedError
+from eggfuse.runtime import memory
+from eggfuse.runtime.errors import UnsupportedError
 from eggfuse.runtime.saved.records import MAIN, Entry, Model, State, Variant
 from eggfuse.targets.cpu import Cpu
-
-Targets = str | Target | Iterable[str | Target] | None
 
 
 def model_of(main: Source, targets: Targets, entries: Mapping[str, Source] | None) -> Model:
     modules = {MAIN: main, **(entries or {})}
-    wanted = _targets(targets, modules.values())
+    wanted = targets_of(targets, [each._options.target for each in modules.values()])
     alone = {name: module._alone() for name, module in modules.items()}
     state = _State()
     for module in alone.values():
@@ -30,60 +27,23 @@ def model_of(main: Source, targets: Targets, entries: Mapping[str, Source] | Non
     variants = []
     for target in wanted:
         made = {name: _entry(alone[name], x._seen(), target, state) for name, x in modules.items()}
-        variants.append(Variant((target or main._options.target).name, _needs(made), made))
+        variants.append(Variant((target or main._options.target).name, needs_of(made), made))
     return Model(tuple(variants), tuple(state.saved))
 
 
-def _targets(given: Targets, modules: Iterable[Source]) -> list[Cpu] | list[None]:
-    """Best first. None stands for whatever each entry point was compiled for."""
-    if given is None:
-        return [None]
-    named = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    found = [each if isinstance(each, Target) else registry.get(each) for each in named]
-    for target in (*found, *(module._options.target for module in modules)):
-        if not isinstance(target, Cpu):
-            raise OptionError(
-                f"targets= chooses among CPUs, and {target.name} is not one. Optimize the model"
-                " for an accelerator, and save it without targets=."
-            )
-    if not found:
-        raise OptionError("targets must name at least one target")
-    cpus = {each.machine: each for each in found if isinstance(each, Cpu)}
-    return sorted(
-        cpus.values(),
-        key=lambda cpu: (-cpu.machine.vector_bytes, -len(cpu.machine.needs.features)),
-    )
-
-
 def _entry(module: Source, seen: list[Runner], target: Cpu | None, state: "_State") -> Entry:
-    options = module._options
-    if target and isinstance(options.target, Cpu) and target.machine != options.target.machine:
-        options = dataclasses.replace(options, target=target, tuning_seconds=0)
+    options = retargeted(module._options, target)
     # What this entry point only reads, it would fold into its weights, though another writes it.
     if shared := state.among(module._runner.compiled.imported.weights.values()):
         options = dataclasses.replace(options, state=shared)
     compiled = module
     if options is not module._options:
         compiled = module._with(*module._examples(), options)
-    pinned = tuple((at, memory.bytes_of(value)) for at, value in module._pinned().items())
     made = tuple(
-        dataclasses.replace(
-            routines.routine_of(runner, compiled._runner, state.numbers(runner), *module._names()),
-            pinned=pinned,
-        )
+        routines.routine_of(runner, compiled._runner, state.numbers(runner))
         for runner in coverage.runners(compiled, seen)
     )
-    return routines.entry_of(made, compiled._runner, module._names()[0])
-
-
-def _needs(entries: Mapping[str, Entry]) -> features.Needs:
-    programs = [each.program for entry in entries.values() for each in entry.routines]
-    needs = [program.needs or features.host() for program in programs]
-    architecture, *others = sorted({each.architecture for each in needs})
-    if others:
-        raise OptionError(f"The entry points are compiled for {architecture} and for {others[0]}")
-    named = {name for each in needs for name in each.features}
-    return features.Needs(architecture, features.with_implied(architecture, named))
+    return routines.entry_of(made, compiled._runner)
 
 
 class _State:

@@ -1,24 +1,15 @@
 """Describes one compiled program, with its arguments and results, in terms that need no PyTorch."""
 
-import dataclasses
-from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import numpy as np
-
+from eggfuse.deployment import standing_alone
 from eggfuse.frontends.torch import boundary
-from eggfuse.lower.devices.scratchpad.activity import ClusterActivity
 from eggfuse.model.arguments import Path, tree_of
 from eggfuse.model.runner import Runner
-from eggfuse.runtime import dims, memory
 from eggfuse.runtime.errors import UnsupportedError
-from eggfuse.runtime.program import Callback, Home, Launch, Program
 from eggfuse.runtime.saved.records import Entry, Routine
-from eggfuse.runtime.saved.simulation import Saveable
 from eggfuse.runtime.signature import Constant, Group, Leaf, Result, Tree
-from eggfuse.runtime.types import Array
 
-Names = Sequence[str] | None
 T = TypeVar("T", bound=Tree)
 
 _LITERALS = (type(None), bool, int, float, str)
@@ -32,19 +23,17 @@ def refuse_fallbacks(runner: Runner) -> None:
         )
 
 
-def entry_of(routines: tuple[Routine, ...], first: Runner, names: Names) -> Entry:
+def entry_of(routines: tuple[Routine, ...], first: Runner) -> Entry:
     signature = first.arguments.signature
     defaults = {name: x for name, x in signature.defaults.items() if type(x) in _LITERALS}
-    return Entry(routines, signature.positional if names is None else tuple(names), defaults)
+    return Entry(routines, signature.positional, defaults)
 
 
-def routine_of(
-    runner: Runner, first: Runner, state: tuple[int, ...], inputs: Names, outputs: Names
-) -> Routine:
-    """It is called as `first` is. `inputs` and `outputs` replace the names that Python gives."""
+def routine_of(runner: Runner, first: Runner, state: tuple[int, ...]) -> Routine:
+    """It is called as `first` is."""
     refuse_fallbacks(runner)
     imported, program = runner.compiled.imported, runner.compiled.lowered.program
-    arguments, results, given = runner.arguments, iter(imported.results), iter(outputs or ())
+    arguments, results = runner.arguments, iter(imported.results)
     for each in arguments.unspelled:
         raise UnsupportedError(
             f"The model assumes that {each.text}, which a saved model cannot test"
@@ -55,42 +44,21 @@ def routine_of(
 
     def result(path: Path) -> Leaf:
         parts = path if path and isinstance(path[0], str) else ("output", *path)
-        return _result(next(given, _dotted(parts)), next(results))
+        return _result(_dotted(parts), next(results))
 
-    device = runner.compiled.lowered.device
-    weights = [memory.bytes_of(each) for each in runner.executable.weights]
-    known = dict(zip(program.at_home(Home.WEIGHT), runner.executable.weights, strict=True))
-    names = [*(inputs or ()), *arguments.names[len(inputs or ()) :]]
-    trees = arguments.trees(names, _dotted, first.compiled.imported)
-    steps = (_step(step, program, known) for step in program.steps)
-    return Routine(
+    trees = arguments.trees(arguments.names, _dotted, first.compiled.imported)
+    routine = Routine(
         {name: _checked(tree, f"Argument {name}") for name, tree in trees.items()},
         _checked(tree_of(imported.result_structure, (), result), "A result"),
-        dataclasses.replace(program, steps=tuple(steps)),
-        tuple(weights),
+        program,
+        (),
         state,
         tuple(runner.written),
         dict(imported.ranges),
         arguments.signature.assumptions,
-        counters=device.counters if isinstance(device, ClusterActivity) else None,
         needs_row_major=needs_row_major,
     )
-
-
-def _step(
-    step: Launch | Callback, program: Program, weights: dict[int, Array]
-) -> Launch | Callback:
-    if isinstance(step, Launch):
-        return step
-    if not isinstance(step.function, Saveable):
-        raise UnsupportedError("This target runs a step in Python, which cannot be saved")
-    operands = []
-    for place in step.operands:
-        dtype, shape = program.buffers[place].type
-        zeros = np.zeros(list(map(dims.example, shape)), dtype.numpy)
-        operands.append(weights.get(place, zeros).reshape(zeros.shape))
-    saved: Any = step.function.saved(operands, [place in weights for place in step.operands])
-    return dataclasses.replace(step, function=saved)
+    return standing_alone(routine, runner.compiled.lowered, runner.executable)
 
 
 def _result(name: str, result: boundary.Result | boundary.Fixed) -> Leaf:

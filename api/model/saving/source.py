@@ -1,12 +1,10 @@
 """What saving asks of an optimized model."""
 
-from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from eggfuse.model.arguments import Call
 from eggfuse.model.runner import Runner
 from eggfuse.options import Options
-from eggfuse.runtime.types import Array
 
 
 class Source(Protocol):
@@ -31,7 +29,3 @@ class Source(Protocol):
     def _with(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options
     ) -> "Source": ...
-
-    def _names(self) -> tuple[Sequence[str] | None, Sequence[str] | None]: ...
-
-    def _pinned(self) -> Mapping[int, Array]: ...

@@ -1,12 +1,10 @@
 """Low precision on a CPU: settles the float algebra, then gives each layer the type that pays."""
 
-import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from eggfuse.cache import cached
 from eggfuse.egraph.graph import Graph
@@ -14,12 +12,11 @@ from eggfuse.egraph.quantise import LayerError, mixed
 from eggfuse.egraph.quantise.layers import Form
 from eggfuse.egraph.term import Term
 from eggfuse.extract.plan import CostModel
-from eggfuse.frontends.torch import tensors
-from eggfuse.frontends.torch.boundary import Imported
+from eggfuse.frontends.imported import ImportedGraph
 from eggfuse.options import Options
 from eggfuse.precision.narrowing.errors import Entry, LayerErrors, most_sensitive
 from eggfuse.precision.narrowing.prices import cheapest_forms
-from eggfuse.precision.quantising import InPrecision, calibration_values, example_values
+from eggfuse.precision.quantising import InPrecision, M
 from eggfuse.precision.settling import (
     Settled,
     Settling,
@@ -30,6 +27,7 @@ from eggfuse.precision.settling import (
 )
 from eggfuse.progress import Progress
 from eggfuse.runtime.types import Array
+from eggfuse.samples import Samples, draws_undone
 from eggfuse.search import standard
 
 __all__ = ["narrow"]
@@ -42,33 +40,28 @@ class _Narrowed(NamedTuple):
     settling: Settling = Settling()
 
 
-def narrow(
-    model: Any, imported: Imported, example: Any, options: Options, progress: Progress
-) -> InPrecision:
+def narrow(imported: M, samples: Samples, options: Options, progress: Progress) -> InPrecision[M]:
     """The model in the precision that the options allow, and each layer's type and error."""
-    batches = calibration_values(model, imported, options.calibration or ())
+    batches = samples.calibration()
     if not may_quantise(imported.graph, options):
         return InPrecision(imported)
-    weights = {term: tensors.to_array(value) for term, value in imported.weights.items()}
+    weights = imported.arrays()
     batches = [weights | batch for batch in batches]
 
     def make() -> _Narrowed:
-        # A fallback may draw random numbers, which the user's own calls must not miss.
-        with progress.stage("quantise"), torch.random.fork_rng([]):
+        with progress.stage("quantise"), draws_undone():
             return _narrowed(imported, batches, options)
 
     graph, entries, added, settling = cached(imported.graph, options, progress, make)
     if not batches:
-        given = example_values(imported, example)
+        given = samples.example()
         batches = [weights | {term: np.array(given[term]) for term in imported.graph.inputs}]
     errors = LayerErrors(entries, {**batches[0], **added})
-    new = {term: torch.from_numpy(array) for term, array in added.items()}
-    imported = dataclasses.replace(imported, graph=graph, weights=imported.weights | new)
-    return InPrecision(imported, errors, settling)
+    return InPrecision(imported.rewritten(graph, added), errors, settling)
 
 
 def _narrowed(
-    imported: Imported, batches: Sequence[Mapping[Term, Array]], options: Options
+    imported: ImportedGraph, batches: Sequence[Mapping[Term, Array]], options: Options
 ) -> _Narrowed:
     graph, costs = imported.graph, float_costs(imported.graph, options)
     if not (forms := float_forms(imported, options, costs)):

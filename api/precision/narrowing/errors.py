@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from eggfuse.egraph import interpreter
 from eggfuse.egraph.graph import Graph
@@ -14,6 +13,7 @@ from eggfuse.egraph.quantise.layers import Form
 from eggfuse.egraph.quantise.mixed import Calibration
 from eggfuse.egraph.term import Term, subterms
 from eggfuse.runtime.types import Array
+from eggfuse.samples import draws_undone
 
 Values = Mapping[Term, Array]
 
@@ -46,7 +46,7 @@ class LayerErrors(Sequence[LayerError]):
     def _measured(self) -> tuple[LayerError, ...]:
         pairs = [term for each in self._entries if each.narrow for term in each[1:] if term]
         values = interpreter.evaluate(pairs, self._values)
-        with torch.random.fork_rng([]):
+        with draws_undone():
             return tuple(
                 known._replace(error=_errors(next(values), next(values))[0]) if narrow else known
                 for known, _, narrow in self._entries

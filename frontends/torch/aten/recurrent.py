@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from eggfuse.egraph import ops, regions
 from eggfuse.egraph.operators.sources import iota
 from eggfuse.egraph.term import Term
-from eggfuse.frontends.torch import assumptions
+from eggfuse.frontends import assumptions
 from eggfuse.frontends.torch.aten.table import AtenCall, InTraining, translates
 
 _MOST_UNROLLED = 32  # steps of one layer in one direction

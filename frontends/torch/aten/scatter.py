@@ -12,7 +12,7 @@ from eggfuse.egraph.term import Term
 from eggfuse.frontends.torch import pieces
 from eggfuse.frontends.torch.aten.lookup import checked
 from eggfuse.frontends.torch.aten.table import AtenCall, translates
-from eggfuse.frontends.torch.strides import places
+from eggfuse.frontends.torch.memory import places
 from eggfuse.runtime import dims
 from eggfuse.runtime.types import DType
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 from eggfuse.egraph import ops
 from eggfuse.egraph.graph import Check
 from eggfuse.egraph.term import Term
-from eggfuse.frontends.torch.assumptions import Assumption
-from eggfuse.frontends.torch.strides import Memory
+from eggfuse.frontends.assumptions import Assumption
+from eggfuse.frontends.torch.memory import Memory
 from eggfuse.runtime.dims import Undecided
 from eggfuse.runtime.errors import IllTyped
 from eggfuse.runtime.program import Failure

@@ -9,7 +9,8 @@ from eggfuse.egraph.operators import indexing
 from eggfuse.egraph.operators.sources import iota
 from eggfuse.egraph.ops.shapes import slice_axis
 from eggfuse.egraph.term import Term
-from eggfuse.frontends.torch import assumptions, pieces
+from eggfuse.frontends import assumptions
+from eggfuse.frontends.torch import pieces
 from eggfuse.frontends.torch.aten.table import AtenCall, as_in_ops, same_as, translates
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim

@@ -11,7 +11,7 @@ from support.onnx_models import assert_matches, model, normal
 
 
 def imported(proto, *inputs):
-    return onnx.import_model(onnx.Model(proto), inputs or None, {}).imported
+    return onnx.import_model(onnx.Model(proto), inputs or None, {})
 
 
 def operators(proto, *inputs):

@@ -1,0 +1,112 @@
+"""Compiles a PyTorch model: captures it, and gives its graph and its calls to the pipeline."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from eggfuse.egraph.graph import Graph
+from eggfuse.frontends.torch.boundary import Imported, import_program
+from eggfuse.frontends.torch.capture import capture
+from eggfuse.frontends.torch.tensors import to_array
+from eggfuse.model.arguments import Arguments, signature_of
+from eggfuse.options import Options
+from eggfuse.pipeline import Compiled, compile_imported
+from eggfuse.progress import Progress, rare_collections, with_roomy_stack
+from eggfuse.runtime.errors import InputError
+from eggfuse.runtime.modes import default_modes
+from eggfuse.samples import Samples, Values, calibration_batch, pieces_in
+
+
+@with_roomy_stack
+def compile_model(
+    model: Any,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    options: Options,
+    progress: Progress,
+    known: Iterable[Compiled[Imported]] = (),
+) -> Compiled[Imported]:
+    """If one that is `known` has the same graph on the same tensors, its code is used again."""
+    with rare_collections(), default_modes():
+        imported, example = import_model(model, args, kwargs, options, progress)
+        source = _identity(imported) if imported.guards else None
+        for each in known:
+            if source and each.source == source:
+                made = {x: getattr(each.imported, x) for x in ("graph", "weights", "followed")}
+                return replace(each, imported=replace(imported, **made))
+        samples = samples_of(model, imported, example, options)
+        return replace(compile_imported(imported, samples, options, progress), source=source)
+
+
+def import_model(
+    model: Any,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    options: Options,
+    progress: Progress,
+) -> tuple[Imported, Any]:
+    """The model, and its example's arguments and keywords."""
+    with progress.stage("capture"):
+        captured = capture(model, args, kwargs, options.dynamic_shapes)
+    with progress.stage("import"):
+        imported = import_program(captured, options.state, options.runs_alone)
+    return imported, (args, kwargs) if args or kwargs else captured.example_inputs
+
+
+def _identity(imported: Imported) -> object:
+    """A constant that the model makes as it runs is a new tensor in every capture."""
+    followed = imported.followed
+    weights = [
+        (
+            term,
+            x.stride(),
+            id(followed[term])
+            if term in followed
+            else hashlib.sha256(to_array(x).tobytes()).digest(),
+        )
+        for term, x in imported.weights.items()
+    ]
+    return replace(imported.graph, origins={}), weights
+
+
+def samples_of(model: Any, imported: Imported, example: Any, options: Options) -> Samples:
+    def calibration() -> list[Values]:
+        arguments = Arguments(imported, signature_of(model))
+        return [
+            _values(imported, arguments, number, piece)
+            for number, batch in enumerate(options.calibration or ())
+            for piece in _pieces(batch, imported.graph)
+        ]
+
+    return Samples(lambda: example_values(imported, example), calibration)
+
+
+def example_values(imported: Imported, example: Any) -> Values:
+    with torch.no_grad():
+        given = Arguments(imported, None).tensors(example[0], dict(example[1]), {})
+    return dict(zip(imported.graph.inputs, map(to_array, (*given, *imported.state)), strict=True))
+
+
+def _pieces(batch: Any, graph: Graph) -> list[Any]:
+    leaves, structure = pytree.tree_flatten(batch)
+    count = pieces_in([each.shape for each in leaves if isinstance(each, torch.Tensor)], graph)
+    if count == 1:
+        return [batch]
+    columns = [x.chunk(count) if isinstance(x, torch.Tensor) else [x] * count for x in leaves]
+    return [pytree.tree_unflatten(row, structure) for row in zip(*columns, strict=True)]
+
+
+def _values(imported: Imported, arguments: Arguments, number: int, batch: Any) -> Values:
+    if isinstance(batch, Mapping):
+        args, kwargs = (), dict(batch)
+    else:
+        args, kwargs = tuple(batch) if isinstance(batch, tuple | list) else (batch,), {}
+    try:
+        values = [*arguments.tensors(args, kwargs, {}), *imported.state]
+    except (TypeError, ValueError) as error:
+        raise InputError(f"calibration[{number}] is not like the example: {error}") from None
+    return calibration_batch(imported.graph, number, list(map(to_array, values)))

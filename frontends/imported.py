@@ -1,0 +1,22 @@
+"""What every importer gives the stages after it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from eggfuse.egraph.graph import Graph
+from eggfuse.egraph.term import Term
+from eggfuse.runtime.types import Array
+
+
+@dataclass(frozen=True)
+class ImportedGraph:
+    graph: Graph
+    weights: dict[Term, Any]  # arrays, unless the importer has a type of its own
+
+    def arrays(self) -> dict[Term, Array]:
+        return self.weights
+
+    def rewritten(self, graph: Graph, added: Mapping[Term, Array]) -> Self:
+        """With another graph for the same call, and the further weights that it reads."""
+        return replace(self, graph=graph, weights={**self.weights, **added})
