@@ -35,7 +35,7 @@ class Executable:
         self._frames: list[Frame] = []
         self._weights = _Weights({}, [])
         # Whoever holds several programs gives them the same keys.
-        self.keys, self._draws = Keys(), bool(program.at_home(Home.KEY))
+        self.keys, self._draws = Keys(), program.draws
         self._unmet = program.needs.unmet() if program.needs else ""
         if self._unmet:  # it can still be given weights, to be saved with
             return

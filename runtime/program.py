@@ -69,5 +69,9 @@ class Program:
     threads: int
     needs: Needs | None = None  # None for code that was made for this machine
 
+    @property
+    def draws(self) -> bool:
+        return bool(self.at_home(Home.KEY))
+
     def at_home(self, home: Home) -> list[int]:
         return [place for place, buffer in enumerate(self.buffers) if buffer.home is home]

@@ -8,13 +8,15 @@ from collections.abc import Iterator
 from eggfuse.egraph import ops
 from eggfuse.egraph.operators.random import threefry
 from eggfuse.egraph.operators.sources import KEY, iota
+from eggfuse.egraph.ops.bisection import bisected
 from eggfuse.egraph.ops.promotion import Operand, arithmetic_dtype
 from eggfuse.egraph.term import Term
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Shape
 from eggfuse.runtime.types import DType
 
-_DIGITS = {DType.bfloat16: 8, DType.float16: 11, DType.float32: 24, DType.float64: 53}
+DIGITS = {DType.bfloat16: 8, DType.float16: 11, DType.float32: 24, DType.float64: 53}
+_MOST_CATEGORIES = 2**36  # whose totals would take half a terabyte
 
 
 class Generator:
@@ -49,7 +51,7 @@ class Generator:
 
     def uniform(self, shape: Shape, dtype: DType, low: Operand = 0, high: Operand = 1) -> Term:
         """From `low` up to, but not including, `high`."""
-        digits, wide = _DIGITS[dtype], arithmetic_dtype(dtype)
+        digits, wide = DIGITS[dtype], arithmetic_dtype(dtype)
         whole: Term = (
             self.bits(shape).to(DType.int32 if digits < 32 else DType.int64) & 2**digits - 1
         )
@@ -76,7 +78,7 @@ class Generator:
         """Neither 0 nor 1, and finer than `uniform` near 0. It is in float32 for a half type."""
         wide = arithmetic_dtype(dtype)
         bits = self.bits(shape).to(DType.int64 if wide is DType.float64 else DType.int32)
-        return _share(bits, wide).minimum(1 - 2.0 ** -_DIGITS[wide])
+        return _share(bits, wide).minimum(1 - 2.0 ** -DIGITS[wide])
 
     def exponential(self, shape: Shape, dtype: DType) -> Term:
         """Of mean 1, and never 0. It is in float32 for a half type."""
@@ -100,11 +102,8 @@ class Generator:
         """`[..., count]` places along the last axis, each as likely as its share of the weights."""
         totals = weights.to(DType.float64).cumsum(-1)
         marks = self.uniform((*weights.shape[:-1], count), DType.float64) * totals[..., -1:]
-        # Whatever the rounding, the last place that has any weight is never passed.
-        is_passed = (totals.unsqueeze(-2) <= marks.unsqueeze(-1)) & (
-            totals < totals[..., -1:]
-        ).unsqueeze(-2)
-        return is_passed.sum(-1)
+        longest = int(min(dims.interval(weights.shape[-1])[1], _MOST_CATEGORIES))
+        return bisected(totals, marks, True, longest).minimum(weights.shape[-1] - 1)
 
 
 def _share(bits: Term, dtype: DType) -> Term:

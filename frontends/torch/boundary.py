@@ -14,6 +14,7 @@ from eggfuse.egraph import ops
 from eggfuse.egraph.fences import fenced
 from eggfuse.egraph.graph import Graph, Update
 from eggfuse.egraph.operators import sources
+from eggfuse.egraph.ops.random import Generator
 from eggfuse.egraph.term import Term
 from eggfuse.frontends import limits
 from eggfuse.frontends.assumptions import Assumption, of_terms
@@ -70,6 +71,7 @@ class Imported(ImportedGraph):
     guards: Guards | None = None
     assignments: tuple[Assignment, ...] = ()
     carried: Mapping[int, int] = field(default_factory=dict)  # from the guards' tensors to `state`
+    draws_in_pytorch: bool = False  # which it would not, if it were imported to run alone
 
     def arrays(self) -> dict[Term, Array]:
         return {term: tensors.to_array(value) for term, value in self.weights.items()}
@@ -80,10 +82,12 @@ class Imported(ImportedGraph):
 
     @property
     def needs_the_model(self) -> bool:
-        """Whether it assigns to the model, or returns one of the model's own tensors."""
+        """Whether it assigns to the model, returns a tensor of its own, or has PyTorch draw."""
+        if self.assignments or self.draws_in_pytorch:
+            return True
         inputs = range(len(self.graph.inputs) - len(self.state), len(self.graph.inputs))
         sources = (each.source for each in self.results if isinstance(each, Result))
-        return bool(self.assignments) or any(isinstance(x, Term) or x in inputs for x in sources)
+        return any(isinstance(x, Term) or x in inputs for x in sources)
 
 
 def import_program(
@@ -91,7 +95,8 @@ def import_program(
 ) -> Imported:
     """The tensors at the addresses in `shared` are state, even if the model only reads them.
 
-    A program that runs `alone` has no model to assign to, so it writes its state in place.
+    A program that runs `alone` has no model to assign to, so it writes its state in place. It
+    also draws its own random numbers.
     """
     captured = captured if isinstance(captured, Captured) else as_captured(captured)
     program = captured.program
@@ -147,7 +152,7 @@ def import_program(
             if not alone:
                 lasting[node] = term
 
-    importer = Importer()
+    importer = Importer(Generator() if alone else None)
     values = importer.read(program.graph_module, list(given.values()))
     inputs = (*(each for each in arguments if isinstance(each, Term)), *state)
     writes = {named[name]: node for name, node in changes.items()}
@@ -193,6 +198,7 @@ def import_program(
             for number, x in enumerate(captured.carried)
             if id(x) in in_state and not alone
         },
+        importer.left_draws,
     )
 
 

@@ -35,10 +35,14 @@ def argument_nodes(node: fx.Node) -> list[fx.Node]:
 class Decomposer:
     """Traces each distinct use once, since layers repeat."""
 
-    def __init__(self) -> None:
+    def __init__(self, draws: bool) -> None:
+        """A random operator's parts draw other values than it does, which `draws` allows."""
+        self._draws = draws
         self._traced: dict[str, Decomposition | None] = {}
 
     def trace(self, node: fx.Node, target: Any) -> Decomposition | None:
+        if torch.Tag.nondeterministic_seeded in target.tags and not self._draws:
+            return None
         key = repr((target, fx.node.map_arg((node.args, node.kwargs), _description)))
         if key not in self._traced:
             attempts = (_trace(node, target, each) for each in _definitions(target))
@@ -52,11 +56,10 @@ def _description(node: fx.Node) -> Any:
 
 
 def _definitions(target: Any) -> Iterator[Callable[..., Any]]:
-    if torch.Tag.nondeterministic_seeded not in target.tags:
-        if target._can_decompose():
-            yield target.decompose
-        if target in decomposition_table:
-            yield decomposition_table[target]
+    if target._can_decompose():
+        yield target.decompose
+    if target in decomposition_table:
+        yield decomposition_table[target]
 
 
 def _trace(node: fx.Node, target: Any, definition: Callable[..., Any]) -> Decomposition | None:

@@ -1,5 +1,6 @@
 """Imports PyTorch's control flow, and the Python numbers that a model computes from its data."""
 
+import contextlib
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from torch import fx
 
 from eggfuse.egraph import ops, regions
 from eggfuse.egraph.graph import Origin
+from eggfuse.egraph.ops.random import Generator
 from eggfuse.egraph.regions import Body
 from eggfuse.egraph.term import Term, flat
 from eggfuse.runtime.dims import Expr
@@ -59,6 +61,7 @@ class Flow:
 
     read: Callable[[fx.GraphModule, Sequence[Any]], Body]
     origins: Mapping[Term, Origin]
+    random: Generator | None  # if a body draws from it
 
     def translate(self, name: str, args: Sequence[Any]) -> Body:
         outer = {each for each in flat(args) if isinstance(each, Term)}
@@ -78,14 +81,17 @@ class Flow:
         self, outer: set[Term], test: Any, turn: Any, initial: Sequence[Any], fixed: Sequence[Any]
     ) -> Body:
         def step(carried: list[Term]) -> Body:
-            done = self._body(turn, [*carried, *fixed])
-            again = self._body(test, [*done.results, *fixed])
-            return Body([*again.results, *done.results], [*done.effects, *again.effects])
+            counted = carried[len(start) :]
+            with self._in_turn(*counted):
+                done = self._body(turn, [*carried[: len(start)], *fixed])
+                again = self._body(test, [*done.results, *fixed])
+            results = [*again.results, *done.results, *(each + 1 for each in counted)]
+            return Body(results, [*done.effects, *again.effects])
 
-        start = list(map(_as_term, initial))
+        start, counter = list(map(_as_term, initial)), [_as_term(0)] if self.random else []
         (go,), effects = self._body(test, [*start, *fixed])
-        looped = regions.loop(go, start, step, outer, self.origins)
-        return Body(looped.results, [*effects, *looped.effects])
+        looped = regions.loop(go, [*start, *counter], step, outer, self.origins)
+        return Body(looped.results[: len(start)], [*effects, *looped.effects])
 
     def scan(
         self, outer: set[Term], turn: Any, initial: Sequence[Any], xs: Any, fixed: Sequence[Any]
@@ -93,13 +99,18 @@ class Flow:
         sequences = list(map(_as_term, xs))
 
         def step(carried: list[Term], at: Term) -> Body:
-            return self._body(turn, [*carried, *(regions.row(x, at) for x in sequences), *fixed])
+            rows = [regions.row(x, at) for x in sequences]
+            with self._in_turn(at):
+                return self._body(turn, [*carried, *rows, *fixed])
 
         start = list(map(_as_term, initial))
         return regions.scan(sequences[0].shape[0], start, step, outer, self.origins)
 
     def map_impl(self, outer: set[Term], turn: Any, xs: Any, fixed: Sequence[Any]) -> Body:
         return self.scan(outer, turn, [], xs, fixed)
+
+    def _in_turn(self, *turn: Term) -> contextlib.AbstractContextManager[None]:
+        return self.random.in_turn(*turn) if self.random else contextlib.nullcontext()
 
     def _body(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Body:
         results, effects = self.read(module, arguments)
@@ -109,3 +120,12 @@ class Flow:
 def is_flow(target: Any) -> bool:
     names = ("cond", "while_loop", "scan", "map_impl")
     return isinstance(target, torch._ops.HigherOrderOperator) and target.name() in names
+
+
+def draws(node: fx.Node) -> bool:
+    """Whether it may draw random numbers, itself or in a body."""
+    named = [each.target for each in node.all_input_nodes if each.op == "get_attr"]
+    held = [operator.attrgetter(str(name))(node.graph.owning_module) for name in named]
+    inner = (x for body in held if isinstance(body, fx.GraphModule) for x in body.graph.nodes)
+    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return is_random or any(map(draws, inner))

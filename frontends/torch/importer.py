@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 from eggfuse.egraph import ops
 from eggfuse.egraph.graph import Check, Origin
 from eggfuse.egraph.operators import sources
+from eggfuse.egraph.ops.random import Generator
 from eggfuse.egraph.regions import Body
 from eggfuse.egraph.term import Term, flat, subterms
 from eggfuse.frontends import limits
@@ -33,6 +34,7 @@ _PLUMBING = (torch.ops.aten.sym_size.int, torch.ops.aten._assert_scalar.default)
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 _HIGHER = torch.ops.higher_order
 _TAKE_NUMBERS = ("index", "other", "s", "fill_value")  # as terms, where the schema has no tensor
+_OTHER_TWINS = {"bernoulli_.float": "bernoulli.p", "normal_.default": "normal_functional.default"}
 
 
 class _Nested(NotImplementedError):
@@ -51,12 +53,15 @@ _MODEL = _Scope()
 class Importer:
     """Gathers what a graph does besides computing its results."""
 
-    def __init__(self) -> None:
+    def __init__(self, random: Generator | None = None) -> None:
+        """Without `random`, PyTorch runs the operators that draw."""
+        self._random = random
+        self.left_draws = False  # whether it has to
         self.effects: list[Check | Term] = []
         self.assumptions: list[Assumption] = []
         self.origins: dict[Term, Origin] = {}
         self.constants: dict[Term, torch.Tensor] = {}
-        self._decomposer = Decomposer()
+        self._decomposer = Decomposer(draws=random is not None)
         self._located: set[Failure] = set()  # those whose messages name a line already
 
     def read(
@@ -130,6 +135,7 @@ class Importer:
             isinstance(node.target, torch._ops.OperatorBase) and node.target not in _PLUMBING
         )
         result = fall_back(node, values, str(error) if is_operator else "")
+        self.left_draws |= flow.draws(node)
         if is_impure(node):
             self.effects.append(result.whole if isinstance(result, Results) else result)
         return result
@@ -174,9 +180,9 @@ class Importer:
         target = _out_of_place(node.target) if written_by(node) else node.target
         try:
             result = self._translate(node, target, values, expected)
-        except aten.InTraining:
-            raise
-        except NotImplementedError:
+        except NotImplementedError as error:
+            if isinstance(error, aten.InTraining) and self._random is None:
+                raise
             deeper = _Scope(False, scope.decompositions + 1)
             found = None
             if deeper.decompositions <= _DEEPEST_DECOMPOSITION:
@@ -208,7 +214,9 @@ class Importer:
             effects, self.effects[first:] = self.effects[first:], []
             return Body(results, effects)
 
-        results, effects = flow.Flow(read, self.origins).translate(node.target.__name__, args)  # type: ignore[union-attr]
+        random = self._random if flow.draws(node) else None
+        translator = flow.Flow(read, self.origins, random)
+        results, effects = translator.translate(node.target.__name__, args)  # type: ignore[union-attr]
         self.effects += effects
         return [
             self._verified(result, value) if isinstance(value, torch.Tensor) else result
@@ -225,11 +233,16 @@ class Importer:
         if sees_strides(node) and not target.__name__.startswith("as_strided"):
             strides.require_contiguous(node.all_input_nodes[0])
         keywords = {key: value for key, value in kwargs.items() if key not in _PLACEMENT}
-        positional = [each for each in target._schema.arguments if not each.kwarg_only]
+        schema = node.target._schema  # type: ignore[union-attr]  # its twin may lack a default
+        positional = [each for each in schema.arguments if not each.kwarg_only]
         defaults = [keywords.pop(each.name, each.default_value) for each in positional[len(args) :]]
         mentioned = [*flat([*args, *kwargs.values()]), *pytree.tree_leaves(node.meta.get("val"))]
         is_complex = any(isinstance(x, aten.Complex) or tensors.is_complex(x) for x in mentioned)
-        call = aten.AtenCall(expected, lambda: strides.memory_of(node.all_input_nodes[0], values))
+        call = aten.AtenCall(
+            expected,
+            lambda: strides.memory_of(node.all_input_nodes[0], values),
+            random=self._random,
+        )
         library = f"{target.namespace}:" * (target.namespace != "aten")
         name = "complex:" * is_complex + library + target.__name__
         result = aten.translate(name, call, (*args, *defaults), keywords)
@@ -327,7 +340,7 @@ def _require_plain_scalars(node: fx.Node, values: Values) -> None:
 
 def _out_of_place(target: Any) -> Any:
     """The pure twin of an in-place operator, whose write capture has shown to be invisible."""
-    name, _, overload = target.__name__.partition(".")
+    name, _, overload = _OTHER_TWINS.get(target.__name__, target.__name__).partition(".")
     name = name.replace("__i", "__") if name.endswith("__") else name.removesuffix("_")
     pure = getattr(torch.ops.aten, name, None)
     twin = getattr(pure, overload, getattr(pure, "default", None) if overload == "Tensor" else None)

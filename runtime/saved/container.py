@@ -15,7 +15,7 @@ from eggfuse.runtime import cores, memory
 from eggfuse.runtime.errors import LoadError
 from eggfuse.runtime.types import Array
 
-VERSION = 2
+VERSION = 3
 MAGIC = b"\x89EGF\r\n\x1a\n"  # as PNG's, it shows a transfer that changed line ends
 # The magic, the version, the manifest's checksum, start and size, and then their own checksum.
 _HEADER = struct.Struct("<8sIIQQ28x")

@@ -14,6 +14,7 @@ import numpy as np
 from eggfuse.runtime import abi, dims, memory, operands
 from eggfuse.runtime.errors import InputError, unknown
 from eggfuse.runtime.executable import Executable
+from eggfuse.runtime.keys import Keys
 from eggfuse.runtime.native import Library
 from eggfuse.runtime.program import Callback, Home, Launch
 from eggfuse.runtime.saved import files
@@ -24,31 +25,43 @@ from eggfuse.runtime.signature import MOST_REMEMBERED, Shapes, Sizes, Tensor, Un
 from eggfuse.runtime.types import Array, DType, TensorType
 
 
-def load(path: files.FilePath, *, threads: int | None = None, verify: bool = True) -> "Loaded":
+def load(
+    path: files.FilePath,
+    *,
+    threads: int | None = None,
+    verify: bool = True,
+    seed: int | None = None,
+) -> "Loaded":
     """Opens a file that `Optimized.save` wrote. It holds native code: trust it as a shared library.
 
     Args:
         path: The file. What is needed of it is copied, so it may change or go afterwards.
         threads: The most threads that a call uses; by default, as many as it was compiled for.
         verify: Whether the weights' checksums are tested. Those of all else always are.
+        seed: Of the model's random numbers; by default, one from the operating system.
     """
+    keys = Keys(seed)
     if threads is not None:
         abi.check_threads(threads)
     model = files.read(path, verify)
     with files.sound(path):
-        return Loaded(model, threads)
+        return Loaded(model, threads, keys)
 
 
 class Loaded:
     """A saved model. It takes and returns NumPy arrays, or torch tensors if it is given any."""
 
-    def __init__(self, model: Model, threads: int | None = None) -> None:
+    def __init__(self, model: Model, threads: int | None = None, keys: Keys | None = None) -> None:
         (self._variant,) = model.variants
         self._initial, self._device = model.state, _Device()
+        self._keys = keys or Keys()
         state = [_typed(memory.allocate(each.value.nbytes), each.type) for each in model.state]
         self._state = {each.name: x for each, x in zip(model.state, state, strict=True)}
         self._entries = {
-            name: _Entry(entry, [_loaded(r, state, self._device, threads) for r in entry.routines])
+            name: _Entry(
+                entry,
+                [_loaded(r, state, self._device, threads, self._keys) for r in entry.routines],
+            )
             for name, entry in self._variant.entries.items()
         }
         self.reset()
@@ -90,6 +103,10 @@ class Loaded:
         for each in self._initial:
             self._state[each.name][...] = _typed(each.value, each.type)
 
+    def seed(self, seed: int | None) -> None:
+        """Starts the random numbers anew: after one seed, the same calls give the same results."""
+        self._keys.seed(seed)
+
     @property
     def cycles(self) -> int:
         """An accelerator's simulated cycles in this thread's last call."""
@@ -104,6 +121,7 @@ class Loaded:
         for name, entry in self._variant.entries.items():
             lines.append(f"  {name}({listed(_inputs(entry))}) -> {listed(_outputs(entry))}")
         lines += [f"  state {each.name}: {each.type}" for each in self._initial]
+        lines += ["  draws random numbers of its own: see seed()"] * self._variant.draws
         return "\n".join(lines)
 
 
@@ -145,7 +163,7 @@ class Sized(NamedTuple):
 
 
 def _loaded(
-    saved: Routine, state: list[Array], device: _Device, threads: int | None
+    saved: Routine, state: list[Array], device: _Device, threads: int | None, keys: Keys
 ) -> "ArrayRunner":
     link = functools.cache(Library)
 
@@ -159,6 +177,7 @@ def _loaded(
     program = saved.program
     steps, threads = tuple(map(simulated, program.steps)), threads or program.threads
     executable = Executable(dataclasses.replace(program, steps=steps, threads=threads))
+    executable.keys = keys
     executable.set_weights(saved.weights, [True] * len(saved.weights))
     return ArrayRunner(saved, executable, state, device)
 

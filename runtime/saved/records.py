@@ -91,6 +91,10 @@ class Variant:
     needs: Needs
     entries: dict[str, Entry]
 
+    @property
+    def draws(self) -> bool:
+        return any(x.program.draws for entry in self.entries.values() for x in entry.routines)
+
 
 @dataclass(frozen=True)
 class State:

@@ -8,6 +8,7 @@ from eggfuse.frontends.torch.aten import (  # noqa: F401  (importing one enrols 
     pointwise,
     pooling,
     quantised,
+    random,
     recurrent,
     resampling,
     sampling,

@@ -6,6 +6,7 @@ from typing import Any
 
 from eggfuse.egraph import ops
 from eggfuse.egraph.operators import indexing, ordering
+from eggfuse.egraph.ops.bisection import bisected
 from eggfuse.egraph.ops.promotion import arithmetic_dtype, promoted, result_dtype
 from eggfuse.egraph.ops.shapes import coordinate
 from eggfuse.egraph.term import Term
@@ -87,23 +88,16 @@ def _searchsorted(
     side: str | None = None,
     sorter: Term | None = None,
 ) -> Term:
-    """PyTorch's own bisection, step for step, so that even unsorted rows give its result."""
     length = rows.shape[-1]
     x = ops.to(x, result_dtype(rows, x))
     if sorter is not None:
         call.raises(RuntimeError, "sorter index out of range", (sorter < 0) | (sorter >= length))
         rows = rows.gather(-1, sorter)
-    leading = [coordinate(x.shape, axis) for axis in range(rows.ndim - 1)]
-    low, high = ops.full(x.shape, 0), ops.full(x.shape, length)
     most = dims.interval(length)[1]
     if math.isinf(most):
         raise NotImplementedError("the length of its rows has no upper bound")
-    for _ in range(int(most).bit_length()):
-        middle = (low + high).bitwise_right_shift(1)
-        probe = indexing.gather(rows, *leading, middle)
-        below = (probe > x if right or side == "right" else probe >= x) | (low >= high)
-        low, high = low.where(below, middle + 1), middle.where(below, high)
-    return ops.to(low, DType.int32 if out_int32 else DType.int64)
+    places = bisected(rows, x, right or side == "right", int(most))
+    return ops.to(places, DType.int32 if out_int32 else DType.int64)
 
 
 @translates("bucketize")

@@ -86,7 +86,9 @@ def _masked_dropout(call: AtenCall, x: Term, rate: float, train: bool | None) ->
 
 
 @translates("rrelu")
-def _rrelu(call: AtenCall, x: Term, lower: float, upper: float, train: bool, _: Any) -> Term:
+def _rrelu(call: AtenCall, x: Term, lower: float, upper: float, train: bool, own: Any) -> Term:
+    if train and call.random and own is None:
+        return x.where(x > 0, x * call.random.uniform(x.shape, x.dtype, lower, upper))
     if train:
         raise InTraining("RReLU")
     return ops.leaky_relu(x, (lower + upper) / 2)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from eggfuse.egraph import ops
 from eggfuse.egraph.graph import Check
+from eggfuse.egraph.ops.random import Generator
 from eggfuse.egraph.term import Term
 from eggfuse.frontends.assumptions import Assumption
 from eggfuse.frontends.torch.memory import Memory
@@ -25,6 +26,7 @@ class AtenCall:
     memory: Callable[[], Memory]  # under the first argument
     checks: list[Check | Term] = field(default_factory=list)  # and loops, in program order
     assumptions: list[Assumption] = field(default_factory=list)
+    random: Generator | None = None  # only a program that runs alone draws its own numbers
 
     @property
     def result(self) -> TensorType:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from eggfuse.lower.ir import llvm
 from eggfuse.lower.link import objects
-from eggfuse.lower.link.export import dispatch, driver, header, mathematics, workers
+from eggfuse.lower.link.export import dispatch, driver, header, keys, mathematics, workers
 from eggfuse.lower.link.export.interface import Interface
 from eggfuse.lower.link.export.linkage import CONSTANTS, Constants
 from eggfuse.lower.link.export.routines import RoutineWriter
@@ -29,6 +29,8 @@ def exported(model: Model, name: str) -> Exported:
     public = [*driver.of_model(interface, constants), workers.set_threads(name)]
     private = [*dispatch.functions(needs), *workers.functions()]
     parts, workspaces = [], {}
+    if interface.draws:
+        public.append(keys.seed(name))
     for entry in interface.entries:
         writers = [
             [
@@ -48,6 +50,7 @@ def exported(model: Model, name: str) -> Exported:
     parts.append(elf.parse(llvm.object_code([*public, *private], llvm.baseline(architecture))))
     parts += dispatch.parts(architecture)
     parts += [objects.holding(workers.POOL, workers.POOL_BYTES), objects.holding(workers.LIMIT, 8)]
+    parts += [objects.holding(keys.RECORD, keys.RECORD_BYTES)] * interface.draws
     parts.append(objects.holding(CONSTANTS, bytes(constants)))
     code = objects.joined(parts, [each.name for each in public], (workers.POOL, *dispatch.SHARED))
     return Exported(code, header.text(interface, workspaces))

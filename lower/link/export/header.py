@@ -40,6 +40,11 @@ _STATE = """\
 #define {NAME}_STATE_BYTES {size}
 void {name}_reset(void *state);
 """
+_SEED = """\
+/* The model draws random numbers of its own, which differ from run to run and between processes.
+   After one seed, the same runs in the same order give the same results. */
+void {name}_seed(uint64_t seed);
+"""
 _RUN = """\
 /* Tensors are dense and row-major. One that is written must overlap no other.
    `workspace` has {prefix}_workspace_bytes() bytes of any content, or is null to use malloc.
@@ -50,6 +55,7 @@ def text(interface: Interface, workspaces: Mapping[str, int]) -> str:
     """`workspaces` has the bytes that each entry point of static shapes needs."""
     names = {"name": interface.name, "NAME": interface.name.upper()}
     parts = [_STATE.format(size=interface.state_starts[-1], **names)] * bool(interface.model.state)
+    parts += [_SEED.format(**names)] * interface.draws
     parts += ["\n".join(_entry(interface, e, workspaces.get(e.name))) for e in interface.entries]
     return _HEADER.format(
         targets=", ".join(variant.target for variant in interface.model.variants),

@@ -89,6 +89,7 @@ class Interface:
     def __init__(self, model: Model, name: str) -> None:
         self.model, self.name = model, name
         self.entries = [self._entry_point(each) for each in model.variants[0].entries]
+        self.draws = any(variant.draws for variant in model.variants)
         self.state_starts = [0]
         for state in model.state:
             self.state_starts.append(self.state_starts[-1] + memory.aligned(state.value.nbytes))

@@ -9,7 +9,7 @@ import numpy as np
 
 from eggfuse.lower.ir.builder import Builder
 from eggfuse.lower.ir.code import INDEX, Function, Value
-from eggfuse.lower.link.export import workers
+from eggfuse.lower.link.export import keys, workers
 from eggfuse.lower.link.export.interface import LARGEST_EXTENT, EntryPoint, Interface, Status
 from eggfuse.lower.link.export.linkage import Constants, call, cast, symbol
 from eggfuse.lower.link.thread_pool import BYTES, WORDS, libc
@@ -159,6 +159,7 @@ class RoutineWriter:
         buffers.update({at: b.offset(workspace, start) for at, start in layout.buffers.items()})
         for at, weight in zip(program.at_home(Home.WEIGHT), routine.weights, strict=True):
             buffers[at] = constants.address(b, weight)
+        buffers.update({at: keys.take(b) for at in program.at_home(Home.KEY)})
         parts = {field: b.offset(workspace, start) for field, start in layout.parts.items()}
         slots, steps = (cast(b, parts[field], WORDS) for field in (abi.Job.SLOTS, abi.Job.STEPS))
         for at, address in buffers.items():

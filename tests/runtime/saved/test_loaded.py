@@ -212,8 +212,10 @@ def test_a_clusters_programs_survive_with_their_simulated_cycles(reloaded):
 
 def test_a_model_that_needs_pytorch_is_refused_by_name(tmp_path):
     with pytest.warns(UserWarning):
-        fast = eggfuse.optimize(Net(lambda m, x: x + torch.rand(4)), randn(4))
-    with pytest.raises(eggfuse.UnsupportedError, match=r"aten\.rand.* at .*test_loaded\.py"):
+        fast = eggfuse.optimize(Net(lambda m, x: torch.special.bessel_j0(x)), randn(4))
+    with pytest.raises(
+        eggfuse.UnsupportedError, match=r"aten\.special_bessel.* at .*test_loaded\.py"
+    ):
         fast.save(tmp_path / "model.egf")
     assert list(tmp_path.iterdir()) == []
 
