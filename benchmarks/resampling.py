@@ -228,7 +228,7 @@ def roi_align(random):
         "mode": random.choice(("avg", "max")),
         "output_height": random.randint(1, 4),
         "output_width": random.randint(1, 4),
-        "sampling_ratio": random.randint(1, 3),
+        "sampling_ratio": random.randint(0, 3),
         "spatial_scale": random.choice((1.0, 0.25, 0.3)),
     }
     if opset == 16:

@@ -226,7 +226,7 @@ class Importer:
     def _translate(
         self, node: fx.Node, target: Any, values: Values, expected: list[TensorType]
     ) -> Any:
-        if target.namespace not in ("aten", "prims", "quantized_decomposed"):
+        if target.namespace not in ("aten", "prims", "quantized_decomposed", "torchvision"):
             raise NotImplementedError("it has no translation")
         args, kwargs = _arguments(node, values)
         _require_plain_scalars(node, values)

@@ -7,6 +7,7 @@ from typing import Any
 
 from eggfuse.egraph import ops
 from eggfuse.egraph.ops import sampling
+from eggfuse.egraph.ops.roi_align import roi_align
 from eggfuse.egraph.ops.shapes import coordinate
 from eggfuse.egraph.term import Term
 from eggfuse.frontends.onnx.table import OnnxCall, choice, translates
@@ -56,25 +57,17 @@ def _roi_align(
     spatial_scale: float,
     coordinate_transformation_mode: str = "output_half_pixel",
 ) -> Term:
-    if sampling_ratio <= 0:
-        raise NotImplementedError("without a sampling_ratio, its number of samples depends on data")
-    is_centred = coordinate_transformation_mode == "half_pixel"
-    shape = (boxes.shape[0], output_height, output_width, sampling_ratio, sampling_ratio)
-    boxes, taps = (boxes * spatial_scale - 0.5 * is_centred).reshape((-1, 1, 1, 1, 1, 4)), []
-    for axis, extent in enumerate(x.shape[2:]):
-        start, length = boxes[..., 1 - axis], boxes[..., 3 - axis] - boxes[..., 1 - axis]
-        width = (length if is_centred else length.maximum(1)) / shape[1 + axis]
-        bins, samples = (coordinate(shape, at + axis).to(x.dtype) for at in (1, 3))
-        place = start + bins * width + (samples + 0.5) * width / sampling_ratio
-        is_far = (place < -1) | (place > extent)
-        near = sampling.linear_taps(place.clamp(0, extent - 1))
-        taps.append([(at.masked_fill(is_far, -1), weight) for at, weight in near])
-    image = call.index(images, x.shape[0]).reshape((-1, 1, 1, 1, 1))
-    combine, pool = choice(
-        "mode", mode, {"avg": (ops.add, ops.mean), "max": (ops.maximum, ops.amax)}
+    (result,), effects = roi_align(
+        x,
+        boxes,
+        call.known.respelled(call.index(images, x.shape[0]), 0, boxes.shape[0]),
+        (output_height, output_width),
+        scale=spatial_scale,
+        samples=sampling_ratio,
+        aligned=coordinate_transformation_mode == "half_pixel",
+        largest=choice("mode", mode, {"avg": False, "max": True}),
     )
-    values = functools.reduce(combine, sampling.weighted(x.movedim(1, -1), [image], taps))
-    result: Term = pool(values, (3, 4)).movedim(-1, 1)
+    call.effects += effects
     return result
 
 

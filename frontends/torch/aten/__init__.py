@@ -1,6 +1,7 @@
 """Translations of ATen operators into the tensor language, one topic a file."""
 
 from eggfuse.frontends.torch.aten import (  # noqa: F401  (importing one enrols it)
+    boxes,
     creation,
     layers,
     lookup,
