@@ -165,8 +165,8 @@ def _is_exact(case: TestCase, inputs: Sequence[Any], results: Sequence[Any]) -> 
 
 def _reason(detail: str) -> str:
     """Without the name of the test's own node or input."""
-    found = re.search(r"a UINT64 .* supported|(?<=: )(?!.*': ).*", detail)
-    return "it has no translation" if "ONNX operator" in detail or not found else found[0]
+    found = re.search(r"a UINT64 .* supported|(?<=: )(?!.*: ).*", detail)
+    return found[0] if found else "it has no translation"
 
 
 def table(outcomes: Mapping[str, Sequence[Outcome]], is_compiled: bool) -> str:

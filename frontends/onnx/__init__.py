@@ -4,7 +4,7 @@ from eggfuse.frontends.onnx import translations  # noqa: F401  (importing it enr
 from eggfuse.frontends.onnx.boundary import Argument, Bounds, Specialised, import_model
 from eggfuse.frontends.onnx.known import NeedsExample
 from eggfuse.frontends.onnx.model import Form, Model, Port
-from eggfuse.frontends.onnx.schemas import check_operators
+from eggfuse.frontends.onnx.obstacles import check_operators
 
 __all__ = [
     "Argument",

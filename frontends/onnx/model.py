@@ -1,5 +1,6 @@
 """Opens an ONNX model: its declared inputs and outputs, its functions and its tensors."""
 
+import functools
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -75,27 +76,27 @@ def nodes_under(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
             yield from nodes_under(attribute.g.node)
 
 
-def _tensors_under(message: Message) -> Iterator[onnx.TensorProto]:
+def tensors_under(message: Message) -> Iterator[onnx.TensorProto]:
     """Initializers and attributes, in graphs, their bodies and functions, dense or sparse."""
     for name in _HOLDING_TENSORS.get(type(message), ()):
         held: Any = getattr(message, name)
         if isinstance(held, Message):
             held = [held] * message.HasField(name)
         for each in held:
-            yield from [each] if isinstance(each, onnx.TensorProto) else _tensors_under(each)
+            yield from [each] if isinstance(each, onnx.TensorProto) else tensors_under(each)
 
 
 class Model:
     """It reads all that it needs at once, so later compiles do not depend on the files."""
 
     def __init__(self, source: str | os.PathLike[str] | onnx.ModelProto) -> None:
-        self._folder: Path | None = None
+        self._path: Path | None = None
         if isinstance(source, onnx.ModelProto):
             self.proto, name = onnx.ModelProto(), "The ModelProto"
             self.proto.CopyFrom(source)  # a later compile must not see the caller's later edits
         else:
             self.proto, name = _read(Path(source)), os.fspath(source)
-            self._folder = Path(source).absolute().parent
+            self._path = Path(source).absolute()
         graph = self.proto.graph
         if not graph.output or not self.proto.opset_import:
             raise CaptureError(f"{name} is not an ONNX model: it lacks outputs or an opset")
@@ -104,17 +105,18 @@ class Model:
         self._arrays: dict[str, Array] = {}
         fixed = {each.name for each in graph.initializer}
         fixed |= {each.values.name for each in graph.sparse_initializer}
-        self.inputs = tuple(_port(each) for each in graph.input if each.name not in fixed)
+        self.declared = [each for each in graph.input if each.name not in fixed]
         self.outputs = tuple(each.name for each in graph.output)
-        external = list(filter(external_data_helper.uses_external_data, _tensors_under(self.proto)))
+        external = list(filter(external_data_helper.uses_external_data, tensors_under(self.proto)))
         files = dict.fromkeys(map(self._location, external))
-        self._external = {
-            each.SerializeToString(): np.require(self._decoded(each), requirements="W")
-            for each in external
-        }
+        self._external = {each.SerializeToString(): self._read_external(each) for each in external}
         self._files = writing.Inputs(
             [] if isinstance(source, onnx.ModelProto) else [source, *files]
         )
+
+    @functools.cached_property
+    def inputs(self) -> tuple[Port, ...]:
+        return tuple(map(_port, self.declared))
 
     def initializer(self, tensor: onnx.TensorProto) -> Array:
         """One of the main graph's, which every program for the model shares."""
@@ -132,25 +134,50 @@ class Model:
         element(tensor.data_type)
         if external_data_helper.uses_external_data(tensor):
             return self._external[tensor.SerializeToString()]
-        return self._decoded(tensor)
+        return _decoded(tensor)
 
-    def _decoded(self, tensor: onnx.TensorProto) -> Array:
+    def _read_external(self, tensor: onnx.TensorProto) -> Array:
+        """ONNX's own reader refuses any link, and a hub's cache is made of them."""
+        entries, inline = _entries(tensor), onnx.TensorProto()
+        inline.CopyFrom(tensor)
+        inline.ClearField("data_location")
         try:
-            return numpy_helper.to_array(tensor, str(self._folder))
-        except (KeyError, TypeError, ValueError, OSError, onnx.checker.ValidationError) as error:
+            with self._location(tensor).open("rb") as file:
+                size, start = os.fstat(file.fileno()).st_size, int(entries.get("offset", 0))
+                length = int(entries.get("length", size - start))
+                if not 0 <= start <= start + length <= size:
+                    raise ValueError(f"it lies outside the {size:,} bytes of its file")
+                file.seek(start)
+                inline.raw_data = file.read(length)
+        except (ValueError, OSError) as error:
             raise CaptureError(f"Cannot read the tensor {tensor.name!r}: {error}") from None
+        return np.require(_decoded(inline), requirements="W")
 
     def _location(self, tensor: onnx.TensorProto) -> Path:
-        where = {each.key: each.value for each in tensor.external_data}.get("location", "")
+        """A link may lead to where the model's own file lies, if that is a link too."""
+        where = _entries(tensor).get("location", "")
         about = f"The tensor {tensor.name!r} has external data in {where!r}"
-        if self._folder is None:
+        if self._path is None:
             raise CaptureError(f"{about}, but a ModelProto has no folder. Pass the model's path.")
-        path = Path(os.path.realpath(self._folder / where.replace("\0", "")))
-        if not path.is_relative_to(os.path.realpath(self._folder)):
+        folder, name = self._path.parent, Path(os.path.normpath(where.replace("\0", "")))
+        path = Path(os.path.realpath(folder / name))
+        homes = os.path.realpath(folder), os.path.dirname(os.path.realpath(self._path))
+        if name.is_absolute() or ".." in name.parts or not any(map(path.is_relative_to, homes)):
             raise CaptureError(f"{about}, which is outside the model's folder")
         if not path.is_file():
-            raise CaptureError(f"{about}, but {self._folder} has no such file")
+            raise CaptureError(f"{about}, but {folder} has no such file")
         return path
+
+
+def _entries(tensor: onnx.TensorProto) -> dict[str, str]:
+    return {each.key: each.value for each in tensor.external_data}
+
+
+def _decoded(tensor: onnx.TensorProto) -> Array:
+    try:
+        return numpy_helper.to_array(tensor)
+    except (KeyError, TypeError, ValueError) as error:
+        raise CaptureError(f"Cannot read the tensor {tensor.name!r}: {error}") from None
 
 
 def _read(path: Path) -> onnx.ModelProto:

@@ -17,13 +17,15 @@ from onnx import defs, helper, shape_inference
 from eggfuse.egraph import ops
 from eggfuse.egraph.graph import Check, Origin
 from eggfuse.egraph.operators import sources
+from eggfuse.egraph.operators.declare import require
 from eggfuse.egraph.ops.promotion import arithmetic_dtype
 from eggfuse.egraph.term import Term, flat, in_order, subterms
 from eggfuse.frontends import limits
 from eggfuse.frontends.onnx import schemas
 from eggfuse.frontends.onnx.elements import element, narrowed
-from eggfuse.frontends.onnx.known import Knowledge, NeedsSizes
-from eggfuse.frontends.onnx.model import Form, Model, domain_of, opsets_of
+from eggfuse.frontends.onnx.known import Knowledge, NeedsExample, NeedsSizes
+from eggfuse.frontends.onnx.model import Form, Model, domain_of, nodes_under, opsets_of
+from eggfuse.frontends.onnx.obstacles import Obstacles
 from eggfuse.frontends.onnx.table import TRANSLATIONS, OnnxCall, Tensors, Translation, Value
 from eggfuse.runtime import dims
 from eggfuse.runtime.errors import CaptureError, IllTyped, InputError, UnsupportedError
@@ -34,6 +36,12 @@ _DEEPEST_NESTING = 48
 # What a translation raises when a node's attributes do not fit its operands.
 _MISFITS = (IllTyped, IndexError, ValueError, ZeroDivisionError)
 _INVALID = (onnx.checker.ValidationError, shape_inference.InferenceError)
+
+
+class _Declined(UnsupportedError):
+    def __init__(self, origin: Origin, reason: str) -> None:
+        super().__init__(f"Cannot compile {origin}: {reason}")
+        self.origin, self.reason = origin, reason
 
 
 class Scope(NamedTuple):
@@ -87,8 +95,23 @@ class Reader:
     ) -> list[Value]:
         if scope.depth > _DEEPEST_NESTING:
             raise CaptureError(f"The model's functions nest over {_DEEPEST_NESTING} deep, or recur")
+        found, lost = Obstacles(), set[str]()
         for node in nodes:
-            self._node(_bound(node, scope.attributes), scope)
+            try:
+                if lost and any(lost.intersection(x.input) for x in nodes_under([node])):
+                    lost.update(node.output)
+                else:
+                    self._node(_bound(node, scope.attributes), scope)
+            except _Declined as error:  # what does not read its results can still be tried
+                if scope.depth > 1:
+                    raise
+                found.add(error.origin.operator, str(error.origin), error.reason)
+                lost.update(node.output)
+            except (CaptureError, NeedsExample, NeedsSizes):
+                found.refuse()
+                raise
+            lost.discard("")
+        found.refuse()
         return [_looked_up(name, scope) for name in outputs]
 
     def _node(self, node: onnx.NodeProto, scope: Scope) -> None:
@@ -134,6 +157,8 @@ class Reader:
     ) -> Sequence[Value | None]:
         if function := self._model.functions.get((node.domain, node.op_type, node.overload)):
             return self._inline(function, function.attribute_proto, node, inputs, scope)
+        if contrib := schemas.contrib(node, scope.opsets):
+            return self._translate(contrib, None, node, inputs, scope)
         schema = schemas.find(node, scope.opsets)
         if node.op_type == "Constant":
             (attribute,) = node.attribute
@@ -179,18 +204,28 @@ class Reader:
     def _translate(
         self,
         translation: Translation,
-        schema: defs.OpSchema,
+        schema: defs.OpSchema | None,
         node: onnx.NodeProto,
         inputs: list[Value | None],
         scope: Scope,
     ) -> Sequence[Value | None]:
         graph = self._known, self.effects, self.origins, scope.values
-        call = OnnxCall(*graph, schema.since_version, inputs, list(node.output))
-        given = schemas.attributes(schema, node, translation.signature)
+        call = OnnxCall(*graph, schema.since_version if schema else 1, inputs, list(node.output))
+        if schema:
+            given = schemas.attributes(schema, node, translation.signature)
+        else:
+            assert translation.vendor
+            given = [each for each in node.attribute if each.name not in translation.vendor.only]
         attributes = {each.name: self._attribute(each, scope) for each in given}
         operands: list[Any] = list(inputs)
-        if translation.is_typed:
+        if translation.vendor:
+            _require_parameters(translation, inputs, attributes)
+            like = translation.vendor.like
+            kind = call.element(like) if isinstance(like, int) else like(call)
+            call.results = [Form(kind)] * len(node.output)
+        elif schema and translation.is_typed:
             call.results = schemas.result_forms(schema, node, inputs, scope.opsets)
+        if translation.is_typed:
             operands = [x and x.content for x in inputs]
         if translation.computes:
             operands = [x and _widened(x) for x in operands]
@@ -205,7 +240,9 @@ class Reader:
         if not translation.is_typed:
             return results
         return [
-            form and Value(self._finished(call, x, form, translation.computes), form)
+            x
+            if isinstance(x, Value)
+            else form and Value(self._finished(call, x, form, translation.computes), form)
             for x, form in zip(results, call.results, strict=False)
         ]
 
@@ -254,6 +291,22 @@ def _bound(node: onnx.NodeProto, given: Mapping[str, onnx.AttributeProto]) -> on
     return bound
 
 
+def _require_parameters(
+    translation: Translation, inputs: Sequence[Value | None], attributes: Mapping[str, Any]
+) -> None:
+    """What a schema would check: that nothing is missing, and the attributes' types."""
+    _, *parameters = translation.signature.parameters.values()
+    for each, value in zip(parameters, [*inputs, *[None] * len(parameters)], strict=False):
+        if each.kind is each.KEYWORD_ONLY:
+            given = attributes.get(each.name, each.default)
+            require(given is not each.empty, f"it needs the attribute {each.name}")
+            is_right = each.annotation not in (int, float, str) or type(given) is each.annotation
+            require(is_right, f"its attribute {each.name} has the wrong type")
+        elif each.kind is each.POSITIONAL_OR_KEYWORD:
+            require(bool(value) or each.annotation is not Term, f"it needs the input {each.name}")
+    require(all(isinstance(x.content, Term) for x in inputs if x), "it takes only tensors")
+
+
 def _widened(x: Term) -> Term:
     dtype = arithmetic_dtype(x.dtype)
     return sources.full(**{**x.attrs, "dtype": dtype}) if x.op is sources.full else ops.to(x, dtype)
@@ -283,7 +336,7 @@ def _refusal(
     inside = "" if node.op_type == origin.operator else f"it needs {node.op_type}, and "
     reason = " ".join(str(error).split())
     if isinstance(error, NotImplementedError | dims.Undecided):
-        return UnsupportedError(f"Cannot compile {origin}: {inside}{reason}")
+        return _Declined(origin, inside + reason)
     given = ", ".join(str(x.type) for x in terms)
     return CaptureError(f"{origin} is invalid for ({given}): {reason}")
 

@@ -9,19 +9,48 @@ import onnx
 from onnx import defs, helper, shape_inference
 
 from eggfuse.egraph.term import Term
-from eggfuse.frontends.onnx.model import Form, Model, domain_of, nodes_under, opsets_of, unwrapped
-from eggfuse.frontends.onnx.table import NEWEST_OPSET, TRANSLATIONS, Value
+from eggfuse.frontends.onnx.model import Form, domain_of, unwrapped
+from eggfuse.frontends.onnx.table import CONTRIB, NEWEST_OPSET, Translation, Value
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim
-from eggfuse.runtime.errors import UnsupportedError
 
 _Schema = Any  # a `defs.OpSchema`, whose stubs leave out its functions
+_GEOMETRY = ("auto_pad", "dilations", "kernel_shape", "pads", "strides")  # a window's `**options`
+
+
+def contrib(node: onnx.NodeProto, opsets: Mapping[str, int]) -> Translation | None:
+    """Its translation, if it is one of ONNX Runtime's operators. Checks it against that."""
+    domain = domain_of(node.domain)
+    translation = CONTRIB.get((domain, node.op_type))
+    if not (translation and translation.vendor) or schema_of(node, opsets):
+        return None
+    if domain and opsets.get(domain, 1) != 1:
+        raise NotImplementedError(f"version {opsets[domain]} of {domain} is newer than eggfuse")
+    _, *parameters = translation.signature.parameters.values()
+    named = {each.name: each for each in parameters if each.kind is each.KEYWORD_ONLY}
+    takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
+    only = translation.vendor.only
+    for each in node.attribute:
+        if each.name in only and not each.ref_attr_name:
+            if (value := helper.get_attribute_value(each)) != only[each.name]:
+                raise NotImplementedError(f"its attribute {each.name}={value!r} has no translation")
+        elif each.name not in (*named, *only, *_GEOMETRY * takes_all):
+            raise NotImplementedError(f"its attribute {each.name} has no translation")
+    if not any(each.kind is each.VAR_POSITIONAL for each in parameters):
+        count = len(parameters) - len(named) - takes_all
+        for place, name in enumerate(node.input[count:], count):
+            if name:
+                raise NotImplementedError(f"its input {place} has no translation")
+    return translation
+
+
+def schema_of(node: onnx.NodeProto, opsets: Mapping[str, int]) -> defs.OpSchema | None:
+    domain = domain_of(node.domain)
+    return _schema(node.op_type, opsets.get(domain, 0), domain)
 
 
 def find(node: onnx.NodeProto, opsets: Mapping[str, int]) -> defs.OpSchema:
-    domain = domain_of(node.domain)
-    schema = _schema(node.op_type, opsets.get(domain, 0), domain)
-    if schema is None:
+    if (schema := schema_of(node, opsets)) is None:
         raise NotImplementedError("it is not an operator of the model's opset")
     for attribute in node.attribute:
         if attribute.name not in schema.attributes:
@@ -39,34 +68,8 @@ def _schema(name: str, opset: int, domain: str) -> defs.OpSchema | None:
         return None
 
 
-def check_operators(model: Model) -> None:
-    """Names at once every operator that the model needs and eggfuse lacks."""
-    if (opset := model.opsets.get("", 0)) > defs.onnx_opset_version():
-        raise UnsupportedError(
-            f"The model has opset {opset}, and onnx {onnx.__version__} knows opsets up to"
-            f" {defs.onnx_opset_version()}. Upgrade onnx."
-        )
-    missing: dict[str, None] = {}
-    pending = [(model.proto.graph.node, model.opsets)]
-    functions = dict(model.functions)
-    while pending:
-        nodes, opsets = pending.pop()
-        for node in nodes_under(nodes):
-            key, domain = (node.domain, node.op_type, node.overload), domain_of(node.domain)
-            if function := functions.pop(key, None):
-                pending.append((function.node, {**opsets, **opsets_of(function)}))
-            schema = _schema(node.op_type, opsets.get(domain, 0), domain)
-            if key not in model.functions and not (schema and has_road(schema)):
-                missing[f"{domain}.{node.op_type}" if domain else node.op_type] = None
-    if missing:
-        raise UnsupportedError(
-            f"Cannot compile the ONNX operator{'s' * (len(missing) > 1)} {', '.join(missing)}"
-        )
-
-
-def has_road(schema: _Schema) -> bool:
-    is_translated = not schema.domain and schema.name in (*TRANSLATIONS, "Constant")
-    return is_translated or schema.has_function or schema.has_context_dependent_function
+def has_definition(schema: _Schema) -> bool:
+    return bool(schema.has_function or schema.has_context_dependent_function)
 
 
 def defaults(schema: defs.OpSchema) -> list[onnx.AttributeProto]:
@@ -99,6 +102,8 @@ def result_forms(
     """Also checks the node against its schema, at the example's sizes."""
     node = _as_called(node, inputs)
     types = {name: _type(x, dims.example) for name, x in zip(node.input, inputs, strict=True) if x}
+    if schema.deprecated:  # ONNX's checker refuses it, but files have it. Each keeps its type.
+        return [x and x.form for x in inputs[:1]]
     imports = [helper.make_opsetid(*pair) for pair in opsets.items()]
     results = shape_inference.infer_node_outputs(schema, node, types, opset_imports=imports)
     return [unwrapped(results[name])[0] if name else None for name in node.output]

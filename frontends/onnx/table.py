@@ -20,6 +20,7 @@ from eggfuse.runtime.program import Failure
 from eggfuse.runtime.types import DType, TensorType
 
 NEWEST_OPSET = 29  # a later version of an operator may mean something else
+MICROSOFT = "com.microsoft"
 
 
 class Tensors(tuple[Term, ...]):
@@ -89,6 +90,13 @@ class OnnxCall:
             return index
         return ops.where(index < 0, index + extent, index)
 
+    def rows(self, table: Term, index: Term) -> Term:
+        """For a lookup in which a negative index is an error."""
+        index, extent = ops.to(index, DType.int64), table.shape[0]
+        outside = (index < 0) | (index >= extent)
+        self.raises(IndexError, f"index out of range for a table of {extent} rows", outside)
+        return ops.embedding(index, table)
+
     def aten(self, name: str, *args: Any, result: TensorType, **kwargs: Any) -> Any:
         """PyTorch's operator of that name, with all the positional arguments of its schema."""
         call = aten.AtenCall([result], _no_memory, self.effects, self.known.assumptions)
@@ -99,16 +107,25 @@ def _no_memory() -> NoReturn:
     raise NotImplementedError("ONNX's tensors have no strides")
 
 
+class Vendor(NamedTuple):
+    """Stands in for the schema of an operator that is not ONNX's own."""
+
+    like: int | Callable[[OnnxCall], Element]  # the results have this operand's type
+    only: Mapping[str, Any]  # attributes that are taken at this value alone
+
+
 class Translation(NamedTuple):
     function: Callable[..., Any]
     signature: inspect.Signature
     computes: bool  # in float32 at least, with each result then rounded to its type
     is_typed: bool  # ONNX can infer its results' types; otherwise it returns Values
+    vendor: Vendor | None = None
 
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 TRANSLATIONS: dict[str, Translation] = {}
+CONTRIB: dict[tuple[str, str], Translation] = {}  # by domain and name
 
 
 def _enrol(names: Sequence[str], computes: bool, is_typed: bool, function: F) -> F:
@@ -135,6 +152,28 @@ def moves(*names: str) -> Callable[[F], F]:
 def controls(*names: str) -> Callable[[F], F]:
     """Like `moves`, for an operator with subgraphs. It takes and returns Values."""
     return functools.partial(_enrol, names, False, False)
+
+
+def contrib(
+    *names: str,
+    domain: str = MICROSOFT,
+    like: int | Callable[[OnnxCall], Element] = 0,
+    **only: Any,
+) -> Callable[[F], F]:
+    """Like `translates`, for one of ONNX Runtime's operators.
+
+    The function's own parameters say what the node may have, and give the defaults. A result of
+    another type than `like` is returned as a Value.
+    """
+
+    def enrol(function: F) -> F:
+        made = Translation(function, inspect.signature(function), True, True, Vendor(like, only))
+        for name in names:
+            assert (domain, name) not in CONTRIB, f"{name} is translated twice"
+            CONTRIB[domain, name] = made
+        return function
+
+    return enrol
 
 
 def choice(what: str, name: str, options: Mapping[str, Any]) -> Any:

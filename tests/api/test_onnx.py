@@ -174,6 +174,48 @@ def test_external_data_elsewhere_is_refused(tmp_path, location):
         eggfuse.optimize(path)
 
 
+def in_a_cache(root, location="weights.bin"):
+    """As a hub's cache has it: each file is a link to a blob."""
+    blobs, folder = stored(root / "blobs", location).parent, root / "snapshots/main/onnx"
+    folder.mkdir(parents=True)
+    for name in ("model.onnx", "weights.bin"):
+        (blobs / name).rename(blobs / name[:3])
+        (folder / name).symlink_to(f"../../../blobs/{name[:3]}")
+    return folder / "model.onnx"
+
+
+def test_external_data_is_read_through_a_caches_links(tmp_path):
+    path = in_a_cache(tmp_path)
+    (tmp_path / "copy").hardlink_to(tmp_path / "blobs/wei")
+    assert_matches(eggfuse.optimize(path)(X, SKIP), layer(), X, SKIP)
+
+
+@pytest.mark.parametrize("location", ["../../../blobs/wei", "link"])
+def test_a_cached_model_cannot_leave_its_folder_either(tmp_path, location):
+    path = in_a_cache(tmp_path, location)
+    (path.parent / "link").symlink_to(stored(tmp_path / "other").with_name("weights.bin"))
+    with pytest.raises(eggfuse.CaptureError, match="outside the model's folder"):
+        eggfuse.optimize(path)
+
+
+def test_one_refusal_lists_every_obstacle():
+    functions = '<domain: "local", opset_import: ["": 21]> F(v) => (r) { r = TfIdfVectorizer(v) }'
+    text = """(float[2] x, string[1] words, bool c) => (y) {
+        a = local.F(x)  b = Cast<to=14>(x)  d = Relu<sharp=1>(x)  e = Relu<sharp=1>(d)
+        y = If(c) <then_branch = t () => (r) { r = com.microsoft.Tokenizer(words) },
+                   else_branch = f () => (r) { r = Identity(x) }> }"""
+    with pytest.raises(eggfuse.UnsupportedError) as refusal:
+        eggfuse.optimize(model(text, functions=functions))
+    for part in ("TfIdf", "com.microsoft.Tokenizer", "'words'", "COMPLEX64", "'d' and 1 more"):
+        assert part in str(refusal.value)
+
+
+def test_it_lists_those_that_only_translating_shows():
+    text = """(float[8, 8] x) => (y, z) { d = Det(x)  y = Neg(d)  z = BitCast<to=6>(x) }"""
+    with pytest.raises(eggfuse.UnsupportedError, match=r"Det at .*; BitCast at "):
+        eggfuse.optimize(model(text, 26))
+
+
 @pytest.mark.parametrize("content", [None, b"", b"not a model", layer().SerializeToString()[:99]])
 def test_a_file_that_is_no_model_is_named(tmp_path, content):
     if content is not None:

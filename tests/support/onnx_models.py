@@ -9,7 +9,7 @@ import pytest
 
 def model(text, opset=21, functions="", **initializers):
     """`text` is a graph in ONNX's own syntax, from its signature on."""
-    header = f'<ir_version: 10, opset_import: ["": {opset}, "local": 1]>'
+    header = f'<ir_version: 10, opset_import: ["": {opset}, "local": 1, "com.microsoft": 1]>'
     made = onnx.parser.parse_model(f"{header} model {text} {functions}")
     made.graph.initializer.extend(
         onnx.numpy_helper.from_array(np.asarray(x), name) for name, x in initializers.items()

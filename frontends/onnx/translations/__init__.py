@@ -2,6 +2,7 @@
 
 from eggfuse.frontends.onnx.translations import (  # noqa: F401  (importing one enrols it)
     attention,
+    contrib,
     control,
     creation,
     lookup,

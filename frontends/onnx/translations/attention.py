@@ -15,7 +15,7 @@ from eggfuse.runtime.dims import Dim
 from eggfuse.runtime.types import DType
 
 
-def _by_head(x: Term, heads: int) -> Term:
+def by_head(x: Term, heads: int) -> Term:
     """`[batch, head, position, feature]`."""
     return x if x.ndim == 4 else x.reshape((*x.shape[:2], heads, -1)).transpose(1, 2)
 
@@ -31,7 +31,7 @@ def _added(mask: Term, dtype: DType) -> Term:
 
 
 @translates("Attention")
-def _attention(
+def attention(
     call: OnnxCall,
     query: Term,
     key: Term,
@@ -42,8 +42,8 @@ def _attention(
     lengths: Term | None = None,
     *,
     is_causal: int,
-    qk_matmul_output_mode: int,
-    softcap: float,
+    qk_matmul_output_mode: int = 0,
+    softcap: float = 0.0,
     q_num_heads: int = 0,
     kv_num_heads: int = 0,
     scale: float | None = None,
@@ -51,7 +51,7 @@ def _attention(
     left_window_size: int = -1,
     right_window_size: int = -1,
 ) -> list[Term]:
-    q, k, v = _by_head(query, q_num_heads), *(_by_head(x, kv_num_heads) for x in (key, value))
+    q, k, v = by_head(query, q_num_heads), *(by_head(x, kv_num_heads) for x in (key, value))
     offset: Dim | Term = 0  # the first query's position among the keys
     if past_key is not None and past_value is not None:
         k, v = joined(call, [past_key, k], 2), joined(call, [past_value, v], 2)
@@ -91,7 +91,7 @@ def _attention(
 
 
 @translates("RotaryEmbedding")
-def _rotary_embedding(
+def rotary_embedding(
     call: OnnxCall,
     x: Term,
     cos: Term,
@@ -102,7 +102,7 @@ def _rotary_embedding(
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
 ) -> Term:
-    heads = _by_head(x, num_heads)
+    heads = by_head(x, num_heads)
     width = rotary_embedding_dim or heads.shape[-1]
     if positions is not None:
         rows = call.index(positions, cos.shape[0])

@@ -128,13 +128,14 @@ def _scan(
     *operands: Value,
     body: Subgraph,
     num_scan_inputs: int,
+    directions: Sequence[int] = (),
     scan_input_axes: Sequence[int] = (),
     scan_input_directions: Sequence[int] = (),
     scan_output_axes: Sequence[int] = (),
     scan_output_directions: Sequence[int] = (),
 ) -> list[Value]:
     if call.version < 9:
-        raise NotImplementedError("its version 8 has no translation")
+        return _batched_scan(call, operands, body, num_scan_inputs, directions)
     count, terms, last = len(operands) - num_scan_inputs, _tensors(operands), list[Value]()
     for place, axis in enumerate(scan_input_axes, count):
         terms[place] = terms[place].movedim(axis, 0)
@@ -154,6 +155,34 @@ def _scan(
     for place, axis in enumerate(scan_output_axes, count):
         results[place] = results[place].movedim(0, axis)
     return _values(results, last)
+
+
+def _batched_scan(
+    call: OnnxCall, given: Sequence[Value], body: Subgraph, scanned: int, directions: Sequence[int]
+) -> list[Value]:
+    """In opset 8, each item of a batch was scanned on its own, as far as its own length."""
+    (lengths, *operands), last = given, list[Value]()
+    terms, count = _tensors(operands), len(operands) - scanned
+    batch, length = terms[count].shape[:2]
+    terms = [call.known.respelled(x, 0, batch) for x in terms]
+    ends = _tensors([lengths])[0] if lengths else ops.full((batch,), length)
+    call.raises(IndexError, "a length is out of range", (ends < 0) | (ends > length))
+
+    def item(_: list[Term], place: Term) -> list[Term]:
+        end, *own = (regions.row(x, place) for x in (ends, *terms))
+
+        def step(carried: list[Term], turn: Term) -> list[Term]:
+            turns = [(end - 1 - turn).maximum(0) if back else turn for back in directions]
+            rows = map(regions.row, own[count:], turns or [turn] * scanned)
+            last[:] = body(_values([*carried, *rows], operands))
+            idle = [*carried, *map(ops.zeros_like, _tensors(last)[count:])]
+            return [
+                new.where(turn < end, old) for new, old in zip(_tensors(last), idle, strict=True)
+            ]
+
+        return stepped(call, length, own[:count], step)
+
+    return _values(stepped(call, batch, [], item), last)
 
 
 @controls("Loop")

@@ -24,7 +24,7 @@ _REDUCTIONS = {
 
 
 @moves("Gather")
-def _gather(call: OnnxCall, x: Term, indices: Term, *, axis: int) -> Term:
+def gather(call: OnnxCall, x: Term, indices: Term, *, axis: int) -> Term:
     axis = axis_of(axis, x.ndim)
     before, extent, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     if indices.type.elements == 1 and (known := call.known.certain(indices)) is not None:
@@ -138,4 +138,4 @@ def _non_zero(call: OnnxCall, x: Term) -> Term:
 @moves("Compress")
 def _compress(call: OnnxCall, x: Term, condition: Term, *, axis: Any = None) -> Term:
     places = call.known.constant(np.flatnonzero(_constant(call, condition)))
-    return _gather(call, x.flatten() if axis is None else x, places, axis=axis or 0)
+    return gather(call, x.flatten() if axis is None else x, places, axis=axis or 0)

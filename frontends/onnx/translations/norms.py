@@ -23,9 +23,15 @@ def _batch_norm(
     momentum: float,
     training_mode: int = 0,
     is_test: int = 1,
+    spatial: int = 1,
 ) -> list[Term]:
     if call.version < 14 and any(map(call.wants, range(1, len(call.outputs)))):
         raise NotImplementedError("its statistics have no translation before opset 14")
+    if is_test and not spatial:  # each feature has its own statistics
+        vectors = (each.flatten() for each in (mean, variance, scale, bias))
+        return [ops.batch_norm(x.flatten(1), *vectors, eps=epsilon).reshape(x.shape)]
+    if not spatial:
+        raise NotImplementedError("its attribute spatial has no translation in training mode")
     if is_test and not training_mode:
         return [ops.batch_norm(x, mean, variance, scale, bias, eps=epsilon)]
     axes = [0, *range(2, x.ndim)]
@@ -36,7 +42,7 @@ def _batch_norm(
 
 
 @translates("LayerNormalization")
-def _layer_norm(
+def layer_norm(
     call: OnnxCall, x: Term, scale: Term, bias: Term | None = None, *, axis: int, **options: Any
 ) -> list[Term]:
     axes, eps = range(axis_of(axis, x.ndim), x.ndim), options["epsilon"]

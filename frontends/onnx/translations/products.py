@@ -29,7 +29,7 @@ def matmul(call: OnnxCall, a: Term, b: Term) -> Term:
 
 
 @translates("Gemm")
-def _gemm(
+def gemm(
     call: OnnxCall,
     a: Term,
     b: Term,
@@ -43,7 +43,9 @@ def _gemm(
     def scaled(x: Term, factor: float) -> Term:
         return x if factor == 1 else (x if x.dtype.is_float else x.to(DType.float64)) * factor
 
-    product = scaled(matmul(call, a.mT if transA else a, b.mT if transB else b), alpha)
+    product = scaled(
+        matmul(call, a.mT if transA and a.ndim > 1 else a, b.mT if transB else b), alpha
+    )
     return (
         product
         if c is None or beta == 0

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from onnx import TensorProto
+
 from eggfuse.egraph import ops
 from eggfuse.egraph.operators import sources
 from eggfuse.egraph.operators.declare import axis_of
@@ -14,7 +16,7 @@ from eggfuse.frontends.onnx.translations.windows import conv, per_channel
 from eggfuse.runtime.types import DType
 
 
-def _spread(values: Term, dtype: DType, x: Term, axis: int, block: int = 0) -> Term:
+def spread(values: Term, dtype: DType, x: Term, axis: int, block: int = 0) -> Term:
     """Scales or zero points, ready to broadcast against `x`. Equal ones are one number."""
     if values.op is sources.full:
         return ops.to(values.attrs["value"], dtype)
@@ -32,18 +34,29 @@ def _is_absent(zero: Term | None) -> bool:
     return zero is None or (zero.op is sources.full and zero.attrs["value"] == 0)
 
 
-def _centred(q: Term, zero: Any, dtype: DType, axis: int, block: int = 0) -> Term:
+def centred(q: Term, zero: Any, dtype: DType, axis: int, block: int = 0) -> Term:
     x = ops.to(q, dtype)
-    return x if _is_absent(zero) else x - _spread(zero, dtype, q, axis, block)
+    return x if _is_absent(zero) else x - spread(zero, dtype, q, axis, block)
 
 
-def _saturated(steps: Term, zero: Term | None, to: Element) -> Term:
+def saturated(steps: Term, zero: Term | None, to: Element) -> Term:
     whole = steps.round() if zero is None else steps.round() + zero
     return ops.to(ops.clamp(whole, *to.bounds), to.held)
 
 
+def in_blocks(q: Term, scales: Term, zeros: Term | None, axis: int, fits_int8: bool) -> Term:
+    """Dequantises whole blocks along an axis. Products read differences that fit int8 as that."""
+    axis = axis_of(axis, q.ndim)
+    blocks = q.reshape((*q.shape[:axis], scales.shape[axis], -1, *q.shape[axis + 1 :]))
+    dtype = DType.int8 if fits_int8 else DType.float32
+    if zeros is not None:
+        blocks = blocks.to(dtype) - zeros.to(dtype).unsqueeze(axis + 1)
+    wide = blocks.to(dtype).to(DType.float32)
+    return (wide * scales.to(DType.float32).unsqueeze(axis + 1)).reshape(q.shape)
+
+
 @moves("DequantizeLinear")
-def _dequantize(
+def dequantize(
     call: OnnxCall,
     q: Term,
     scale: Term,
@@ -53,12 +66,15 @@ def _dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Term:
-    x = _centred(q, zero, DType.float32, axis, block_size)
-    return narrowed(x * _spread(scale, DType.float32, q, axis, block_size), call.result)
+    if block_size and q.shape[axis] == scale.shape[axis] * block_size:
+        fits_int8 = call.element(0).is_widened and q.dtype.size == 1
+        return narrowed(in_blocks(q, scale, zero, axis, fits_int8), call.result)
+    x = centred(q, zero, DType.float32, axis, block_size)
+    return narrowed(x * spread(scale, DType.float32, q, axis, block_size), call.result)
 
 
 @moves("QuantizeLinear")
-def _quantize(
+def quantize(
     call: OnnxCall,
     x: Term,
     scale: Term,
@@ -73,47 +89,47 @@ def _quantize(
     division = element(precision).held if precision else scale.dtype
     division = division if division.is_float else DType.float64
     wide = arithmetic_dtype(division)
-    steps = (x.to(division) / _spread(scale, division, x, axis, block_size)).to(wide)
-    zero = None if _is_absent(zero) else _spread(zero, wide, x, axis, block_size)
+    steps = (x.to(division) / spread(scale, division, x, axis, block_size)).to(wide)
+    zero = None if _is_absent(zero) else spread(zero, wide, x, axis, block_size)
     if call.result.held.is_float:
         return narrowed(steps if zero is None else steps + zero, call.result, bool(saturate))
-    return _saturated(steps, zero, call.result)
+    return saturated(steps, zero, call.result)
 
 
 @moves("DynamicQuantizeLinear")
-def _dynamic_quantize(call: OnnxCall, x: Term) -> list[Term]:
+def dynamic_quantize(call: OnnxCall, x: Term) -> list[Term]:
     low, high = x.amin().minimum(0), x.amax().maximum(0)
     scale = ops.where(high.eq(low), 1, (high - low) / 255)
     zero = (0 - low / scale).clamp(0, 255).round()
-    return [_saturated(x / scale, zero, call.result), scale, zero.to(DType.uint8)]
+    return [saturated(x / scale, zero, element(TensorProto.UINT8)), scale, zero.to(DType.uint8)]
 
 
 @moves("MatMulInteger")
-def _matmul_integer(
+def matmul_integer(
     call: OnnxCall, a: Term, b: Term, a_zero: Any = None, b_zero: Any = None
 ) -> Term:
     if a.dtype.is_float or b.dtype.is_float:
         raise NotImplementedError(f"the types {call.element(0)} and {call.element(3)} are floats")
-    right = _centred(b, b_zero, DType.int32, -1)
+    right = centred(b, b_zero, DType.int32, -1)
     if a_zero is None or a_zero.is_constant or min(a.ndim, b.ndim) < 2:
-        return matmul(call, _centred(a, a_zero, DType.int32, -2), right)
+        return matmul(call, centred(a, a_zero, DType.int32, -2), right)
     # A zero point that each call computes stays out of the product, which can then be of bytes.
-    shift = _spread(a_zero, DType.int32, a, -2) * right.sum(-2, True, dtype=DType.int32)
+    shift = spread(a_zero, DType.int32, a, -2) * right.sum(-2, True, dtype=DType.int32)
     return matmul(call, a.to(DType.int32), right) - shift
 
 
 @moves("ConvInteger")
-def _conv_integer(
+def conv_integer(
     call: OnnxCall, x: Term, w: Term, x_zero: Any = None, w_zero: Any = None, **options: Any
 ) -> Term:
-    image, filters = _centred(x, x_zero, DType.int32, 1), _centred(w, w_zero, DType.int32, 0)
+    image, filters = centred(x, x_zero, DType.int32, 1), centred(w, w_zero, DType.int32, 0)
     return conv(call, image, filters, **options)
 
 
-def _requantised(call: OnnxCall, sums: Term, scale: Term, y_scale: Term, y_zero: Term) -> Term:
-    step, zero = (_spread(each, DType.float32, sums, -2) for each in (y_scale, y_zero))
+def requantised(call: OnnxCall, sums: Term, scale: Term, y_scale: Term, y_zero: Term) -> Term:
+    step, zero = (spread(each, DType.float32, sums, -2) for each in (y_scale, y_zero))
     steps = sums.to(DType.float32) * (scale / step)
-    return _saturated(steps, None if _is_absent(y_zero) else zero, call.result)
+    return saturated(steps, None if _is_absent(y_zero) else zero, call.result)
 
 
 @moves("QLinearMatMul")
@@ -121,14 +137,14 @@ def _qlinear_matmul(call: OnnxCall, *operands: Term) -> Term:
     a, a_scale, a_zero, b, b_scale, b_zero, y_scale, y_zero = operands
     if call.result.held.is_float:
         raise NotImplementedError(f"a result of {call.result} has no translation")
-    scale = _spread(a_scale, DType.float32, a, -2) * _spread(b_scale, DType.float32, b, -1)
-    return _requantised(call, _matmul_integer(call, a, b, a_zero, b_zero), scale, y_scale, y_zero)
+    scale = spread(a_scale, DType.float32, a, -2) * spread(b_scale, DType.float32, b, -1)
+    return requantised(call, matmul_integer(call, a, b, a_zero, b_zero), scale, y_scale, y_zero)
 
 
 @moves("QLinearConv")
-def _qlinear_conv(call: OnnxCall, *operands: Term, **options: Any) -> Term:
+def qlinear_conv(call: OnnxCall, *operands: Term, **options: Any) -> Term:
     x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, *bias = operands
-    sums = _conv_integer(call, x, w, x_zero, w_zero, **options)
+    sums = conv_integer(call, x, w, x_zero, w_zero, **options)
     sums = sums + per_channel(bias[0], sums) if bias else sums
-    scales = (_spread(each, DType.float32, sums, 1) for each in (x_scale, w_scale))
-    return _requantised(call, sums, ops.mul(*scales), y_scale, y_zero)
+    scales = (spread(each, DType.float32, sums, 1) for each in (x_scale, w_scale))
+    return requantised(call, sums, ops.mul(*scales), y_scale, y_zero)

@@ -1,35 +1,24 @@
 """ONNX's recurrent layers. All steps' inputs are projected by one matrix product."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from eggfuse.egraph import ops, regions
 from eggfuse.egraph.term import Term
 from eggfuse.frontends.onnx.table import OnnxCall, choice, translates
+from eggfuse.frontends.onnx.translations.activations import Activation, activation
 from eggfuse.frontends.onnx.translations.control import stepped
 
-Activation = Callable[[Term], Term]
-
-# Each with the defaults of the alpha and beta that it takes.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Term], tuple[float, ...]]] = {
-    "relu": (ops.relu, ()),
-    "tanh": (ops.tanh, ()),
-    "sigmoid": (ops.sigmoid, ()),
-    "softsign": (lambda x: x / (1 + x.abs()), ()),
-    "softplus": (ops.softplus, ()),
-    "leakyrelu": (ops.leaky_relu, (0.01,)),
-    "elu": (ops.elu, (1.0,)),
-    "thresholdedrelu": (lambda x, alpha: x.where(x > alpha, 0), (1.0,)),
-    "affine": (lambda x, alpha, beta: x * alpha + beta, (1.0, 0.0)),
-    "scaledtanh": (lambda x, alpha, beta: (x * beta).tanh() * alpha, (1.0, 1.0)),
-    "hardsigmoid": (lambda x, alpha, beta: (x * alpha + beta).clamp(0, 1), (0.2, 0.5)),
-}
+Linear = Callable[[Term, Term, Term | None], Term]
+# Gives the product for the weights that are this operand of the node, in this direction.
+Products = Callable[[int, int], Linear]
 
 
 class _Layer(NamedTuple):
     """One direction's recurrent weights and settings."""
 
+    linear: Linear
     weights: Term
     bias: Term | None
     peepholes: Term | None
@@ -44,19 +33,19 @@ def _gates(x: Term, count: int) -> list[Term]:
 
 
 def _rnn(layer: _Layer, fed: Term, hidden: Term) -> list[Term]:
-    total = ops.linear(hidden, layer.weights, layer.bias) + fed
+    total = layer.linear(hidden, layer.weights, layer.bias) + fed
     return [layer.activations[0](layer.clipped(total))]
 
 
 def _gru(layer: _Layer, fed: Term, hidden: Term) -> list[Term]:
     (gate, squash), ours = layer.activations, _gates(fed, 3)
-    theirs = _gates(ops.linear(hidden, layer.weights, layer.bias), 3)
+    theirs = _gates(layer.linear(hidden, layer.weights, layer.bias), 3)
     keep, reset = (gate(layer.clipped(ours[at] + theirs[at])) for at in (0, 1))
     if layer.is_variant:
         recurred = reset * theirs[2]
     else:
         first = 2 * hidden.shape[-1]
-        recurred = ops.linear(
+        recurred = layer.linear(
             reset * hidden, layer.weights[first:], layer.bias and layer.bias[first:]
         )
     new = squash(layer.clipped(ours[2] + recurred))
@@ -65,7 +54,7 @@ def _gru(layer: _Layer, fed: Term, hidden: Term) -> list[Term]:
 
 def _lstm(layer: _Layer, fed: Term, hidden: Term, memory: Term) -> list[Term]:
     gate, squash, finish = layer.activations
-    *totals, new = _gates(ops.linear(hidden, layer.weights, layer.bias) + fed, 4)
+    *totals, new = _gates(layer.linear(hidden, layer.weights, layer.bias) + fed, 4)
 
     def opened(place: int, seen: Term) -> Term:
         peep = layer.peepholes and _gates(layer.peepholes, 3)[place] * seen
@@ -75,12 +64,6 @@ def _lstm(layer: _Layer, fed: Term, hidden: Term, memory: Term) -> list[Term]:
     forget = 1 - enter if layer.is_variant else opened(2, memory)
     memory = forget * memory + enter * squash(layer.clipped(new))
     return [opened(1, memory) * finish(memory), memory]
-
-
-def _activation(name: str, parameters: Sequence[Iterator[float]]) -> Activation:
-    function, usual = choice("activation", name.lower(), _ACTIVATIONS)
-    values = [next(given, value) for given, value in zip(parameters, usual, strict=False)]
-    return lambda x: function(x, *values)
 
 
 def _direction(
@@ -101,6 +84,7 @@ def _direction(
 def _recurrent(
     cell: Callable[..., list[Term]],
     usual: Sequence[str],
+    products: Products,
     call: OnnxCall,
     x: Term,
     w: Term,
@@ -123,7 +107,7 @@ def _recurrent(
 ) -> list[Term]:
     ways = choice("direction", direction, {"forward": [0], "reverse": [1], "bidirectional": [0, 1]})
     parameters = iter(activation_alpha), iter(activation_beta)
-    functions = [_activation(name, parameters) for name in activations or [*usual] * len(ways)]
+    functions = [activation(name, parameters) for name in activations or [*usual] * len(ways)]
     x = x.transpose(0, 1) if layout else x
     zeros = ops.full((len(ways), x.shape[1], r.shape[-1]), 0, dtype=x.dtype)
     given = [hidden, memory][: 1 + (cell is _lstm)]
@@ -136,6 +120,7 @@ def _recurrent(
     for way, backwards in enumerate(ways):
         biases: Any = _gates(bias[way], 2) if bias else (None, None)
         layer = _Layer(
+            products(2, way),
             r[way],
             biases[1],
             peepholes and peepholes[way],
@@ -143,7 +128,7 @@ def _recurrent(
             lambda total: total if clip is None else total.clamp(-clip, clip),
             bool(input_forget or linear_before_reset),
         )
-        fed, initial = ops.linear(x, w[way], biases[0]), [state[way] for state in states]
+        fed, initial = products(1, way)(x, w[way], biases[0]), [state[way] for state in states]
         step = functools.partial(cell, layer)
         results.append(_direction(call, step, fed, initial, lengths, bool(backwards)))
     outputs, *finals = (ops.stack(parts, -3) for parts in zip(*results, strict=True))
@@ -152,6 +137,12 @@ def _recurrent(
     return [outputs, *finals]
 
 
-translates("RNN")(functools.partial(_recurrent, _rnn, ["tanh"]))
-translates("GRU")(functools.partial(_recurrent, _gru, ["sigmoid", "tanh"]))
-translates("LSTM")(functools.partial(_recurrent, _lstm, ["sigmoid", "tanh", "tanh"]))
+def _in_floats(place: int, way: int) -> Linear:
+    return ops.linear
+
+
+lstm = functools.partial(_recurrent, _lstm, ["sigmoid", "tanh", "tanh"])
+
+translates("RNN")(functools.partial(_recurrent, _rnn, ["tanh"], _in_floats))
+translates("GRU")(functools.partial(_recurrent, _gru, ["sigmoid", "tanh"], _in_floats))
+translates("LSTM")(functools.partial(lstm, _in_floats))

@@ -106,7 +106,7 @@ def _split(call: OnnxCall, x: Term, split: Any = None, *, axis: int, num_outputs
 
 
 @moves("Slice")
-def _slice(
+def sliced(
     call: OnnxCall, x: Term, starts: Any, ends: Any, axes: Any = None, steps: Any = None
 ) -> Term:
     firsts, at_most = call.numbers(starts), call.known.at_most

@@ -66,7 +66,7 @@ def conv(
 
 
 @translates("ConvTranspose")
-def _conv_transpose(
+def transposed_conv(
     call: OnnxCall,
     x: Term,
     w: Term,
@@ -117,7 +117,7 @@ def _pooling(
 
 
 @translates("AveragePool")
-def _average_pool(call: OnnxCall, x: Term, *, count_include_pad: int = 0, **options: Any) -> Term:
+def average_pool(call: OnnxCall, x: Term, *, count_include_pad: int = 0, **options: Any) -> Term:
     shape, asked = _pooling(x, **options)
     extents, uncounted = [], []
     for n, (before, after), (_, most) in zip(x.shape[2:], shape["padding"], asked, strict=True):
@@ -135,7 +135,7 @@ def _average_pool(call: OnnxCall, x: Term, *, count_include_pad: int = 0, **opti
 
 
 @translates("MaxPool")
-def _max_pool(call: OnnxCall, x: Term, *, storage_order: int = 0, **options: Any) -> list[Term]:
+def max_pool(call: OnnxCall, x: Term, *, storage_order: int = 0, **options: Any) -> list[Term]:
     shape, _ = _pooling(x, **options)
     top = reductions.pool(x, kind="max", **shape)
     if not call.wants(1):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import eggfuse
-from support.onnx_models import model, normal
+from support.onnx_models import assert_matches, model, normal
 
 
 @pytest.mark.parametrize(("opset", "shape"), [(6, (3, 1, 1)), (7, (3,))])
@@ -40,3 +40,46 @@ def test_other_meanings_are_refused(opset, node, reason):
     proto = model(f"(float[2, 2] x, float[2] v) => (y) {{ {node} }}", opset)
     with pytest.raises(eggfuse.UnsupportedError, match=reason):
         eggfuse.optimize(proto)
+
+
+SCAN = """y, z = Scan<num_scan_inputs=1, directions=[{}],
+    body=b (float[3] h, float[3] r) => (g, o) {{
+    g = Add(h, r)  o = Mul(g, r) }}>({}, start, x)"""
+
+
+@pytest.mark.parametrize(
+    ("opset", "body", "given"),
+    [
+        (
+            7,
+            "y = BatchNormalization<spatial=0>(x, m, m, m, v)",
+            {"m": normal(4, 3), "v": normal(4, 3) ** 2},
+        ),
+        (7, "y = Upsample<scales=[1.0, 2.0, 1.5]>(x)", {}),
+        (7, "y, z = TopK<k=2>(x)", {}),
+        (8, SCAN.format(0, '""'), {"start": normal(2, 3)}),
+        (8, SCAN.format(1, "n"), {"start": normal(2, 3), "n": [4, 2]}),
+        (10, "y = Resize(x, s)", {"s": np.float32([1, 0.5, 0.7])}),
+        (10, "y = Resize(x, s)", {"s": np.float32([1, 0.75, 2.5])}),
+        (10, 'y = Resize<mode="linear">(x, s)', {"s": np.float32([1, 0.75, 0.7])}),
+    ],
+)
+def test_opsets_from_7_match(opset, body, given):
+    outputs, x = "y, z" if "z =" in body else "y", normal(2, 4, 3)
+    proto = model(f"(float{list(x.shape)} x) => ({outputs}) {{ {body} }}", opset, **given)
+    assert_matches(eggfuse.optimize(proto)(x), proto, x)
+
+
+def test_a_group_norm_once_had_a_scale_for_each_group():
+    text = "(float[2, 6, 3] x) => (y) { y = GroupNormalization<num_groups=3>(x, s, b) }"
+    s, b, x = normal(3), normal(3, seed=1), normal(2, 6, 3)
+    later = model(text, 21, s=s.repeat(2), b=b.repeat(2))
+    assert_matches(eggfuse.optimize(model(text, 18, s=s, b=b))(x), later, x)
+
+
+@pytest.mark.parametrize("shape", [(4,), (4, 2), (3, 4, 2)])
+def test_gemm_now_takes_any_rank(shape):
+    a, b, c = normal(*shape), normal(5, 4), normal(5)
+    text = f"(float{list(shape)} a) => (y) {{ y = Gemm<transA=1, transB=1>(a, b, c) }}"
+    want = (a.mT if a.ndim > 1 else a) @ b.T + c
+    np.testing.assert_allclose(eggfuse.optimize(model(text, 29, b=b, c=c))(a), want, atol=1e-5)
