@@ -7,13 +7,13 @@ The prover goes first, without `check_rule`. A mutant that it proves is given to
 import argparse
 import sys
 import time
+import traceback
 from collections import Counter
 from random import Random
 
 from benchmarks.mutants import Mutant, mutants, survivor, verdict
 from eggfuse.rules import BUILTIN
 from eggfuse.rules.equation import Equation
-from eggfuse.runtime.errors import RuleError
 from eggfuse.testing import check_rule
 from eggfuse.testing.proofs.prove import prove_alone
 
@@ -24,9 +24,10 @@ _BY_TESTS = "rejected only by check_rule"
 def outcome_of(rule: Equation, mutant: Mutant, attempts: int) -> str:
     try:
         changed = mutant.build()
-    except RuleError:
-        return "cannot be defined"
-    proof = prove_alone(changed, rank=4, cases=100)
+        proof = prove_alone(changed, rank=4, cases=100)
+    except Exception as error:
+        print(f"  {type(error).__name__} in {traceback.extract_tb(error.__traceback__)[-1].name}")
+        return "raises"
     if not proof:
         return "refuted" if proof.counterexample else "neither proved nor refuted"
     if verdict(lambda: check_rule(changed)) != "passes":

@@ -11,7 +11,7 @@ from eggfuse.rules.equation import Equation, Rewrite
 from eggfuse.rules.rule import Rule, each_rule, unknown_rule
 from eggfuse.rules.variables import Sort
 from eggfuse.runtime import dims
-from eggfuse.runtime.errors import OptionError
+from eggfuse.runtime.errors import OptionError, RuleError
 from eggfuse.testing.instances import Instance, Instances
 from eggfuse.testing.proofs import counterexamples, field
 from eggfuse.testing.proofs.all_sizes import AllSizes, Reach, Unproved
@@ -134,7 +134,7 @@ def _one_way(rule: Equation, name: str, rank: int, cases: int, seed: int) -> Pro
     except Refuted as error:
         reason = f"Rule {name} is wrong under numerics={rule.numerics.name!r}: {error}."
         return Proof(False, reason, error.code, reason)
-    except OutOfReach as error:
+    except (OutOfReach, RuleError) as error:
         return _untold(name, str(error))
     finally:
         for each in vars(dims).values():  # no traced number may reach a later compile

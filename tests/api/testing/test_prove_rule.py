@@ -393,6 +393,15 @@ def test_what_is_out_of_reach_gets_a_reason():
         assert not proof and proof.counterexample is None and proof.reason in proof.statement
 
 
+def test_a_rule_that_raises_is_not_proved():
+    @rule
+    def careless(x):
+        return x.sum(0).neg(), lambda: x.neg().sum({}[x.ndim]) if x.ndim == 3 else None
+
+    proof = prove_rule(careless, cases=10)
+    assert not proof and "test_prove_rule.py" in proof.reason
+
+
 def test_the_sum_product_equation_is_not_its_own_witness(monkeypatch):
     """If it misreads a difference, both of its sides still have one normal form."""
     a, b, c, d = (given(name, 24, 24) for name in "abcd")
