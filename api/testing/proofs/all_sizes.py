@@ -8,13 +8,12 @@ from eggfuse.egraph.matching import matches_in
 from eggfuse.egraph.operators import elementwise
 from eggfuse.egraph.patterns import ANY_OF
 from eggfuse.egraph.term import Role, Term, flat, subterms
-from eggfuse.rules import probes
 from eggfuse.rules.equation import Rewrite
 from eggfuse.rules.variables import Sort
 from eggfuse.runtime.types import DType
 from eggfuse.testing.proofs import counterexamples
 from eggfuse.testing.proofs.equality import Prover, is_over_reals
-from eggfuse.testing.proofs.formulas import OutOfReach
+from eggfuse.testing.proofs.formulas import INT, OutOfReach
 from eggfuse.testing.proofs.left_sides import (
     DTYPES,
     Kinds,
@@ -28,12 +27,15 @@ from eggfuse.testing.proofs.left_sides import (
     operators_of,
     tensors_of,
 )
+from eggfuse.testing.proofs.mentions import mentioned_by
 from eggfuse.testing.proofs.solver import Solver
 from eggfuse.testing.proofs.tracing import Integer, Path, Run, formula_of, paths
 
 _MOST_RUNS = 4000  # of the rule's Python, in one sweep
 _MOST_RUNS_BEYOND = 600
 _HIGHEST_RANK = 6  # that is looked at beyond what is claimed, unless the rule names a higher one
+_HIGHEST_NAMED_RANK = 12
+_SMALL = 2**16
 _MOST_DOUBTS = 6
 _LEAST_RANK = 2
 
@@ -134,7 +136,8 @@ class AllSizes:
     def _beyond(self, dtypes: Sequence[DTypes], done: int) -> Iterator[Setting]:
         """Higher ranks: of all the tensors, and then of each alone. Those that it names first."""
         assert self._first
-        named = [int(x) for x in probes.numbers_in(self._rule.sides, self._rule.guard) if x < 12]
+        mentioned = mentioned_by(self._rule.sides, self._rule.guard)
+        named = [rank for rank in range(_HIGHEST_NAMED_RANK) if rank in mentioned]
         wanted = [*named, *(x + 1 for x in named), *range(_HIGHEST_RANK + 1)]
         ranks = [each for each in dict.fromkeys(wanted) if each > done]
         groups = dict.fromkeys((tuple(self._tensors), *zip(self._tensors, strict=True)))
@@ -205,10 +208,13 @@ class AllSizes:
 
     def _give_up(self, setting: Setting, path: Path, failed: Prover) -> None:
         suspects = []
-        usual = {name: 2 + at % 2 for at, name in enumerate(path.model) if ".shape[" in name}
         for doubt in failed.doubts[::-1][:_MOST_DOUBTS]:
-            wanted = {**path.model, **usual, **doubt.numbers}
             facts = [*dict.fromkeys((*path.facts, *doubt.facts))]
+            wanted = {**path.model, **doubt.numbers}
+            # z3's own values may be vast.
+            numbers = sorted({x for fact in facts for x in fact.variables if x.sort == INT})
+            wanted |= {x: 1 for x in numbers if abs(wanted.get(x, 0)) > _SMALL}
+            wanted |= {x: 2 + at % 2 for at, x in enumerate(path.model) if ".shape[" in x}
             model = self._solver.nearest(facts, wanted) or path.model
             outcome = self._left_sides.outcome(setting, Run(model))
             suspects.append(at_values([left for left, _ in outcome.equalities]))

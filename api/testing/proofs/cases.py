@@ -16,7 +16,6 @@ import numpy as np
 from eggfuse.egraph.operators import elementwise, indexing, ordering
 from eggfuse.egraph.patterns import Head
 from eggfuse.egraph.term import Term, subterms
-from eggfuse.rules import probes
 from eggfuse.rules.equation import Equality, Equation, Rewrite, several
 from eggfuse.runtime import dims
 from eggfuse.runtime.types import Array, DType
@@ -27,6 +26,7 @@ from eggfuse.testing.proofs.elements import leaves_of
 from eggfuse.testing.proofs.equality import Prover, is_over_reals
 from eggfuse.testing.proofs.formulas import Formula, OutOfReach, Truth
 from eggfuse.testing.proofs.left_sides import applied
+from eggfuse.testing.proofs.mentions import mentioned_by
 from eggfuse.testing.proofs.solver import Solver, relevant
 from eggfuse.testing.proofs.tracing import Path, Run
 
@@ -175,9 +175,8 @@ class Cases:
         self, programs: Sequence[Sequence[Term]], cases: int
     ) -> Iterator[Sequence[Term]]:
         rule = self._rule
-        functions = (rule.sides, rule.guard) if isinstance(rule, Rewrite) else ()
-        named = probes.numbers_in(*functions, getattr(rule, "infer", None))
-        notable = [int(each) for each in named if each > 4 and each % 1 == 0]
+        named = mentioned_by(rule.sides, rule.guard) if isinstance(rule, Rewrite) else ()
+        notable = sorted(each for each in named if isinstance(each, int) and each > 0)
         shadows = (_shadow(rule, each) for each in programs[:_MOST_SEEDS])
         pending: list[tuple[_Shadow, f.Model]] = [(each, {}) for each in shadows if each]
         taken, tries = set[object](), Counter[object]()

@@ -1,22 +1,20 @@
 """All that a rewrite's variables may stand for, and what the rewrite makes of one such binding."""
 
-import dis
-import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from eggfuse.egraph import ops
 from eggfuse.egraph.operators import contractions, elementwise, indexing, reductions, sources
 from eggfuse.egraph.patterns import ANY_OF, Head, HeadVariable, is_variable
-from eggfuse.egraph.term import Operator, Role, Term, in_order, subterms
+from eggfuse.egraph.term import Operator, Role, Term, subterms
 from eggfuse.rules.equation import Equality, Rewrite, admits, forced, several
 from eggfuse.rules.variables import Sort
 from eggfuse.runtime.errors import IllTyped
 from eggfuse.runtime.types import DType
 from eggfuse.testing.proofs.formulas import OutOfReach
+from eggfuse.testing.proofs.mentions import LANGUAGE, mentioned_by
 from eggfuse.testing.proofs.tracing import Run, plain
 
 # The likeliest first.
@@ -35,12 +33,9 @@ DTYPES = tuple(
         "bool",
     ]
 )
-# What builds terms, and so reads any term's operator and stage for reasons of its own.
-_LANGUAGE = ("eggfuse.egraph.op", "eggfuse.egraph.term", "eggfuse.egraph.syntax", "eggfuse.runtime")
 _COMPARISONS = (elementwise.eq, elementwise.ne, elementwise.lt, elementwise.le)
 _RETYPING = (*_COMPARISONS, elementwise.cast, *elementwise.ROUND_TO.values())
 _PRODUCTS = (contractions.matmul, contractions.conv)
-_CACHED = type(functools.cache(int))
 
 Kinds = Mapping[str, Sequence[type]]  # the Python types that each attribute variable may have
 
@@ -76,7 +71,7 @@ class _Leaf(Term):
             frame: Any = sys._getframe(1)
             while frame.f_globals.get("__name__") == "eggfuse.egraph.term" and frame.f_back:
                 frame = frame.f_back
-            if not str(frame.f_globals.get("__name__")).startswith((*_LANGUAGE, __name__)):
+            if not str(frame.f_globals.get("__name__")).startswith((*LANGUAGE, __name__)):
                 raise LooksInside(f"it looks inside its variable {self._source.attrs['name']}")
         return getattr(self._source, name)
 
@@ -127,40 +122,6 @@ def dtype_groups(rule: Rewrite) -> list[tuple[list[str], Sequence[DType]]]:
     for name in tensors_of(rule):
         groups.setdefault(find(name), []).append(name)
     return [(names, [x] if type(x) is DType else DTYPES) for x, names in groups.items()]
-
-
-def names_in(*functions: Any) -> set[str]:
-    """The names and strings in these functions, and in any outside the language that they name."""
-
-    def reached(x: Any) -> list[Any]:
-        if isinstance(x, CodeType):
-            return [each for each in x.co_consts if isinstance(each, CodeType)]
-        if isinstance(x, MethodType | functools.partial):
-            return [x.__func__ if isinstance(x, MethodType) else x.func]
-        if str(getattr(x, "__module__", "")).startswith((*_LANGUAGE, "torch", "numpy", "builtins")):
-            return []
-        found: list[Any] = [getattr(x, "__wrapped__", None)]
-        if isinstance(x, FunctionType):
-            names = [n for code in in_order([x.__code__], reached) for n in code.co_names]
-            found += [x.__code__, *map(x.__globals__.get, names), *(x.__defaults__ or ())]
-            found += [cell.cell_contents for cell in x.__closure__ or () if _is_filled(cell)]
-            modules = [each for each in found if isinstance(each, ModuleType)]
-            found += [vars(module).get(name) for module in modules for name in names]
-        else:
-            found += vars(x).values() if isinstance(x, type) else [type(x)]
-        kinds = (FunctionType, MethodType, CodeType, functools.partial, type, _CACHED)
-        return [each for each in found if isinstance(each, kinds)]
-
-    codes = [x for x in in_order(filter(None, functions), reached) if isinstance(x, CodeType)]
-    spelled = (each.argval for code in codes for each in dis.get_instructions(code))
-    return {each for each in spelled if isinstance(each, str)}
-
-
-def _is_filled(cell: Any) -> bool:
-    try:
-        return cell.cell_contents is not None
-    except ValueError:
-        return False
 
 
 def _shape(run: Run, name: str, rank: int) -> tuple[int, ...]:
@@ -243,7 +204,7 @@ def has_attributes_listed(op: Operator) -> bool:
 class LeftSides:
     def __init__(self, rule: Rewrite, kinds: Kinds) -> None:
         self._rule, self._kinds = rule, kinds
-        self._reads_stages = bool({"is_constant", "stage"} & names_in(rule.sides, rule.guard))
+        self._reads_stages = bool({"is_constant", "stage"} & mentioned_by(rule.sides, rule.guard))
 
     def outcome(self, setting: Setting, run: Run) -> Outcome:
         """What `Rewrite.apply` would give."""

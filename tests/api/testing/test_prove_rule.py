@@ -326,6 +326,20 @@ def filters_of_one_depth(x, a, b):
     return F.conv2d(x, a) + F.conv2d(x, b), F.conv2d(x, both)
 
 
+def is_listed(length):
+    return length in {437, 991}
+
+
+@wrong(numerics="rounding")
+def at_lengths_in_a_set(a, b):
+    return ops.cat([a, b], 0).sum(0), a.sum(0) + b.sum(0) * (1 + is_listed(a.shape[0]))
+
+
+@wrong(when=lambda a, b: a > 1 and b > 1)
+def steps_added(x, a: int, b: int):
+    return x[::a][::b], x[:: a + b]
+
+
 def by_name(rules):
     return pytest.mark.parametrize("each", list(rules), ids=lambda each: each.name)
 
