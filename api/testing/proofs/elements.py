@@ -77,7 +77,10 @@ def definition_of(term: Term, reals: bool) -> Term:
 class Elements:
     """The facts hold wherever an element is read. Elsewhere its formula may mean nothing."""
 
-    def __init__(self, solver: Solver, leaves: Sequence[Term], reals: bool) -> None:
+    def __init__(
+        self, solver: Solver, leaves: Sequence[Term], reals: bool, unfolds: bool = True
+    ) -> None:
+        self._unfolds = unfolds  # the definitions of elementwise operators
         self._solver, self._leaves, self._reals = solver, leaves, reals
         self._made: dict[tuple[Term, Index, Facts, int], Formula] = {}
         self._depth = 0  # of reductions, whose variables it names
@@ -87,7 +90,7 @@ class Elements:
         if key not in self._made:
             if meaning := _MEANINGS.get(term.op):
                 self._made[key] = meaning(self, term, key[1], facts)
-            elif term.op.role is Role.ELEMENTWISE and term.op.meaning:
+            elif _is_function(term) and (term.op.meaning or not self._unfolds):
                 self._made[key] = self._elementwise(term, key[1], facts)
             else:
                 self._made[key] = self.at(definition_of(term, self._reals), index, facts)
@@ -281,6 +284,11 @@ class Elements:
             return f.node("mul", term.dtype, first, second)
 
         return self._reduced("sum", (depth,), facts, each)
+
+
+def _is_function(term: Term) -> bool:
+    """Whether its name and dtype say all that it does with its operands' elements."""
+    return term.op.role is Role.ELEMENTWISE and set(term.attrs) <= {"dtype"}
 
 
 def _position(element: Formula) -> Int | None:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from eggfuse.egraph.term import Term, subterms
+from eggfuse.egraph.term import Role, Term, subterms
 from eggfuse.rules.rule import Numerics, Rule
 from eggfuse.runtime.types import DType, Kind
 from eggfuse.testing.proofs import formulas as f
@@ -79,8 +79,17 @@ class Prover:
         if left is right or 0 in (shape := shape_of(left)) or not finds_rows(left):
             return True
         facts = given(facts, finds_rows(left), *map(f.below, index, shape))
-        elements = Elements(self._solver, leaves_of([left]), self._reals)
-        return self._equal(elements.at(left, index, facts), elements.at(right, index, facts), facts)
+        # Most rules hold whatever a function such as GELU is, and its definition may be long.
+        terms = subterms([left, right])
+        has_definitions = any(x.op.role is Role.ELEMENTWISE and not x.op.meaning for x in terms)
+        for unfolds in (False, True)[not has_definitions :]:
+            self.doubts.clear()
+            elements = Elements(self._solver, leaves_of([left]), self._reals, unfolds)
+            if self._equal(
+                elements.at(left, index, facts), elements.at(right, index, facts), facts
+            ):
+                return True
+        return False
 
     def _equal(self, a: Formula, b: Formula, facts: Facts) -> bool:
         if a == b:
