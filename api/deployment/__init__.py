@@ -69,6 +69,7 @@ def standing_alone(routine: Routine, lowered: Lowered, executable: Executable) -
         routine,
         program=dataclasses.replace(program, steps=steps),
         weights=tuple(map(memory.bytes_of, executable.weights)),
+        recipes=lowered.weights,
         counters=device.counters if isinstance(device, ClusterActivity) else None,
     )
 

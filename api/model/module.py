@@ -13,6 +13,7 @@ from torch import nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
 from eggfuse import deployment
+from eggfuse.deployment.sharing import shared
 from eggfuse.frontends.torch.layouts import Layout
 from eggfuse.model import saving
 from eggfuse.model.arguments import Call, OtherStrides, check_binding, signature_of
@@ -126,7 +127,7 @@ class Optimized(nn.Module):
             entries: Further entry points by name, which share weights and state with this one.
         """
         with COMPILING:
-            files.write(saving.model_of(self, targets, _checked(entries)), path)
+            files.write(shared(saving.model_of(self, targets, _checked(entries))), path)
 
     def export(
         self,

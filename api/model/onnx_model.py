@@ -13,6 +13,7 @@ import numpy as np
 
 from eggfuse import deployment
 from eggfuse.deployment import Targets, gaps
+from eggfuse.deployment.sharing import shared
 from eggfuse.frontends import onnx
 from eggfuse.model import onnx_arguments
 from eggfuse.model.onnx_program import Arguments, OnnxProgram
@@ -117,7 +118,7 @@ class OptimizedOnnx:
     def save(self, path: str | os.PathLike[str], *, targets: Targets = None) -> None:
         """Writes one file for `eggfuse.load`, as `Optimized.save` does."""
         with COMPILING:
-            files.write(self._saved(targets), path)
+            files.write(shared(self._saved(targets)), path)
 
     def export(
         self, path: str | os.PathLike[str], *, name: str | None = None, targets: Targets = None

@@ -102,8 +102,10 @@ def _plain(hint: Any) -> Any:
 
 @functools.cache
 def _fields(hint: Any) -> dict[str, Any]:
-    is_record = dataclasses.is_dataclass(hint) or hasattr(hint, "_fields")
-    return typing.get_type_hints(hint) if is_record else {}
+    if dataclasses.is_dataclass(hint):
+        hints, fields = typing.get_type_hints(hint), dataclasses.fields(hint)
+        return {x.name: hints[x.name] for x in fields if x.metadata.get("saved", True)}
+    return typing.get_type_hints(hint) if hasattr(hint, "_fields") else {}
 
 
 @functools.cache
@@ -122,7 +124,7 @@ def _spells(data: Any, option: Any) -> bool:
         return bool(data.get(_TAG) == option.__name__)
     if isinstance(data, list):
         return option is dims.Expr or typing.get_origin(option) is tuple
-    return type(data) is option
+    return type(data) is (int if option == Array else option)
 
 
 def _expect(data: Any, kind: type) -> Any:

@@ -89,6 +89,7 @@ class Reader:
         self._blobs = [_Blob(*each) for each in self.manifest["blobs"]]
         # Pages that no blob is read into cost nothing.
         self._bytes = memory.allocate(memory.aligned(self._end))
+        self._homes: dict[_Blob, Array] = {}  # with the padding
         self._unread: set[_Blob] = set()
 
     def damaged(self, reason: str) -> LoadError:
@@ -99,7 +100,9 @@ class Reader:
         start, size, _ = blob = self._blobs[range(len(self._blobs)).index(number)]
         if start != memory.aligned(start) or not HEADER_BYTES <= start <= start + size <= self._end:
             raise self.damaged(f"blob {number} is out of place")
-        view = self._bytes[start : start + size]
+        view = self._homes.setdefault(blob, self._bytes[start : start + memory.aligned(size)])[
+            :size
+        ]
         if kind is bytes:
             self._read(blob, True)
             return view.tobytes()
@@ -107,21 +110,25 @@ class Reader:
         view.flags.writeable = False
         return view
 
+    def set_apart(self) -> None:
+        """Blobs that are first fetched from now on can be freed without the earlier ones."""
+        self._bytes = memory.allocate(memory.aligned(self._end))
+
     def finish(self, unchecked: Iterable[Array] = ()) -> None:
         """Fills the arrays that were fetched, and checks all but those `unchecked`."""
-        base = memory.address(self._bytes)
-        spans = {(memory.address(each) - base, each.nbytes) for each in unchecked}
+        spans = {(memory.address(each), each.nbytes) for each in unchecked}
         blobs = sorted(self._unread)
+        checks = [(memory.address(self._homes[each]), each.size) not in spans for each in blobs]
         with ThreadPoolExecutor(min(cores.usable(), _MOST_THREADS)) as pool:
-            list(pool.map(self._read, blobs, [each[:2] not in spans for each in blobs]))
+            list(pool.map(self._read, blobs, checks))
         if os.fstat(self._file.fileno()).st_mtime_ns != self._status.st_mtime_ns:
             raise self._changed()
 
     def _read(self, blob: _Blob, is_checked: bool) -> None:
-        checksum, at, end = 0, blob.start, blob.start + memory.aligned(blob.size)
-        while at < end:
-            piece = self._bytes[at : min(at + _PIECE_BYTES, end)].data
-            if not (count := os.preadv(self._file.fileno(), [piece], at)):
+        checksum, at, home = 0, 0, self._homes[blob]
+        while at < home.size:
+            piece = home[at : at + _PIECE_BYTES].data
+            if not (count := os.preadv(self._file.fileno(), [piece], blob.start + at)):
                 raise self._changed()
             if is_checked:
                 checksum = zlib.crc32(piece[:count], checksum)

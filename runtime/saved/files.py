@@ -4,6 +4,7 @@ import contextlib
 import os
 import struct
 from collections.abc import Iterator
+from dataclasses import replace
 
 from eggfuse.runtime import abi, dims, writing
 from eggfuse.runtime.errors import LoadError, UnsupportedError
@@ -11,6 +12,7 @@ from eggfuse.runtime.features import Needs
 from eggfuse.runtime.program import Callback, Home
 from eggfuse.runtime.saved import codec
 from eggfuse.runtime.saved.container import Reader, Writer
+from eggfuse.runtime.saved.rearranging import Derived, Rearranged
 from eggfuse.runtime.saved.records import MAIN, Model, Routine
 
 FilePath = writing.FilePath
@@ -36,11 +38,16 @@ def read(path: FilePath, verify_weights: bool = True) -> Model:
                 f"{os.fsdecode(path)} holds no code that this machine can run: {reasons}."
                 " Save the model with targets=[...] that include this machine's."
             )
-        manifest["variants"] = [variants[unmet.index("")]]
+        manifest["variants"] = [chosen := variants[unmet.index("")]]
+        derived = chosen.pop("derived", [])
         model: Model = codec.decode(manifest, Model, reader.fetch)
+        reader.set_apart()  # another variant's weights are needed only until these are made
+        derived = codec.decode(derived, tuple[Rearranged, ...], reader.fetch)
+        model = replace(model, variants=(replace(model.variants[0], derived=derived),))
         entries = model.variants[0].entries
         routines = [routine for entry in entries.values() for routine in entry.routines]
-        reader.finish(() if verify_weights else [x for each in routines for x in each.weights])
+        weights = (x for each in routines for x in each.weights if not isinstance(x, Derived))
+        reader.finish(() if verify_weights else weights)
         if MAIN not in entries or not all(entry.routines for entry in entries.values()):
             raise ValueError("an entry point is missing")
         for routine in routines:
@@ -86,12 +93,14 @@ def _check(routine: Routine, model: Model) -> None:
         used.update((step.result, *step.operands) if isinstance(step, Callback) else step.buffers)
     symbols = {size for _, shape in routine.shapes for dim in shape for size in dims.symbols(dim)}
     sizes = [dims.example(program.buffers[place].type.bytes) for place in weights]
+    derived = model.variants[0].derived
+    held = [derived[x.number] if isinstance(x, Derived) else x for x in routine.weights]
     claims = {
         "inputs": given == [program.buffers[place].type for place in inputs],
         "order of buffers": inputs + outputs == list(range(len(inputs + outputs))),
         "results": {each.buffer for each in routine.outputs} <= {*inputs, *outputs},
         "writes": {*routine.written, *dict(routine.pinned)} <= set(inputs),
-        "weights": sizes == [each.nbytes for each in routine.weights],
+        "weights": sizes == [each.nbytes for each in held],
         "steps": used <= set(range(len(program.buffers))),
         "arena": set(program.arena_order) == used & set(program.at_home(Home.ARENA)),
         "sizes": set(program.sizes) <= symbols,

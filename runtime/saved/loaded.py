@@ -18,6 +18,7 @@ from eggfuse.runtime.keys import Keys
 from eggfuse.runtime.native import Library
 from eggfuse.runtime.program import Callback, Home, Launch
 from eggfuse.runtime.saved import files
+from eggfuse.runtime.saved.rearranging import Weights
 from eggfuse.runtime.saved.records import MAIN, Entry, Model, Routine
 from eggfuse.runtime.saved.results import as_tensor, build
 from eggfuse.runtime.saved.simulation import Simulation
@@ -52,7 +53,8 @@ class Loaded:
     """A saved model. It takes and returns NumPy arrays, or torch tensors if it is given any."""
 
     def __init__(self, model: Model, threads: int | None = None, keys: Keys | None = None) -> None:
-        (self._variant,) = model.variants
+        (variant,) = model.variants
+        self._variant, weights = dataclasses.replace(variant, derived=()), Weights(variant.derived)
         self._initial, self._device = model.state, _Device()
         self._keys = keys or Keys()
         state = [_typed(memory.allocate(each.value.nbytes), each.type) for each in model.state]
@@ -61,6 +63,7 @@ class Loaded:
             name: _Entry(
                 entry,
                 [_loaded(r, state, self._device, threads, self._keys) for r in entry.routines],
+                weights,
             )
             for name, entry in self._variant.entries.items()
         }
@@ -178,7 +181,6 @@ def _loaded(
     steps, threads = tuple(map(simulated, program.steps)), threads or program.threads
     executable = Executable(dataclasses.replace(program, steps=steps, threads=threads))
     executable.keys = keys
-    executable.set_weights(saved.weights, [True] * len(saved.weights))
     return ArrayRunner(saved, executable, state, device)
 
 
@@ -200,6 +202,12 @@ class ArrayRunner:
             operands.Region.of(x, "the model's state", place in saved.written)
             for place, x in enumerate(self._state, len(self._names))
         )
+
+    def take(self, weights: Weights) -> None:
+        """Gives the program its routine's weights, unless it has them."""
+        if len(self._executable.weights) < len(self.saved.weights):
+            arrays = weights.of(self.saved.weights)
+            self._executable.set_weights(arrays, [True] * len(arrays))
 
     def sized(self, sizes: Sizes) -> Sized:
         return Sized(
@@ -287,8 +295,9 @@ def _viewer(view: View, sizes: Sizes) -> Callable[[Array], Array]:
 
 
 class _Entry:
-    def __init__(self, saved: Entry, routines: list[ArrayRunner]) -> None:
-        self._saved, self._routines = saved, routines
+    def __init__(self, saved: Entry, routines: list[ArrayRunner], weights: Weights) -> None:
+        self._saved, self._routines, self._weights = saved, routines, weights
+        routines[0].take(weights)  # the others are for unusual sizes, and may never be called
         self._chosen: dict[Shapes, tuple[ArrayRunner, Sized]] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -303,6 +312,7 @@ class _Entry:
             if len(self._chosen) >= MOST_REMEMBERED:
                 self._chosen.clear()
             routine, sizes = self._choose(key)
+            routine.take(self._weights)
             chosen = self._chosen[key] = routine, routine.sized(sizes)
         return chosen[0](given, arrays, chosen[1])
 

@@ -9,11 +9,13 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Shape
 from eggfuse.runtime.features import Needs
 from eggfuse.runtime.program import Program
+from eggfuse.runtime.saved.rearranging import Derived, Rearranged
 from eggfuse.runtime.signature import Assumption, Literal, Result, Signature, Tensor, Tree, leaves
 from eggfuse.runtime.types import Array, TensorType
 
@@ -35,7 +37,7 @@ class Routine:
     arguments: dict[str, Tree]
     results: Tree
     program: Program
-    weights: tuple[Array, ...]  # the bytes of each of the program's weight buffers
+    weights: tuple[Array | Derived, ...]  # the bytes of each of the program's weight buffers
     state: tuple[int, ...] = ()  # which of the model's states are the remaining inputs
     written: tuple[int, ...] = ()  # the inputs that the program writes
     ranges: dict[str, tuple[float, float]] = field(default_factory=dict)  # of sizes, as asked for
@@ -43,6 +45,8 @@ class Routine:
     pinned: tuple[tuple[int, Array], ...] = ()  # inputs whose bytes were compiled in
     counters: Counters | None = None
     needs_row_major: bool = False  # the model does something else with arguments that are not
+    # The terms that the weights were made by, from which saving finds what programs have in common.
+    recipes: tuple[Any, ...] = field(default=(), metadata={"saved": False})
 
     @functools.cached_property
     def signature(self) -> Signature:
@@ -90,6 +94,7 @@ class Variant:
     target: str
     needs: Needs
     entries: dict[str, Entry]
+    derived: tuple[Rearranged, ...] = ()  # each reads only those before it
 
     @property
     def draws(self) -> bool:

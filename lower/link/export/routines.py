@@ -158,6 +158,7 @@ class RoutineWriter:
         buffers.update({at: theirs[place] for at, place in self._direct.items()})
         buffers.update({at: b.offset(workspace, start) for at, start in layout.buffers.items()})
         for at, weight in zip(program.at_home(Home.WEIGHT), routine.weights, strict=True):
+            assert isinstance(weight, np.ndarray)
             buffers[at] = constants.address(b, weight)
         buffers.update({at: keys.take(b) for at in program.at_home(Home.KEY)})
         parts = {field: b.offset(workspace, start) for field, start in layout.parts.items()}
