@@ -30,7 +30,7 @@ from eggfuse.egraph.operators import (
     winograd,
 )
 from eggfuse.egraph.term import Operator, Role, Term
-from eggfuse.runtime import dims
+from eggfuse.runtime import capacity, dims
 from eggfuse.runtime.dims import Dim, Shape, Symbol
 from eggfuse.runtime.types import DType
 
@@ -323,6 +323,7 @@ def _gather(e: Elements, term: Term, index: Shape, guards: Guards) -> Node:
     positions: list[Dim] = []
     for table, size in zip(tables, x.shape, strict=False):
         node = e.at(table, index[:shared], guards)
+        size = dims.maximum(size, 1) if capacity.measured_in(size) else size  # it has room for one
         if isinstance(node, Position):
             positions.append(dims.minimum(dims.maximum(node.index, 0), size - 1))
             continue

@@ -1,15 +1,25 @@
 """A whole model in the tensor language."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from textwrap import indent
 from typing import NamedTuple
 
 from eggfuse.egraph.operators.sources import KEY
-from eggfuse.egraph.term import Term, spell_call, subterms
-from eggfuse.runtime.dims import Symbol
+from eggfuse.egraph.term import Role, Term, flat, spell_call, subterms
+from eggfuse.runtime.dims import Expr, Symbol, as_symbol
 from eggfuse.runtime.program import Failure
+
+
+def measured_by(term: Term) -> Symbol | None:
+    return as_symbol(term.attrs.get("size", 0)) if term.op.role is Role.CONTROL else None
+
+
+def sizes_in(terms: Iterable[Term]) -> list[Symbol]:
+    """Those that the terms' types and attributes name, in order."""
+    values = flat([(term.shape, *term.attrs.values()) for term in terms])
+    return sorted({each for value in values if isinstance(value, Expr) for each in value.symbols})
 
 
 class Origin(NamedTuple):
@@ -41,7 +51,7 @@ class Update(NamedTuple):
 class Graph:
     inputs: tuple[Term, ...]
     outputs: tuple[Term, ...]
-    effects: tuple[Check | Term, ...] = ()  # checks and impure fallbacks, in program order
+    effects: tuple[Check | Term, ...] = ()  # checks, control and impure fallbacks, in program order
     updates: tuple[Update, ...] = ()
     origins: Mapping[Term, Origin] = field(default_factory=dict)
 
@@ -69,6 +79,12 @@ class Graph:
         """The bodies of its loops and branches, but not those nested in them."""
         held = [each.attrs.get("regions", ()) for each in self.effects if isinstance(each, Term)]
         return list(itertools.chain(*held))
+
+    @property
+    def measures(self) -> dict[Symbol, Term]:
+        """The effects that give values to the sizes which depend on data, in order."""
+        terms = (each for each in self.effects if isinstance(each, Term))
+        return {size: term for term in terms if (size := measured_by(term))}
 
     def with_roots(self, made: Mapping[Term, Term]) -> "Graph":
         """The same graph, with what `made` gives in place of each root."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from eggfuse.egraph.graph import Check, Graph
+from eggfuse.egraph.graph import Check, Graph, measured_by
 from eggfuse.egraph.operators.sources import KEY
 from eggfuse.egraph.term import Term, in_order
 from eggfuse.runtime import dims
@@ -19,8 +19,9 @@ def evaluate(
 ) -> Iterator[Array]:
     """Yields each root's value in turn, holding no other value longer than it is needed.
 
-    `known` has any sizes that cannot be read from the shapes of what is given. Unless it is
-    given, the random key is that of the first call after seeding with 0.
+    `known` has any sizes that cannot be read from the shapes of what is given. A measured size
+    must have its effect among the earlier roots, or be given by `with_sizes`. Unless it is given,
+    the random key is that of the first call after seeding with 0.
     """
     given = {KEY: np.zeros(2, np.int64), **given}
     sizes = dict(known or {}) | {
@@ -29,6 +30,7 @@ def evaluate(
         for dim, extent in zip(term.shape, np.shape(array), strict=False)
         if (size := dims.as_symbol(dim))
     }
+    sizes |= {size: int(count) for term, count in given.items() if (size := measured_by(term))}
     needs: dict[Term, tuple[Term, ...]] = {}
 
     def needed(term: Term) -> tuple[Term, ...]:
@@ -54,8 +56,17 @@ def evaluate(
         while root not in values:
             term = next(pending)
             operands = list(map(take, needs[term]))
+            if operands and (size := measured_by(term)):
+                sizes[size] = int(operands[0])
             values[term] = given[term] if term in given else _apply(term, operands, sizes)
         yield take(root)
+
+
+def with_sizes(graph: Graph, given: Mapping[Term, Array]) -> dict[Term, Array]:
+    """With the sizes that the graph measures, so that any of its terms can be evaluated."""
+    measures = graph.measures.values()
+    values = list(evaluate([x for each in measures for x in (*each.operands, each)], given))
+    return {**given, **dict(zip(measures, values[::2], strict=True))}
 
 
 def run(

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from eggfuse.egraph import ops
 from eggfuse.egraph.fences import fenced
-from eggfuse.egraph.graph import Check, Graph, Origin, Region, Update
+from eggfuse.egraph.graph import Check, Graph, Origin, Region, Update, sizes_in
 from eggfuse.egraph.operators import control, indexing, ordering, sources
-from eggfuse.egraph.term import Operator, Role, Term, flat, in_order, subterms
+from eggfuse.egraph.term import Operator, Role, Term, in_order, subterms
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim
 from eggfuse.runtime.types import DType, TensorType
@@ -58,8 +58,9 @@ def _loop(
     ]
     graph = Graph((), (_truth(again),), tuple(dict.fromkeys(effects)), tuple(updates))
     varying = {*carried, *(each for each in effects if isinstance(each, Term))}
+    measured = graph.measures.keys()
     for term in _own_terms([graph], outer):
-        if not varying.isdisjoint(term.operands):
+        if not varying.isdisjoint(term.operands) or (measured and measured & sizes_in([term])):
             varying.add(term)
 
     def is_outside(term: Term) -> bool:
@@ -181,8 +182,10 @@ def _closed(
     for term in terms:
         if term not in made:
             made[term] = term.with_operands(made[x] for x in term.operands)
-    extents = flat([(term.shape, *term.attrs.values()) for term in subterms(made.values())])
-    symbols = {s for each in extents if isinstance(each, dims.Expr) for s in each.symbols}
+    inner = {size for graph in graphs for size in graph.measures}
+    if not inner.isdisjoint(sizes_in(root for graph in graphs for root in graph.outputs)):
+        raise NotImplementedError("the size of a result of its body depends on data")
+    symbols = set(sizes_in(subterms(made.values()))) - inner
     regions = []
     for graph in (each.with_roots(made) for each in graphs):
         held = set(subterms(graph.roots))

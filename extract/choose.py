@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from eggfuse.egraph.alternatives import ROW_MAJOR, Alternatives, Scheduling
+from eggfuse.egraph.graph import measured_by
 from eggfuse.egraph.operators import sources
 from eggfuse.egraph.term import Term, in_order, subterms
 from eggfuse.extract.candidates import Candidate, Candidates, Place
@@ -40,9 +41,17 @@ def _plan(alternatives: Alternatives, costs: CostModel, solver: Solver, explaine
     candidates = Candidates(alternatives, costs)
     offered: dict[Place, list[Candidate]] = {}
 
+    measures = {size: (class_of[term], ROW_MAJOR) for size, term in graph.measures.items()}
+
+    def earlier(candidate: Candidate) -> tuple[Place, ...]:
+        """Its operands, and the steps that measure its sizes."""
+        kernel = candidate.kernel
+        sizes = kernel.sizes if measures and not measured_by(kernel.body) else ()
+        return (*(measures[each] for each in sizes if each in measures), *candidate.operands)
+
     def needs(place: Place) -> list[Place]:
         offered[place] = [] if candidates.is_given(place) else candidates.at(place)
-        return [operand for each in offered[place] for operand in each.operands]
+        return [operand for each in offered[place] for operand in earlier(each)]
 
     roots = [(class_of[root], ROW_MAJOR) for root in graph.roots]
     places = in_order(roots, needs)
@@ -53,7 +62,7 @@ def _plan(alternatives: Alternatives, costs: CostModel, solver: Solver, explaine
             [Node(0.0, ())]
             if candidates.is_given(place)
             else [
-                Node(cost(place, c), tuple(numbers[x] for x in c.operands)) for c in offered[place]
+                Node(cost(place, c), tuple(numbers[x] for x in earlier(c))) for c in offered[place]
             ]
             for place in places
         ]
@@ -75,7 +84,7 @@ def _plan(alternatives: Alternatives, costs: CostModel, solver: Solver, explaine
     if Scheduling.STREAM in alternatives.allows and (room := getattr(costs, "room", None)):
         # The fastest plan may hold tensors that streaming does away with. If it holds any, so may
         # another form of the program, which only the solver can find.
-        streamer, plans = Streamer(alternatives, roots, costs.price, room), [apart]
+        streamer, plans = Streamer(alternatives, roots, costs.price, room, earlier), [apart]
         if held := streamer.held(apart):
             frugal = solved(lambda *each: each[1].cost + streamer.holding(*each))
             # A small example says too little of large calls to prefer a nest to such a form.
@@ -83,7 +92,7 @@ def _plan(alternatives: Alternatives, costs: CostModel, solver: Solver, explaine
             plans = [frugal] if is_dynamic and not streamer.held(frugal) else [frugal, apart]
         pairs = [(each, streamer.streamed(each)) for each in plans]
         apart, chosen = min(pairs, key=lambda pair: streamer.cost(pair[1]))
-    order = in_order(roots, lambda place: chosen[place].operands if place in chosen else ())
+    order = in_order(roots, lambda place: earlier(chosen[place]) if place in chosen else ())
     # A kernel with several results runs when the first of them is due.
     first = {id(chosen[place]): chosen[place] for place in order if place in chosen}
     twice = {x for x in compared_with_itself(first.values()) if alternatives.classes[x].inlines}

@@ -6,10 +6,10 @@ from typing import NamedTuple, Protocol
 
 from eggfuse.egraph import notation
 from eggfuse.egraph.alternatives import ROW_MAJOR, ENode, Layout, Scheduling
-from eggfuse.egraph.graph import Graph, Origin
+from eggfuse.egraph.graph import Graph, Origin, sizes_in
 from eggfuse.egraph.operators import elementwise, ordering, sources
 from eggfuse.egraph.term import Role, Term, spell, subterms
-from eggfuse.runtime.dims import Shape
+from eggfuse.runtime.dims import Shape, Symbol
 from eggfuse.runtime.types import DType, TensorType
 
 # A kernel that watches values writes false here if one of them is not finite.
@@ -38,12 +38,16 @@ class Kernel(NamedTuple):
         return subterms(result for result, _ in self.results)
 
     @property
+    def sizes(self) -> list[Symbol]:
+        return sizes_in(self.terms)
+
+    @property
     def is_fallback(self) -> bool:
         return self.body.op.role is Role.OPAQUE
 
     @property
     def is_control(self) -> bool:
-        """Whether it is a loop, a branch or one of their results, which compute nothing."""
+        """Whether it is a loop, a branch, one of their results or a measure: none computes."""
         return self.body.op.role is Role.CONTROL
 
     @property

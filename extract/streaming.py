@@ -15,7 +15,7 @@ from eggfuse.egraph.term import Role, Term, in_order
 from eggfuse.extract.candidates import Candidate, Place
 from eggfuse.extract.holding import BULGE, at_large, holding
 from eggfuse.extract.plan import Kernel, Room, parameter
-from eggfuse.runtime import dims
+from eggfuse.runtime import capacity, dims
 
 _MOST_KERNELS = 24
 _MOST_OPERATORS = 160
@@ -31,9 +31,10 @@ class Streamer:
         roots: Sequence[Place],
         price: Callable[[Kernel], float],
         room: Room,
+        earlier: Callable[[Candidate], Iterable[Place]],
     ) -> None:
         self._alternatives, self._classes, self._roots = alternatives, alternatives.classes, roots
-        self._price, self._room = price, room
+        self._price, self._room, self._earlier = price, room, earlier
 
     def holding(self, place: Place, candidate: Candidate) -> float:
         return 0 if place in self._roots else holding(candidate.kernel, self._room.cheap)
@@ -78,7 +79,7 @@ class Streamer:
         return at_large(self._classes[place[0]].term.type.bytes)
 
     def _operands(self, place: Place) -> Iterable[Place]:
-        return self._chosen[place].operands if place in self._chosen else ()
+        return self._earlier(self._chosen[place]) if place in self._chosen else ()
 
     def _index(self) -> None:
         order = in_order(self._roots, self._operands)
@@ -177,6 +178,10 @@ class Streamer:
             tuple((terms[number], layout) for number, layout in more),
             frozenset(self._alternatives.allows),
         )
+        if capacity.measured_in(*map(dims.of, kernel.sizes)).difference(
+            *(each.kernel.sizes for each in parts)
+        ):
+            return None  # it might wait for a size that is measured from its own results
         checking = sum(self._alternatives.surcharges.get(x.term, 0) for x in members.values())
         seconds = self._price(kernel) + checking
         merged = Candidate(kernel, tuple(operands), seconds, members, tuple(more), tuple(parts))

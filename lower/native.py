@@ -6,18 +6,20 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from eggfuse.egraph.graph import Graph
+from eggfuse.egraph.measuring import renamed
 from eggfuse.egraph.operators import sources
-from eggfuse.egraph.term import Term, flat, replace, subterms
+from eggfuse.egraph.term import Term, replace, subterms
 from eggfuse.extract.plan import Kernel, Plan, Room
 from eggfuse.lower.ir.code import Function
 from eggfuse.lower.link import linker, thread_pool
 from eggfuse.lower.link.batches import Batches
 from eggfuse.lower.machine import Machine
+from eggfuse.lower.renaming import canonical
 from eggfuse.lower.schedule import CPU_GENERATORS, best_schedule
 from eggfuse.lower.schedule.schedule import Schedule, Setting
 from eggfuse.lower.schedule.signature import Signature
 from eggfuse.lower.target import Lowered
-from eggfuse.runtime import dims
+from eggfuse.runtime import abi, capacity, dims
 from eggfuse.runtime.dims import Dim, Symbol
 from eggfuse.runtime.types import DType
 
@@ -40,8 +42,10 @@ class NativeBackend:
     ) -> None:
         """`schedules` overrules the generators for some kernels."""
         self._setting = setting
-        self._schedules: dict[Kernel, Schedule | None] = dict(schedules or {})
+        self._schedules = {x: each for x, each in (schedules or {}).items() if not canonical(x)[1]}
+        self._canonical: dict[Kernel, Schedule | None] = {}
         self._compiled: dict[tuple[Kernel, bool], list[_Compiled]] = {}
+        self._scratch: dict[Dim, None] = {}  # the bytes that each launch needs
         self._numbers = itertools.count()
         self.room = setting.room
 
@@ -57,7 +61,10 @@ class NativeBackend:
         if kernel.is_control:
             return None
         if kernel not in self._schedules:
-            self._schedules[kernel] = best_schedule(kernel, self._setting)
+            same = canonical(kernel)[0]
+            if same not in self._canonical:
+                self._canonical[same] = best_schedule(same, self._setting)
+            self._schedules[kernel] = self._canonical[same]
         return self._schedules[kernel]
 
     def lower(self, plan: Plan) -> Lowered:
@@ -73,9 +80,7 @@ class NativeBackend:
             linked = linker.Linked(plan, launch)
             batches.add(self.functions())
             code = batches.code()
-        launches = itertools.chain(*self._compiled.values())
-        scratch = tuple(dict.fromkeys(each.scratch_bytes for each in launches))
-        return linked.finish(code, scratch, self._setting.threads, machine.needs)
+        return linked.finish(code, tuple(self._scratch), self._setting.threads, machine.needs)
 
     def functions(self) -> list[Function]:
         """The loop IR of the kernels lowered so far."""
@@ -87,24 +92,28 @@ class NativeBackend:
     def _launch(self, kernel: Kernel, operands: Iterable[Term], apart: bool) -> linker.Call:
         # A result too large for the caches goes straight to memory, unless it has just been read.
         streams = apart and dims.example(kernel.body.type.bytes) > self._setting.machine.l3_bytes
+        actual, call = dict(zip(kernel.parameters, operands, strict=True)), None
+        schedule, (kernel, names) = self.schedule(kernel), canonical(kernel)
         key = kernel, streams
         if key not in self._compiled:
-            self._compiled[key], schedule = [], self.schedule(kernel)
+            self._compiled[key] = []
             while schedule:
                 self._compiled[key].append(self._emitted(kernel, schedule, streams))
                 schedule = schedule.then
-        actual, call = dict(zip(kernel.parameters, operands, strict=True)), None
-        for function, schedule, recipes, sizes, _, nest in reversed(self._compiled[key]):
+        for function, schedule, recipes, sizes, scratch, nest in reversed(self._compiled[key]):
+            recipes = tuple(renamed(list(recipes), names)) if names else recipes
             reads = [replace(recipe, actual) for recipe in recipes]
-            call = linker.Call(
-                function.name, schedule.tasks, sizes, reads, schedule.method, nest, call
-            )
+            own = tuple(dims.as_symbol(names.get(each, 0)) or each for each in sizes)
+            tasks = abi.ASK if capacity.measured_in(schedule.tasks) else schedule.tasks
+            call = linker.Call(function.name, tasks, own, reads, schedule.method, nest, call)
+            self._scratch[dims.substitute(scratch, names)] = None
         assert call
         return call
 
     def _emitted(self, kernel: Kernel, schedule: Schedule, streams: bool) -> _Compiled:
         name = f"kernel{next(self._numbers)}"
-        signature = Signature(name, kernel.body.dtype, schedule.tasks, _sizes(kernel))
+        elements = dims.total(body.type.elements for body, _ in kernel.results)
+        signature = Signature(name, kernel.body.dtype, schedule.tasks, kernel.sizes, elements)
         signature.streams = streams
         schedule.emit(signature)
         signature.finish()
@@ -122,13 +131,6 @@ def setting_for(graph: Graph, machine: Machine, threads: int) -> Setting:
     weights = [term for term in subterms(graph.roots) if term.op is sources.weight]
     size, large = sum(dims.example(x.type.bytes) for x in weights), _LARGE_CACHES * machine.l2_bytes
     return Setting(machine, threads, size, CPU_GENERATORS, Room(large, large))
-
-
-def _sizes(kernel: Kernel) -> list[Symbol]:
-    values = flat([(term.shape, *term.attrs.values()) for term in kernel.terms])
-    return sorted(
-        {symbol for value in values if isinstance(value, dims.Expr) for symbol in value.symbols}
-    )
 
 
 def _check() -> Function:

@@ -16,6 +16,10 @@ WORKER = "eggfuse_worker"  # (worker record), a thread's start routine
 JUMP_IF, JUMP_UNLESS = "eggfuse_jump_if", "eggfuse_jump_unless"
 JUMP = 2**32  # a status of JUMP + n goes on n steps from this one, within its job; 1 is a failure
 
+# A step on (size, capacity, count) that gives the size its value, and fails if there is no room.
+MEASURE = "eggfuse_measure"
+ASK = -1  # as a count of tasks: the step's function returns that, if it is given this for a task
+
 CACHE_LINE = 64
 WORDS_PER_LINE = CACHE_LINE // 8
 MAX_THREADS = 256

@@ -25,6 +25,10 @@ class _Weights(NamedTuple):
     arrays: list[Array]
 
 
+class _Overflow(Exception):
+    """A measured size, its argument, is over its capacity."""
+
+
 class Executable:
     """Safe to run from many threads at once: each call takes a frame of its own."""
 
@@ -84,11 +88,12 @@ class Executable:
         addresses: list[Any],
         sizes: Sequence[int] = (),
         seconds: list[float] | None = None,
-    ) -> dict[int, Any]:
+    ) -> dict[Any, Any]:
         """Runs on the inputs and outputs at `addresses`, which the caller has checked.
 
-        Returns the values that live in Python, by buffer. If `seconds` is given, each step's time
-        is appended to it.
+        Returns the values that live in Python, by buffer. Among them are the outputs of measured
+        sizes, whose addresses are ignored, and those sizes by symbol. If `seconds` is given, each
+        step's time is appended to it.
         """
         try:
             frame = self._frames.pop()
@@ -110,31 +115,57 @@ class Executable:
         frame.slots[: len(addresses)] = addresses
         if self._draws:
             frame.key[0], frame.key[1] = self.keys.take()
-        objects: dict[int, Any] = {}
         try:
-            for step in frame.steps:
-                if isinstance(step, Callback):
-                    self._call_back(step, frame, objects, seconds)
-                elif seconds is not None:
-                    seconds += self._timed(step)
-                elif (failed := self._run(step.address, self._pool.address)) >= 0:
-                    raise self._failure(step.first + failed)
+            if self.program.measured:
+                return self._run_with_room(frame, seconds)
+            return self._take_steps(frame, seconds, None)
         finally:
             self._frames.append(frame)
-        return objects
 
-    def _call_back(
-        self, step: Callback, frame: Frame, objects: dict[int, Any], seconds: list[float] | None
-    ) -> None:
-        start = time.perf_counter()
-        operands = [objects[at] if at in objects else frame.array(at) for at in step.operands]
-        result = step.function(*operands)
-        if self.program.buffers[step.result].home is Home.PYTHON:
-            objects[step.result] = result
-        else:
-            np.copyto(frame.array(step.result), result, casting="no")
-        if seconds is not None:
-            seconds.append(time.perf_counter() - start)
+    def _run_with_room(self, frame: Frame, seconds: list[float] | None) -> dict[Any, Any]:
+        answers: dict[int, Any] = {}
+        while True:
+            for place, address in frame.outputs.items():
+                frame.slots[place] = address
+            times: list[float] = []
+            try:
+                objects = self._take_steps(frame, None if seconds is None else times, answers)
+            except _Overflow as overflow:
+                frame.grow(*overflow.args)
+                continue
+            if seconds is not None:
+                seconds += times
+            return objects | {x: frame.array(x).copy() for x in frame.outputs} | frame.measured()
+
+    def _take_steps(
+        self, frame: Frame, seconds: list[float] | None, answers: dict[int, Any] | None
+    ) -> dict[Any, Any]:
+        """Python is not asked twice for one of the `answers`, since it may draw random numbers."""
+        objects: dict[Any, Any] = {}
+        for number, step in enumerate(frame.steps):
+            if isinstance(step, Callback):
+                start = time.perf_counter()
+                if answers is None or number not in answers:
+                    operands = [
+                        objects[x] if x in objects else frame.array(x) for x in step.operands
+                    ]
+                    result = step.function(*operands)
+                else:
+                    result = answers[number]
+                if self.program.buffers[step.result].home is Home.PYTHON:
+                    objects[step.result] = result
+                else:
+                    np.copyto(frame.array(step.result), result, casting="no")
+                    result = result if answers is None else np.array(result)
+                if answers is not None:
+                    answers[number] = result
+                if seconds is not None:
+                    seconds.append(time.perf_counter() - start)
+            elif seconds is not None:
+                seconds += self._timed(step)
+            elif (failed := self._run(step.address, self._pool.address)) >= 0:
+                raise self._failure(step.first + failed)
+        return objects
 
     def _timed(self, job: Job) -> list[float]:
         clock = np.zeros((job.launches + 1, 2), np.int64)
@@ -149,5 +180,8 @@ class Executable:
 
     def _failure(self, step: int) -> Exception:
         launch = self.program.steps[step]
-        assert isinstance(launch, Launch) and launch.failure
+        assert isinstance(launch, Launch)
+        if launch.function == abi.MEASURE:
+            return _Overflow(launch.sizes[0])
+        assert launch.failure
         return launch.failure.error(launch.failure.message)

@@ -2,17 +2,21 @@
 
 import ctypes
 import itertools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from eggfuse.runtime import abi, dims, memory
+from eggfuse.runtime import abi, capacity, dims, memory
+from eggfuse.runtime.dims import Symbol
 from eggfuse.runtime.program import Callback, Home, Launch, Program
 from eggfuse.runtime.shapes import Extent
 from eggfuse.runtime.types import Array
 
 _ROOM_TO_GROW = 4096  # bytes
+# Measured sizes start with the largest of these capacities that keeps to so many bytes.
+_CAPACITIES, _ROOMY_BYTES = (1 << 24, 1 << 16, 1 << 12, 1 << 9, 1 << 6), 256 << 20
 
 
 class Job(NamedTuple):
@@ -42,8 +46,14 @@ def stack_up(
 
 def arguments_of(program: Program, launches: Iterable[Launch]) -> list[tuple[int, ...]]:
     """The slots that each launch reads: those of its sizes, and then of its buffers."""
-    slot_of = {size: place for place, size in enumerate(program.sizes, len(program.buffers))}
+    slot_of = program.size_slots
     return [(*map(slot_of.__getitem__, step.sizes), *step.buffers) for step in launches]
+
+
+def measured_outputs(program: Program) -> list[int]:
+    """No caller can know how much memory they take."""
+    outputs = program.at_home(Home.OUTPUT) if program.measured else []
+    return [at for at in outputs if capacity.measured_in(*program.buffers[at].type.shape)]
 
 
 class Frame:
@@ -52,15 +62,18 @@ class Frame:
     def __init__(self, program: Program, functions: Mapping[str, int]) -> None:
         self._program, self._functions = program, functions
         self._memory = memory.allocate(0)
-        self.slots = (ctypes.c_int64 * (len(program.buffers) + len(program.sizes) + 1))()
+        self._size_slots, self._own = program.size_slots, measured_outputs(program)
+        self.slots = (ctypes.c_int64 * (len(program.buffers) + len(self._size_slots) + 1))()
         self.key = (ctypes.c_int64 * 2)()
         for place in program.at_home(Home.KEY):
             self.slots[place] = ctypes.addressof(self.key)
+        self.outputs: dict[int, int] = {}  # the addresses of those that lie in the frame
+        self._wanted: dict[Symbol, int] = {}  # the capacities that calls have shown a need for
         self.sizes: Sequence[int] | None = None
         self.weights: object = None
         self.steps: list[Job | Callback] = []
         # Layers repeat, so there are few different spans and counts of tasks.
-        spans = (program.buffers[place].type.bytes for place in program.arena_order)
+        spans = (program.buffers[place].type.bytes for place in (*program.arena_order, *self._own))
         self._spans = dict.fromkeys([*spans, *program.scratch_bytes], 0)
         self._tasks = {step.tasks: 0 for step in program.steps if isinstance(step, Launch)}
 
@@ -69,7 +82,12 @@ class Frame:
         program = self._program
         self._values = dict(zip(program.sizes, sizes, strict=True))
         was_whole, self.sizes = self.sizes is not None, None
-        self.slots[len(program.buffers) : -1] = list(sizes)
+        for limit in _CAPACITIES if program.measured else ():
+            self._set_capacities(limit)
+            if sum(map(self._room, self._spans)) <= _ROOMY_BYTES:
+                break
+        for size, value in self._values.items():
+            self.slots[self._size_slots[size]] = value
         spans = {size: self._span(size) for size in self._spans}
         tasks = {count: self._evaluate(count) for count in self._tasks}
         if not was_whole or spans != self._spans or tasks != self._tasks:
@@ -77,9 +95,33 @@ class Frame:
             self._lay_out()
         self.sizes = sizes
 
+    def grow(self, size: Symbol) -> None:
+        """Makes room for the value that a step has just measured."""
+        sizes, before = self.sizes, dict(self._wanted)
+        assert sizes is not None
+        self._wanted[size] = self.slots[self._size_slots[size]] * 3 // 2
+        try:
+            self.resize(sizes)
+        except MemoryError:
+            self._wanted = before
+            raise
+
+    def measured(self) -> dict[Symbol, int]:
+        """What the call's steps have found so far."""
+        return {size: self.slots[self._size_slots[size]] for size in self._program.measured}
+
+    def _set_capacities(self, limit: int) -> None:
+        for size in self._program.measured:
+            most = max(limit, self._wanted.get(size, 0))
+            most = most if size.last is None else min(most, self._room(size.last))
+            self._values[capacity.capacity_of(size)] = max(most, int(size.low), 1)
+
+    def _room(self, dim: dims.Dim) -> int:
+        return self._evaluate(capacity.room(dim) if self._program.measured else dim)
+
     def _span(self, size: dims.Dim) -> int:
         """One that creeps up from call to call, as in decoding, gets room, so it seldom moves."""
-        had, needed = self._spans[size], memory.aligned(self._evaluate(size))
+        had, needed = self._spans[size], memory.aligned(self._room(size))
         if not had or abs(needed - had) > _ROOM_TO_GROW:
             return needed
         return had if needed <= had else needed + _ROOM_TO_GROW
@@ -89,6 +131,9 @@ class Frame:
         starts, self.arena_bytes = stack_up(
             program, spans.__getitem__, lambda ends: max(ends, default=0)
         )
+        for place in self._own:
+            starts[place] = self.arena_bytes
+            self.arena_bytes += spans[program.buffers[place].type.bytes]
         scratch = max(map(spans.__getitem__, program.scratch_bytes), default=0)
         needed = self.arena_bytes + scratch * program.threads
         if needed > self._memory.size:
@@ -96,6 +141,7 @@ class Frame:
         base = memory.address(self._memory)
         for place, start in starts.items():
             self.slots[place] = base + start
+        self.outputs = {place: self.slots[place] for place in self._own}
 
         self.steps = []
         first = 0
@@ -112,10 +158,15 @@ class Frame:
         """A view of a buffer, good until the call ends."""
         buffer = self._program.buffers[place]
         assert buffer.home is not Home.PYTHON
-        shape = tuple(map(self._evaluate, buffer.type.shape))
+        found = {
+            x: self.slots[self._size_slots[x]] for x in capacity.measured_in(*buffer.type.shape)
+        }
+        shape = tuple(dims.evaluate(each, self._values | found) for each in buffer.type.shape)
         if 0 in shape:
             return np.empty(shape, buffer.type.dtype.numpy)
-        raw = (ctypes.c_char * self._evaluate(buffer.type.bytes)).from_address(self.slots[place])
+        raw = (ctypes.c_char * (math.prod(shape) * buffer.type.dtype.size)).from_address(
+            self.slots[place]
+        )
         return np.frombuffer(memoryview(raw), buffer.type.dtype.numpy).reshape(shape)
 
     def _evaluate(self, dim: dims.Dim) -> int:
@@ -130,7 +181,8 @@ class Frame:
         steps[:, abi.StepField.TASKS] = [self._tasks[step.tasks] for step in launches]
         offsets = np.cumsum([0, *map(len, lists[:-1])])
         steps[:, abi.StepField.ARGUMENTS] = memory.address(arguments) + 8 * offsets
-        threads = int(np.clip(steps[:, abi.StepField.TASKS].max(), 1, program.threads))
+        tasks = steps[:, abi.StepField.TASKS]
+        threads = program.threads if abi.ASK in tasks else int(tasks.clip(1, program.threads).max())
         row = memory.aligned(len(launches), abi.WORDS_PER_LINE)
         counters = memory.allocate(8 * row * (threads + 1))
         fields = {

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from eggfuse.runtime.capacity import capacity_of
 from eggfuse.runtime.dims import Dim, Symbol
 from eggfuse.runtime.features import Needs
 from eggfuse.runtime.types import TensorType
@@ -68,6 +69,15 @@ class Program:
     scratch_bytes: tuple[Dim, ...]  # each thread needs the largest of these
     threads: int
     needs: Needs | None = None  # None for code that was made for this machine
+    measured: tuple[
+        Symbol, ...
+    ] = ()  # the sizes that its steps set, each after those that bound it
+
+    @property
+    def size_slots(self) -> dict[Symbol, int]:
+        """They follow those of the buffers."""
+        every = (*self.sizes, *self.measured, *map(capacity_of, self.measured))
+        return {size: slot for slot, size in enumerate(every, len(self.buffers))}
 
     @property
     def draws(self) -> bool:

@@ -1,5 +1,6 @@
 """Calls a compiled program on torch tensors, and builds the model's results from its outputs."""
 
+import ctypes
 import functools
 import inspect
 import operator
@@ -22,11 +23,16 @@ from eggfuse.pipeline import Compiled
 from eggfuse.runtime import dims
 from eggfuse.runtime.errors import InputError
 from eggfuse.runtime.executable import Executable
+from eggfuse.runtime.frame import measured_outputs
 from eggfuse.runtime.operands import Memory
 from eggfuse.runtime.signature import MOST_REMEMBERED, Sizes, Uncovered
 
 _KIND = operator.attrgetter("__class__", "dtype", "shape", "layout", "is_cpu", "requires_grad")
 _STRIDES, _IS_NEG, _ADDRESS = torch.Tensor.stride, torch.Tensor.is_neg, internals.address
+
+
+def _stand_in() -> torch.Tensor:
+    return torch.empty(1, device="cpu")
 
 
 class _Checked(NamedTuple):
@@ -64,6 +70,7 @@ class Runner:
         self._checked: dict[object, _Checked] = {}
         self._own: tuple[object, Memory] = None, Memory(())  # and where it all was then
         self._recyclers = [Recycler() for _ in graph.outputs]
+        self._measured_outputs = measured_outputs(compiled.lowered.program)
         # Where the results are, if each is simply an input or an output.
         simple = [x.source for x in imported.results if isinstance(x, Result) and not x.steps]
         is_simple = len(simple) == len(imported.results) and all(type(x) is int for x in simple)
@@ -200,28 +207,37 @@ class Runner:
             torch.autograd.graph.increment_version([given[at] for at in self.written])
 
     def _allocators(self, sizes: Sizes) -> list[Callable[[], torch.Tensor]]:
-        allocators: list[Callable[[], torch.Tensor]] = []
-        outputs = self._imported.graph.outputs
-        wanted = self._imported.allocations or [None] * len(outputs)
-        for term, strided, recycler in zip(outputs, wanted, self._recyclers, strict=True):
-            numbers = [
-                tuple(dims.evaluate(x, sizes) for x in each) for each in strided or [term.shape]
-            ]
-            layout = Layout(*numbers) if strided else Layout.row_major(*numbers)
-            dtype = TORCH_DTYPES.get(term.dtype, torch.uint8)
-            size = dims.evaluate(term.type.elements, sizes) * dtype.itemsize
-            empty = functools.partial(recycler.empty, size) if size >= LARGE_BYTES else None
-            allocators.append(functools.partial(empty or internals.empty_strided, *layout, dtype))
-        return allocators
+        """An output of a measured size gets a stand-in, until the call has run."""
+        count, outputs = len(self._imported.graph.inputs), range(len(self._recyclers))
+        return [
+            _stand_in if count + at in self._measured_outputs else self._allocator(at, sizes)
+            for at in outputs
+        ]
+
+    def _allocator(self, at: int, sizes: Sizes) -> Callable[[], torch.Tensor]:
+        term, wanted = self._imported.graph.outputs[at], self._imported.allocations
+        strided = wanted[at] if wanted else None
+        numbers = [tuple(dims.evaluate(x, sizes) for x in each) for each in strided or [term.shape]]
+        layout = Layout(*numbers) if strided else Layout.row_major(*numbers)
+        dtype = TORCH_DTYPES.get(term.dtype, torch.uint8)
+        size = dims.evaluate(term.type.elements, sizes) * dtype.itemsize
+        empty = functools.partial(self._recyclers[at].empty, size) if size >= LARGE_BYTES else None
+        return functools.partial(empty or internals.empty_strided, *layout, dtype)
 
     def _results(
         self,
         values: list[torch.Tensor],
-        objects: dict[int, Any],
+        objects: dict[Any, Any],
         sizes: Sizes,
         named: Sequence[Any],
     ) -> Any:
         imported = self._imported
+        if measured := self.compiled.lowered.program.measured:
+            sizes = sizes | {size: objects.pop(size) for size in measured}
+            count = len(imported.graph.inputs)
+            for place in self._measured_outputs:
+                values[place], array = self._allocator(place - count, sizes)(), objects.pop(place)
+                ctypes.memmove(_ADDRESS(values[place]), array.ctypes.data, array.nbytes)
         made: dict[int, Any] = {}  # by the id of the description, since one may stand twice
 
         def value_of(result: Result | Fixed) -> Any:

@@ -1,4 +1,4 @@
-"""Loops and branches: operators that hold graphs, which are optimized on their own."""
+"""Loops and branches, which hold graphs that are optimized on their own; and measured sizes."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,8 @@ from eggfuse.egraph import interpreter
 from eggfuse.egraph.graph import Region
 from eggfuse.egraph.operators.declare import Typed, operator, require
 from eggfuse.egraph.term import Role, Stage
-from eggfuse.runtime.dims import Shape
+from eggfuse.runtime import dims
+from eggfuse.runtime.dims import Dim, Shape
 from eggfuse.runtime.types import Array, DType, TensorType
 
 _TRUTH = TensorType(DType.bool, ())
@@ -86,3 +87,11 @@ def result(several: TensorType, *, place: int, dtype: DType, shape: Shape) -> Ty
     """One of the tensors that a loop or a branch gives."""
     require(several == _SEVERAL, "needs a loop or a branch")
     return TensorType(dtype, tuple(shape)), {"place": place, "dtype": dtype, "shape": tuple(shape)}
+
+
+@operator(Role.CONTROL, 1, meaning=lambda count, size: None, stage=Stage.CALL)
+def measure(count: TensorType, *, size: Dim) -> Typed:
+    """An effect: `size`, a symbol, is `count` from here on. That must be in the symbol's range."""
+    require(count == TensorType(DType.int64, ()), "the count must be one int64")
+    require(dims.as_symbol(size) is not None, "the size must be a symbol")
+    return _SEVERAL, {"size": size}

@@ -51,6 +51,8 @@ def observe(
     seen: dict[Term, Seen] = {}
     for number, batch in enumerate(batches):
         for term, array in zip(axes, interpreter.evaluate(list(axes), batch), strict=True):
+            if not array.size:  # as an expert that no token chose
+                array = np.zeros([max(extent, 1) for extent in array.shape], array.dtype)
             others = tuple(axis for axis in range(array.ndim) if axis != axes[term])
             low, high = array.min(others), array.max(others)
             if not np.isfinite(low).all() or not np.isfinite(high).all():

@@ -143,7 +143,9 @@ class _Rewriter:
         batches: Sequence[Mapping[Term, Array]],
         scheme: Scheme,
     ) -> None:
+        batches = [interpreter.with_sizes(graph, {**weights, **batch}) for batch in batches]
         self._graph, self._scheme, self._batches = graph, scheme, batches
+        self._measures = list(graph.measures.values())
         self._structure = structure = Structure(graph, scheme)
         constants = [term for term in structure.readers if term.is_constant]
         self._constants = dict(
@@ -209,8 +211,9 @@ class _Rewriter:
 
     def _run(self, term: Term, *known: _Held, scale: Array | None = None) -> _Held:
         arrays: list[Array] = []
-        for number in range(len(self._batches)):
+        for number, batch in enumerate(self._batches):
             given = {**self._weights, **{each.term: each.arrays[number] for each in known}}
+            given |= {each: batch[each] for each in self._measures}
             arrays += interpreter.evaluate([term], given)
         return _Held(term, arrays, scale)
 

@@ -9,6 +9,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, SymIntArgument
 from torch.utils import _pytree as pytree
+from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from eggfuse.egraph import ops
 from eggfuse.egraph.fences import fenced
@@ -153,7 +154,8 @@ def import_program(
                 lasting[node] = term
 
     importer = Importer(Generator() if alone else None)
-    values = importer.read(program.graph_module, list(given.values()))
+    with sizes.measured(importer.sizes.known):
+        values = importer.read(program.graph_module, list(given.values()))
     inputs = (*(each for each in arguments if isinstance(each, Term)), *state)
     writes = {named[name]: node for name, node in changes.items()}
     updates = [
@@ -168,8 +170,10 @@ def import_program(
         x.shape if isinstance(x, Term) else (x,) for x in arguments if not isinstance(x, Fixed)
     ]
     symbols = {size for shape in shapes for dim in shape for size in dims.symbols(dim)}
+    symbols |= {size for each in importer.sizes.known.values() for size in dims.symbols(each)}
     stored = Results(values, shareable, len(inputs), symbols)
-    results = stored.of(returned)
+    with sizes.measured(importer.sizes.known):
+        results = stored.of(returned)
     effects = tuple(dict.fromkeys(importer.effects))
     graph = fenced(Graph(inputs, tuple(stored.outputs), effects, tuple(updates), importer.origins))
     assumed += [*assumptions.of_program(program), *importer.assumptions]
@@ -261,7 +265,7 @@ def _ranges(program: ExportedProgram) -> dict[str, tuple[float, float]]:
     return {
         size.name: (float(bounds.lower), float(bounds.upper))
         for size, bounds in program.range_constraints.items()
-        if size.is_Symbol
+        if size.is_Symbol and not symbol_is_type(size, SymT.UNBACKED_INT)
     }
 
 

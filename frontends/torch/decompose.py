@@ -1,6 +1,7 @@
 """Traces PyTorch's own decomposition of one operator that the importer lacks."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from eggfuse.frontends.torch.capture.isolation import quietly
 from eggfuse.frontends.torch.writes import has_visible_write
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_OWN_SYMBOLS = itertools.count(10**9, 1000)  # sizes from data must not take the model's names
 
 
 class Decomposition(NamedTuple):
@@ -94,6 +96,7 @@ class _StandIns:
 
     def __init__(self) -> None:
         self.sizes = ShapeEnv()
+        self.sizes.unbacked_symint_counter = next(_OWN_SYMBOLS)
         self._ranges: dict[Any, Any] = {}
 
     def of(self, value: Any) -> Any:
@@ -104,7 +107,8 @@ class _StandIns:
         node, theirs = value.node, value.node.shape_env
         for symbol in node.expr.free_symbols - self._ranges.keys():
             self.sizes.var_to_range[symbol] = self._ranges[symbol] = theirs.var_to_range[symbol]
-            self.sizes.backed_var_to_val[symbol] = theirs.backed_var_to_val[symbol]
+            if symbol in theirs.backed_var_to_val:
+                self.sizes.backed_var_to_val[symbol] = theirs.backed_var_to_val[symbol]
             self.sizes.var_to_sources[symbol] = theirs.var_to_sources.get(symbol, [])
         return type(value)(type(node)(node.expr, self.sizes, node.pytype, node.hint))
 

@@ -1,5 +1,6 @@
 """Translates the nodes of an FX graph into terms."""
 
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,19 +10,19 @@ from torch import fx
 from torch.utils import _pytree as pytree
 
 from eggfuse.egraph import ops
-from eggfuse.egraph.graph import Check, Origin
+from eggfuse.egraph.graph import Check, Origin, measured_by
 from eggfuse.egraph.operators import sources
 from eggfuse.egraph.ops.random import Generator
 from eggfuse.egraph.regions import Body
 from eggfuse.egraph.term import Term, flat, subterms
 from eggfuse.frontends import limits
-from eggfuse.frontends.assumptions import Assumption, equal
-from eggfuse.frontends.torch import assumptions, aten, flow, sizes, strides, tensors
+from eggfuse.frontends.assumptions import Assumption, as_checks, equal, is_on_data, of_terms
+from eggfuse.frontends.torch import assumptions, aten, data_sizes, flow, sizes, strides, tensors
 from eggfuse.frontends.torch.capture.lines import origin_of, refuse_in_a_layer
 from eggfuse.frontends.torch.decompose import Decomposer, argument_nodes
 from eggfuse.frontends.torch.fallback import Results, fall_back, is_impure
 from eggfuse.frontends.torch.writes import named_arguments, sees_strides, written_by
-from eggfuse.runtime import dims
+from eggfuse.runtime import capacity, dims
 from eggfuse.runtime.errors import UnsupportedError
 from eggfuse.runtime.program import Failure
 from eggfuse.runtime.types import DType, TensorType
@@ -35,6 +36,8 @@ _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 _HIGHER = torch.ops.higher_order
 _TAKE_NUMBERS = ("index", "other", "s", "fill_value")  # as terms, where the schema has no tensor
 _OTHER_TWINS = {"bernoulli_.float": "bernoulli.p", "normal_.default": "normal_functional.default"}
+_TAKE_PLACES, _PLACED = ("start", "end"), ("aten.slice.", "aten.narrow.", "aten.arange.")
+_FLATTENING = ("flatten", "index_select", "ravel", "reshape", "view")
 
 
 class _Nested(NotImplementedError):
@@ -62,6 +65,8 @@ class Importer:
         self.origins: dict[Term, Origin] = {}
         self.constants: dict[Term, torch.Tensor] = {}
         self._decomposer = Decomposer(draws=random is not None)
+        self.sizes = data_sizes.DataSizes()
+        self._seen: set[Term] = set()  # whose measured sizes are known to fit
         self._located: set[Failure] = set()  # those whose messages name a line already
 
     def read(
@@ -105,11 +110,13 @@ class Importer:
 
     def _call_or_fall_back(self, node: fx.Node, values: Values) -> Any:
         origin, effects, assumed = origin_of(node), len(self.effects), len(self.assumptions)
+        mark = self.sizes.mark()
         try:
             try:
                 result = self._call(node, values, _MODEL)
             except NotImplementedError as error:
                 del self.effects[effects:], self.assumptions[assumed:]
+                self.sizes.forget(mark)
                 result = self._fall_back(node, values, error)
         except UnsupportedError as error:
             raise UnsupportedError(f"Cannot compile {origin}: {error}") from None
@@ -134,7 +141,11 @@ class Importer:
         is_operator = (
             isinstance(node.target, torch._ops.OperatorBase) and node.target not in _PLUMBING
         )
-        result = fall_back(node, values, str(error) if is_operator else "")
+        # At a size of 1, a squeeze gives another shape than capture says, and so may its readers.
+        operands = flat([values[each] for each in node.all_input_nodes])
+        is_unsure = "squeeze" in str(node.target) or any(map(_is_object, operands))
+        with sizes.measured({} if is_unsure else self.sizes.known):
+            result = fall_back(node, values, str(error) if is_operator else "")
         self.left_draws |= flow.draws(node)
         if is_impure(node):
             self.effects.append(result.whole if isinstance(result, Results) else result)
@@ -143,6 +154,8 @@ class Importer:
     def _call(self, node: fx.Node, values: Values, scope: _Scope) -> Any:
         args, kwargs = _arguments(node, values)
         value = node.meta.get("val")
+        if _is_about_offsets(node):
+            return None
         if node.target is operator.getitem and isinstance(args[0], list | tuple):
             return args[0][args[1]]
         operands = [x.type for x in flat([*args, *kwargs.values()]) if isinstance(x, Term)]
@@ -152,6 +165,8 @@ class Importer:
             _is_counted(each, values) for each in node.all_input_nodes
         )
         if node.target is torch.ops.aten._assert_scalar.default:
+            if args[0] is True or (is_counted and _is_mistaken_bound(node.args[0])):
+                return None
             if is_counted:
                 return self.effects.append(Check(~args[0], Failure(RuntimeError, args[1])))
             return self._assume(node.args[0], from_data)
@@ -160,16 +175,23 @@ class Importer:
         if isinstance(value, _NUMBERS):
             is_item = node.target in flow.ITEM and tensors.OBJECT not in operands
             if is_counted or is_item:
-                return flow.number(node.target, args)
+                self.sizes.note(value, number := flow.number(node.target, args))
+                return number
+            if (answer := data_sizes.compared(node.target, args)) is not None:
+                return answer
             if from_data and not str(node.target).startswith("aten.sym_"):
                 raise NotImplementedError("its value depends on data")
             self.assumptions += assumptions.of_number(value)
             if isinstance(value, torch.SymInt):
                 return sizes.dim_of(value)
             return value if isinstance(value, int | float) else sizes.scalar_of(value)
-        expected = [tensors.part_type_of(x) for x in pytree.tree_leaves(value) if x is not None]
+        if tensors.OBJECT not in operands:
+            values = self._with_sizes(node, values)
+        tensor_results = [x for x in pytree.tree_leaves(value) if x is not None]
+        is_measured = tensors.OBJECT not in operands and self.sizes.unknown_in(tensor_results)
+        expected = [] if is_measured else list(map(tensors.part_type_of, tensor_results))
         if tensors.OBJECT in (*operands, *expected):
-            raise NotImplementedError("a size depends on data, or a type is not supported")
+            raise NotImplementedError("PyTorch holds an operand, or a type is not supported")
         for each in expected:
             limits.check_tensor(each)
         if not isinstance(node.target, torch._ops.OpOverload):
@@ -178,6 +200,7 @@ class Importer:
         if is_empty and node.target.namespace == "aten":
             return pytree.tree_map_only(torch.Tensor, _empty, value)
         target = _out_of_place(node.target) if written_by(node) else node.target
+        effects, assumed = len(self.effects), len(self.assumptions)
         try:
             result = self._translate(node, target, values, expected)
         except NotImplementedError as error:
@@ -190,10 +213,48 @@ class Importer:
             if found is None:
                 raise
             self.assumptions += found.assumptions
-            result = self._inline(found.module, [values[x] for x in argument_nodes(node)], deeper)
-        if target is not node.target and isinstance(result, Term):
+            with self.sizes.own_symbols():
+                given = [values[each] for each in argument_nodes(node)]
+                result = self._inline(found.module, given, deeper)
+        if target is not node.target and isinstance(result, Term) and expected:
             result = result.to(expected[0].dtype)
-        return self._verified(result, value)
+        self.sizes.learn(value, result)
+        result = self._verified(result, value)
+        if self.sizes.measurer.mark():
+            self._check_sizes(node, args, result, effects, assumed)
+        return result
+
+    def _with_sizes(self, node: fx.Node, values: Values) -> Values:
+        """Measures the numbers from data that it takes as sizes, and gives it those sizes."""
+        counted = [each for each in node.all_input_nodes if _is_counted(each, values)]
+        if not counted or not isinstance(node.target, torch._ops.OpOverload):
+            return values
+        kinds = {each.name: str(each.type) for each in node.target._schema.arguments}
+        as_terms = (*_TAKE_NUMBERS, *_TAKE_PLACES)
+        wanted = [
+            each
+            for name, given in named_arguments(node).items()
+            for each in flat([given])
+            if each in counted and name not in as_terms and "int" in kinds[name]
+        ]
+        numbers = [node.meta.get("val"), *(each.meta["val"] for each in wanted)]
+        self.sizes.measure_numbers(numbers, self.effects)
+        own = {each: values[each] for each in node.all_input_nodes}
+        return own | {each: sizes.dim_of(each.meta["val"]) for each in wanted}
+
+    def _check_sizes(
+        self, node: fx.Node, args: Sequence[Any], result: Any, effects: int, assumed: int
+    ) -> None:
+        """Turns what the node needs of measured sizes into checks, each before its first use."""
+        on_data = list(filter(is_on_data, self.assumptions[assumed:]))
+        self.assumptions[assumed:] = [x for x in self.assumptions[assumed:] if x not in on_data]
+        roots = [each for each in _leaves(result) if isinstance(each, Term)]
+        terms = [x for x in subterms(roots, down_to=self._seen) if x not in self._seen]
+        self._seen.update(terms)
+        checks = [*data_sizes.refuse_empty(node, args), *as_checks(on_data)]
+        own = enumerate(self.effects[effects:], effects + 1)
+        at = max((at for at, x in own if isinstance(x, Term) and measured_by(x)), default=effects)
+        self.effects[at:at] = [*checks, *as_checks(of_terms(terms, measured=True))]
 
     def _inline(self, module: fx.GraphModule, arguments: Sequence[Any], scope: _Scope) -> Any:
         return self.read(module, arguments, scope)[module.graph.output_node()]
@@ -209,8 +270,10 @@ class Importer:
         inner = scope._replace(may_fall_back=False, line=scope.line or origin_of(node).line)
 
         def read(module: fx.GraphModule, arguments: Sequence[Any]) -> Body:
-            first = len(self.effects)
+            first, mark, seen = len(self.effects), self.sizes.mark(), set(self._seen)
             results = self._inline(module, arguments, inner)
+            self.sizes.forget(mark)
+            self._seen = seen
             effects, self.effects[first:] = self.effects[first:], []
             return Body(results, effects)
 
@@ -226,7 +289,7 @@ class Importer:
     def _translate(
         self, node: fx.Node, target: Any, values: Values, expected: list[TensorType]
     ) -> Any:
-        if target.namespace not in ("aten", "prims", "quantized_decomposed", "torchvision"):
+        if not aten.has_library(target.namespace):
             raise NotImplementedError("it has no translation")
         args, kwargs = _arguments(node, values)
         _require_plain_scalars(node, values)
@@ -242,12 +305,20 @@ class Importer:
             expected,
             lambda: strides.memory_of(node.all_input_nodes[0], values),
             random=self._random,
+            measurer=self.sizes.measurer,
         )
         library = f"{target.namespace}:" * (target.namespace != "aten")
         name = "complex:" * is_complex + library + target.__name__
-        result = aten.translate(name, call, (*args, *defaults), keywords)
+        mark = self.sizes.mark()
+        try:
+            result = aten.translate(name, call, (*args, *defaults), keywords)
+            if any(map(is_on_data, call.assumptions)) and not _ignores_rank(node):
+                raise NotImplementedError("it does something else at some sizes that data can give")
+        except NotImplementedError:
+            self.sizes.forget(mark)
+            raise
         self.effects += call.checks
-        self.assumptions += call.assumptions
+        self.assumptions += itertools.filterfalse(is_on_data, call.assumptions)
         return result
 
     def _verified(self, result: Any, value: Any) -> Any:
@@ -255,7 +326,7 @@ class Importer:
         if isinstance(value, list | tuple):
             if isinstance(result, list | tuple) and len(result) == len(value):
                 return list(map(self._verified, result, value))
-        elif value is None:
+        elif value is None or result is aten.UNWANTED:
             return None
         elif tensors.is_complex(value):
             if isinstance(result, aten.Complex):
@@ -266,6 +337,8 @@ class Importer:
 
     def _as(self, term: Term, expected: TensorType) -> Term:
         examples = [list(map(dims.example, each.shape)) for each in (term, expected)]
+        if capacity.measured_in(*term.shape, *expected.shape):  # whose examples are made up
+            examples = [[len(each)] for each in examples]
         if term.dtype is not expected.dtype or examples[0] != examples[1]:
             raise NotImplementedError("this use of it has no translation")
         # Capture may have a simpler spelling of a symbolic size, given what it assumes.
@@ -302,6 +375,32 @@ def _is_mistaken_bound(asserted: Any) -> bool:
     return False
 
 
+def _is_about_offsets(node: fx.Node) -> bool:
+    """Export asserts that a slice from a place in the data has an offset, which is idle here."""
+    if node.target is torch.ops.aten.sym_storage_offset.default:
+        return all(x.users and all(map(_is_assertion, x.users)) for x in node.users)
+    is_test = _is_assertion(node) or isinstance(node.meta.get("val"), torch.SymBool | bool)
+    return is_test and any(map(_is_about_offsets, node.all_input_nodes))
+
+
+def _is_assertion(node: fx.Node) -> bool:
+    return node.target is torch.ops.aten._assert_scalar.default
+
+
+def _ignores_rank(node: fx.Node) -> bool:
+    """Whether it squeezes a vector, and its readers do the same with a scalar of one element."""
+    is_vector = "squeeze" in str(node.target) and node.meta["val"].ndim == 1
+    return is_vector and all(
+        getattr(each.target, "__name__", "").partition(".")[0] in _FLATTENING
+        and ("index_select" not in str(each.target) or each.args[0] is not node)
+        for each in node.users
+    )
+
+
+def _is_object(value: Any) -> bool:
+    return isinstance(value, Term) and value.dtype is DType.object
+
+
 def _is_tensor(node: fx.Node) -> bool:
     return isinstance(node.meta.get("val"), torch.Tensor)
 
@@ -334,7 +433,10 @@ def _require_plain_scalars(node: fx.Node, values: Values) -> None:
             value = each.meta.get("val") if isinstance(each, fx.Node) else None
             if isinstance(value, torch.SymFloat | torch.SymBool):
                 raise NotImplementedError(f"its {name} is computed from a symbolic size")
-            if value is not None and name not in _TAKE_NUMBERS and _is_counted(each, values):
+            is_place = name in _TAKE_PLACES and str(node.target).startswith(_PLACED)
+            if value is None or name in _TAKE_NUMBERS or is_place:
+                continue
+            if _is_counted(each, values):
                 raise NotImplementedError(f"its {name} depends on data")
 
 

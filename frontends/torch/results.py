@@ -16,7 +16,7 @@ from eggfuse.frontends.torch.aten import Complex
 from eggfuse.frontends.torch.layouts import Layout
 from eggfuse.frontends.torch.recycling import LARGE_BYTES, Recycler
 from eggfuse.frontends.torch.writes import sees_strides, storages, written_by
-from eggfuse.runtime import dims
+from eggfuse.runtime import capacity, dims
 from eggfuse.runtime.dims import Dim, Shape, Symbol
 from eggfuse.runtime.signature import Sizes, View
 from eggfuse.runtime.types import DType
@@ -112,6 +112,15 @@ class Results:
         wanted = (*(sizes.dim_of(step) * width for step in example.stride()), *[1] * (width - 1))
         layout = Layout(*(tuple(map(dims.example, each)) for each in (shape, wanted)))
         repeated = [axis for axis, joint in layout.joints if joint is None]
+        is_dense = layout.is_dense
+        if measured := capacity.measured_in(*shape):
+            # Their examples are made up, and may fit a stride by chance.
+            other = {size: size.example + 1 for size in measured}
+            numbers = (
+                [dims.example(dims.substitute(x, other)) for x in y] for y in (shape, wanted)
+            )
+            is_dense &= Layout(*map(tuple, numbers)).is_dense and not repeated
+            repeated = []
         for axis in repeated:
             term = term.narrow(axis, 0, 1)
         strides: list[Dim] = [0] * len(shape)
@@ -120,7 +129,7 @@ class Results:
             strides[axis], tight = 0 if axis in repeated else tight, tight * term.shape[axis]
         is_known = all(size in self._symbols for dim in wanted for size in dims.symbols(dim))
         steps: list[Step] = []
-        if is_known and not layout.is_dense:
+        if is_known and not is_dense:
             steps.append(functools.partial(_spread, wanted, Recycler()))
         strided = None
         if width > 1:
@@ -129,7 +138,7 @@ class Results:
             name, rank = str(example.dtype).removeprefix("torch."), example.ndim
             strided = View(name, shape[:rank], tuple(x * term.dtype.size for x in strides[:rank]))
             term = _permuted(term, layout.order)
-        exact = wanted if is_known and layout.is_dense else tuple(strides)
+        exact = wanted if is_known and is_dense else tuple(strides)
         return term, Strided(shape, exact), Result(source, tuple(steps), strided)
 
     def _views_under(self, node: fx.Node) -> list[fx.Node]:

@@ -1,9 +1,12 @@
 """Turns capture's symbolic sizes into our own, and what is computed from them into terms."""
 
+import contextlib
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from types import MappingProxyType
 from typing import Any
 
 import sympy
@@ -38,7 +41,7 @@ _ON_SCALARS: dict[str, Callable[..., Term]] = {
     "StrictGreaterThan": ops.gt,
 }
 # From the left side less the right.
-_MARGINS: dict[str, Callable[[Dim], Dim]] = {
+MARGINS: dict[str, Callable[[Dim], Dim]] = {
     "Equality": lambda gap: dims.minimum(gap, -gap),
     "Unequality": lambda gap: dims.maximum(gap, -gap) - 1,
     "LessThan": lambda gap: -gap,
@@ -48,14 +51,29 @@ _MARGINS: dict[str, Callable[[Dim], Dim]] = {
 }
 
 
+# The sizes that depend on data, and that the import in progress has measured.
+MEASURED: ContextVar[Mapping[Any, Dim]] = ContextVar("measured", default=MappingProxyType({}))
+
+
+@contextlib.contextmanager
+def measured(known: Mapping[Any, Dim]) -> Iterator[None]:
+    token = MEASURED.set(known)
+    try:
+        yield
+    finally:
+        MEASURED.reset(token)
+
+
 def dim_of(size: int | torch.SymInt) -> Dim:
-    """Raises NotImplementedError for a size that depends on data."""
+    """Raises NotImplementedError for a size that depends on data, and is not measured."""
     return size if isinstance(size, int) else dim_in(size.node.expr, size.node.shape_env)
 
 
 def dim_in(expression: Any, environment: Any) -> Dim:
     if isinstance(expression, sympy.Integer):
         return int(expression)
+    if expression in MEASURED.get():
+        return MEASURED.get()[expression]
     if isinstance(expression, sympy.Symbol) and expression in environment.backed_var_to_val:
         bounds = environment.var_to_range[expression]
         last = int(bounds.upper) if float(bounds.upper) < math.inf else None
@@ -109,13 +127,13 @@ def margin_of(condition: Any, environment: Any) -> Dim:
         return functools.reduce(dims.minimum if kind == "And" else dims.maximum, margins)
     if kind == "Not":
         return -1 - margin_of(condition.args[0], environment)
-    if kind not in _MARGINS:
+    if kind not in MARGINS:
         raise NotImplementedError(f"{condition} is no comparison of sizes")
     (a, b), (c, d) = (
         (dim_in(side, environment), 1) if side.is_integer else _fraction(side, environment)
         for side in condition.args
     )
-    return _MARGINS[kind](a * d - c * b)
+    return MARGINS[kind](a * d - c * b)
 
 
 def positive_divisors(value: Any) -> list[Any]:

@@ -22,7 +22,7 @@ from eggfuse.lower.ir.code import (
     Type,
     Value,
 )
-from eggfuse.runtime import dims
+from eggfuse.runtime import capacity, dims
 from eggfuse.runtime.abi import CACHE_LINE
 from eggfuse.runtime.dims import Atom, Compound, Dim, Symbol
 from eggfuse.runtime.types import DType
@@ -361,6 +361,8 @@ class Builder:
         left, right = self.index(atom.left), self.index(atom.right)
         if atom.combine is dims.minimum:
             return self.select(self.op("lt", left, right), left, right)
+        if capacity.measured_in(atom.right):  # it may be 0, where the loop that needs it is empty
+            right = self.select(self.op("lt", right, 1), 1, right)
         low, high = dims.interval(atom.left)
         if low < 0:
             towards_zero = self.op("quotient", left, right)

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from eggfuse.egraph.graph import Check
+from eggfuse.egraph.graph import Check, measured_by
 from eggfuse.egraph.operators import control, sources
 from eggfuse.egraph.term import Role, Term, replace
 from eggfuse.extract.plan import (
@@ -22,7 +22,7 @@ from eggfuse.extract.plan import (
 )
 from eggfuse.lower.link import arena
 from eggfuse.lower.target import Lowered, StepNote
-from eggfuse.runtime import abi, dims
+from eggfuse.runtime import abi, capacity, dims
 from eggfuse.runtime.dims import Dim, Symbol
 from eggfuse.runtime.features import Needs
 from eggfuse.runtime.program import Buffer, Callback, Home, Launch, Program
@@ -81,6 +81,10 @@ class Linked:
             if step.guard:
                 self._overwrite(number, step, may_fail=bool(effects))
                 self._guarded(number, step, step.guard, starts[self._first_only_for(number)])
+            elif size := measured_by(step.kernel.body):
+                sizes, count = (size, capacity.capacity_of(size)), self._place(*step.operands)
+                self._steps.append(Launch(abi.MEASURE, 1, (count,), sizes))
+                self._notes.append(StepNote(number, "measure"))
             elif step.bodies:
                 self._control(number, step, [x for _, x in own if x.operands == (step.result,)])
             elif not step.kernel.is_control:
@@ -117,16 +121,20 @@ class Linked:
         sizes = {
             size for each in buffers for extent in each.type.shape for size in dims.symbols(extent)
         }
-        sizes.update(*[step.sizes for step in self._steps if isinstance(step, Launch)])
+        launches = [step for step in self._steps if isinstance(step, Launch)]
+        measured = [step.sizes[0] for step in launches if step.function == abi.MEASURE]
+        sizes.update(*[step.sizes for step in launches if step.function != abi.MEASURE])
+        sizes.update(capacity.with_bounds(measured))
         program = Program(
             code,
             buffers,
             tuple(stacked),
             tuple(self._steps),
-            tuple(sorted(sizes)),
+            tuple(sorted(sizes.difference(measured))),
             scratch_bytes,
             threads,
             needs,
+            tuple(dict.fromkeys(measured)),
         )
         return Lowered(program, tuple(self._weights), tuple(self._notes))
 

@@ -28,7 +28,7 @@ MASK_WORDS = 16  # a cpu_set_t, which has 2**10 bits
 
 def functions() -> list[Function]:
     jumps = _jump(abi.JUMP_IF, "ne"), _jump(abi.JUMP_UNLESS, "eq")
-    return [_work(), _help(), _stretch(), _run(), _worker(), *jumps]
+    return [_work(), _help(), _stretch(), _run(), _worker(), *jumps, _measure()]
 
 
 def _pointer(b: Builder, record: Value, field: Dim, type: Type = WORDS) -> Value:
@@ -111,7 +111,11 @@ def _work() -> Function:
             _pointer(b, record, StepField.FUNCTION),
             _pointer(b, record, StepField.ARGUMENTS),
         )
-        tasks = _count(b, record, StepField.TASKS)
+        stated = b.variable(b.load(record, StepField.TASKS))
+        for _ in b.only_if(b.op("eq", stated.get(), abi.ASK)):
+            asking = slots, arguments, b.index(abi.ASK), scratch
+            stated.set(b.ordered("call_address", INDEX, function, *asking))
+        tasks = b.name(stated.get(), 0, None)
 
         # A lone task stays with the caller, whose cache holds its operands. Only it may fail.
         for _ in b.only_if(b.op("and", leads, b.op("eq", b.index(tasks), 1))):
@@ -170,6 +174,16 @@ def _jump(name: str, comparison: str) -> Function:
     return b.function()
 
 
+def _measure() -> Function:
+    b = Builder(abi.MEASURE)
+    slots, arguments, *_ = map(b.parameter, (WORDS, WORDS, INDEX, BYTES))
+    size, room, buffer = (_count(b, arguments, place) for place in range(3))
+    count = b.load(_pointer(b, slots, buffer))
+    b.store(slots, size, count)
+    b.effect("return", b.convert(b.op("lt", b.load(slots, room), count), DType.int64))
+    return b.function()
+
+
 def _run() -> Function:
     """Runs stretches of the job's steps, from each jump to the next."""
     b = Builder(abi.RUN)
@@ -189,12 +203,12 @@ def _run() -> Function:
                 most.set(
                     b.op("or", most.get(), b.load(steps, step * len(StepField) + StepField.TASKS))
                 )
-        line = abi.WORDS_PER_LINE
+        line, is_shared = abi.WORDS_PER_LINE, b.op("ne", b.op("and", most.get(), -2), 0)
         for field, value in {
             Job.STEPS: b.bits(b.offset(steps, first * len(StepField)), DType.int64),
             Job.COUNT: b.index(last - first),
             Job.COUNTER_ROW: b.op("and", b.index(last - first + line - 1), -line),
-            Job.THREADS: b.select(b.op("lt", 1, most.get()), b.load(job, Job.THREADS), 1),
+            Job.THREADS: b.select(is_shared, b.load(job, Job.THREADS), 1),
             Job.CLOCK: b.select(timed, b.bits(b.offset(clock, 2 * first), DType.int64), 0),
         }.items():
             b.store(part, int(field), value)

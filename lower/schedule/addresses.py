@@ -76,7 +76,9 @@ class Addresses:
         loops: Sequence[Symbol],
         counters: frozenset[Symbol] = frozenset(),
     ) -> None:
-        self.formula, self.counters = formula, counters
+        self.formula = formula
+        # What may choose among weights: a nest's counters, and indices looked up once a launch.
+        self.choosers = counters | {x for x, node in formula.lookups.items() if not node.free}
         *pitches, own = kernel.pitches or (kernel.body.shape,)
         self.result = address(formula.index, own, kernel.layout.axes(kernel.body.ndim))
         self._pitches = dict(zip(kernel.parameters, pitches, strict=False))

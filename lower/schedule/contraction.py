@@ -127,7 +127,8 @@ class _Writer:
         self.product, self.blocks, self.dtype = product, blocks, product.sum.dtype
         self.height, self.width = blocks.tile.rows, blocks.tile.vectors * product.lanes
         self.point, batches = product.batch.at(batch), (*product.outer.shape, product.batch.extent)
-        self.batch = dims.flatten((*map(dims.of, product.outer), batch), batches)  # of the weights
+        chosen = (self.evaluator.index(dims.of(each), {}) for each in product.outer)
+        self.batch = dims.flatten((*chosen, batch), batches)  # of the weights
         self.batches = dims.product(batches)
         self.first_tile, self.first_panel = (
             row_block * blocks.tiles_down,

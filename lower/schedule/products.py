@@ -124,12 +124,12 @@ class Product:
 
     @property
     def outer(self) -> Nest:
-        """The counters of a nest that choose among the weights. They are packed as batches are."""
+        """The indices that choose among the weights. They are packed as batches are."""
         weights = [
             _plain_weight(self.addresses, x) for x in (self.left, self.right, self.scale) if x
         ]
         used = {s for read in weights if read for at in read.index for s in dims.symbols(at)}
-        return Nest(sorted(used & self.addresses.counters))
+        return Nest(sorted(used & self.addresses.choosers))
 
     def left_packings(self) -> list[Packing]:
         if (
@@ -378,7 +378,7 @@ def _plain_weight(addresses: Addresses, factor: Node) -> Read | None:
     if not isinstance(node, Read) or not addresses.is_packable(node) or node.guards:
         return None
     linear = all(
-        (symbol in node.free or symbol in addresses.counters)
+        (symbol in node.free or symbol in addresses.choosers)
         and isinstance(dims.coefficient(at, symbol), int)
         for at in node.index
         for symbol in dims.symbols(at)

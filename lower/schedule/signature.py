@@ -11,8 +11,8 @@ from eggfuse.lower.ir.builder import Builder
 from eggfuse.lower.ir.code import INDEX, MAIN, Type, Value
 from eggfuse.lower.link.thread_pool import BYTES, WORDS
 from eggfuse.lower.micro import vectors
-from eggfuse.runtime import dims
-from eggfuse.runtime.abi import CACHE_LINE
+from eggfuse.runtime import capacity, dims
+from eggfuse.runtime.abi import ASK, CACHE_LINE
 from eggfuse.runtime.dims import Dim, Symbol
 from eggfuse.runtime.types import DType
 
@@ -20,7 +20,10 @@ from eggfuse.runtime.types import DType
 class Signature:
     """The arguments are the sizes, then the result, then the operands as they are asked for."""
 
-    def __init__(self, name: str, dtype: DType, tasks: Dim, sizes: Iterable[Symbol]) -> None:
+    def __init__(
+        self, name: str, dtype: DType, tasks: Dim, sizes: Iterable[Symbol], elements: Dim = 1
+    ) -> None:
+        """The results have so many `elements`, which may be none if a size is measured."""
         self.builder = b = Builder(name)
         self._slots, self._arguments = b.parameter(WORDS), b.parameter(WORDS)
         task = b.parameter(INDEX)
@@ -28,6 +31,10 @@ class Signature:
         self.sizes = tuple(sizes)
         for place, size in enumerate(self.sizes):
             b.bind(size, self._argument(place))
+        for _ in b.only_if(b.holds(-elements)) if capacity.measured_in(elements) else ():
+            b.effect("return", b.index(0))
+        for _ in b.only_if(b.op("eq", task, ASK)) if capacity.measured_in(tasks) else ():
+            b.effect("return", b.index(tasks))
         self.task: Dim = 0 if tasks == 1 else b.name(task, 0, tasks - 1)
         self.result = b.pure("bitcast", Type(dtype, 1, MAIN), self._argument(len(self.sizes)))
         self.operands: dict[Term, Value] = {}

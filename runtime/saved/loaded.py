@@ -160,6 +160,7 @@ class _Device(threading.local):
 class Sized(NamedTuple):
     """What a routine works out once for each set of shapes."""
 
+    known: Sizes
     sizes: list[int]
     outputs: list[tuple[list[int], np.dtype[Any]]]
     views: list[Callable[[Array], Array] | None]  # for each result
@@ -210,7 +211,10 @@ class ArrayRunner:
             self._executable.set_weights(arrays, [True] * len(arrays))
 
     def sized(self, sizes: Sizes) -> Sized:
+        """Measured sizes are as in their examples, until a call has found them."""
+        sizes = {size: size.example for size in self.saved.program.measured} | sizes
         return Sized(
+            sizes,
             [sizes[size] for size in self.saved.program.sizes],
             [(_numbers(shape, sizes), dtype.numpy) for dtype, shape in self._types],
             [_viewer(each.view, sizes) if each.view else None for each in self._results],
@@ -241,7 +245,9 @@ class ArrayRunner:
         plain = [x if x.flags.c_contiguous and x.flags.aligned else x.copy() for x in arrays]
         plain += [np.empty(shape, dtype) for shape, dtype in sized.outputs]
         self._device.cycles = 0
-        self._executable.run([x.ctypes.data for x in plain], sized.sizes, seconds)
+        if found := self._executable.run([x.ctypes.data for x in plain], sized.sizes, seconds):
+            sized = self.sized(sized.known | {x: found[x] for x in self.saved.program.measured})
+            plain = [found.get(place, x) for place, x in enumerate(plain)]
         if counters := self.saved.counters:
             find = self._executable.address(counters.function)
             words = ctypes.CFUNCTYPE(ctypes.POINTER(ctypes.c_int64))(find)()

@@ -78,7 +78,7 @@ def test_random_draws_are_all_made_and_in_order():
 
 def test_sizes_that_depend_on_data():
     def positives(x):
-        return (x * 2)[x > 0], x.exp()
+        return (x * 2)[x > 0].squeeze(), x.exp()
 
     fast = with_fallbacks(positives, randn(9))
     for x in (randn(9), torch.ones(9), -torch.ones(9)):

@@ -84,7 +84,8 @@ def emulated(fast, /, *args, **kwargs):
 class Emulated:
     """Exports once. Each call links a program, and writes back the arguments that it wrote."""
 
-    def __init__(self, fast, cpu=None, **options):
+    def __init__(self, fast, cpu=None, capacity=1000, **options):
+        self.capacity = capacity
         self._temporary = tempfile.TemporaryDirectory()
         self.folder = Path(self._temporary.name)
         self.model = saving.model_of(fast, options.get("targets"), None)
@@ -110,7 +111,8 @@ class Emulated:
             for (_, expected), shape in zip(first.shapes, shapes, strict=True)
             for dim, extent in zip(expected, shape, strict=True)
         }
-        body = self._body(point, [str(extents[dim]) for dim in point.extents], arrays)
+        numbers = [extents[dim] for dim in point.extents] + [self.capacity]
+        body = self._body(point, list(map(str, numbers))[: len(point.numbers)], arrays)
         (self.folder / "main.c").write_text(_HARNESS.replace("BODY", "\n    ".join(body)))
         # qemu's masked loads of x86 read the masked lanes too, which the hardware's do not.
         slack = f"-DSLACK={64 if self.cpu and self._architecture == 'x86_64' else 0}"
@@ -143,7 +145,10 @@ class Emulated:
         yield "if (size < 0) return MODEL_BAD_SIZES;"
         for at, x in enumerate(arrays):
             yield f"bytes[{at}] = fread(at[{at}] = fenced({x.nbytes}), 1, {x.nbytes}, stdin);"
-        results = list(enumerate(point.pointers))[len(arrays) :]
+        last = len(point.pointers) - len(point.measured)
+        results = list(enumerate(point.pointers))[len(arrays) : last]
+        for at, number in enumerate(point.measured, last):
+            yield f"at[{at}] = shapes[{len(arrays) + number}];"
         for number, (at, (_, dtype, shape, _)) in enumerate(results):
             if extents:
                 yield f"ranks[{at}] = model_shape({', '.join(extents)}, {number}, shapes[{at}]);"
@@ -162,7 +167,9 @@ class Emulated:
         yield "if (status) return fputs(model_error(status), stdout), status;"
         for at in (at for at in point.first.written if at < len(arrays)):
             yield f"fwrite(at[{at}], 1, bytes[{at}], stdout);"
-        for at, _ in results:
+        for at, (_, dtype, _, _) in results:
+            yield f"bytes[{at}] = {np.dtype(dtype).itemsize};"
+            yield f"for (int n = 0; n < ranks[{at}]; n++) bytes[{at}] *= shapes[{at}][n];"
             yield f"fwrite(&ranks[{at}], 4, 1, stdout);"
             yield f"fwrite(shapes[{at}], 8, ranks[{at}], stdout);"
             yield f"fwrite(at[{at}], 1, bytes[{at}], stdout);"

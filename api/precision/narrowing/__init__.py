@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from eggfuse.cache import cached
+from eggfuse.egraph import interpreter
 from eggfuse.egraph.graph import Graph
 from eggfuse.egraph.quantise import LayerError, mixed
 from eggfuse.egraph.quantise.layers import Form
@@ -46,7 +47,7 @@ def narrow(imported: M, samples: Samples, options: Options, progress: Progress) 
     if not may_quantise(imported.graph, options):
         return InPrecision(imported)
     weights = imported.arrays()
-    batches = [weights | batch for batch in batches]
+    batches = [interpreter.with_sizes(imported.graph, weights | batch) for batch in batches]
 
     def make() -> _Narrowed:
         with progress.stage("quantise"), draws_undone():
@@ -55,7 +56,8 @@ def narrow(imported: M, samples: Samples, options: Options, progress: Progress) 
     graph, entries, added, settling = cached(imported.graph, options, progress, make)
     if not batches:
         given = samples.example()
-        batches = [weights | {term: np.array(given[term]) for term in imported.graph.inputs}]
+        batch = weights | {term: np.array(given[term]) for term in imported.graph.inputs}
+        batches = [interpreter.with_sizes(imported.graph, batch)]
     errors = LayerErrors(entries, {**batches[0], **added})
     return InPrecision(imported.rewritten(graph, added), errors, settling)
 

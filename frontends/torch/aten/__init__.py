@@ -3,6 +3,7 @@
 from eggfuse.frontends.torch.aten import (  # noqa: F401  (importing one enrols it)
     boxes,
     creation,
+    experts,
     layers,
     lookup,
     ordering,
@@ -14,12 +15,19 @@ from eggfuse.frontends.torch.aten import (  # noqa: F401  (importing one enrols 
     resampling,
     sampling,
     scatter,
+    selecting,
     spectral,
     statistics,
     transposed,
     views,
 )
 from eggfuse.frontends.torch.aten.spectral import Complex
-from eggfuse.frontends.torch.aten.table import AtenCall, InTraining, translate
+from eggfuse.frontends.torch.aten.table import (
+    UNWANTED,
+    AtenCall,
+    InTraining,
+    has_library,
+    translate,
+)
 
-__all__ = ["AtenCall", "Complex", "InTraining", "translate"]
+__all__ = ["UNWANTED", "AtenCall", "Complex", "InTraining", "has_library", "translate"]

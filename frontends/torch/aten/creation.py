@@ -60,8 +60,10 @@ def _arange(call: AtenCall, *bounds: Any, **_: Any) -> Term:
         values = values.to(DType.float64)
     elif isinstance(start, float) or isinstance(step, float):
         raise NotImplementedError("an integer range with fractional bounds")
-    values = values if step == 1 else values * step
-    return (values if start == 0 else values + start).to(call.result.dtype)
+    values = values * step if isinstance(step, Term) or step != 1 else values
+    return (values + start if isinstance(start, Term) or start != 0 else values).to(
+        call.result.dtype
+    )
 
 
 @translates("_assert_async")

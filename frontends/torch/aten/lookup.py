@@ -5,7 +5,7 @@ from typing import Any
 
 from eggfuse.egraph import ops
 from eggfuse.egraph.operators import indexing
-from eggfuse.egraph.ops import subscripts
+from eggfuse.egraph.ops import selecting, subscripts
 from eggfuse.egraph.term import Term
 from eggfuse.frontends.torch import pieces
 from eggfuse.frontends.torch.aten.table import AtenCall, translates
@@ -18,7 +18,7 @@ def checked(
 ) -> Term:
     """`index` as int64. If it `wraps`, a negative one counts from the end."""
     if index.dtype not in (DType.int32, DType.int64):
-        raise NotImplementedError("the index is a mask, so a size depends on data")
+        raise NotImplementedError("the index is not of int32 or int64")
     index = index.to(DType.int64)
     outside = (index < (-extent if wraps else 0)) | (index >= extent)
     call.raises(error, f"index out of range for a dimension of size {extent}", outside)
@@ -56,9 +56,23 @@ def _gather(call: AtenCall, x: Term, dim: int, index: Term, **_: Any) -> Term:
     return picked.reshape(call.result.shape)
 
 
+def positions_of(
+    call: AtenCall, x: Term, indices: Sequence[Term | None]
+) -> tuple[Term, dict[int, Term]]:
+    """By axis, and checked. The axes that a mask covers become one."""
+    found = {}
+    for axis, index in enumerate(indices):
+        if index is not None and index.dtype in (DType.bool, DType.uint8):
+            covered, after = x.shape[axis : axis + index.ndim], x.shape[axis + index.ndim :]
+            if covered != index.shape:
+                raise NotImplementedError("its mask may be of another shape")
+            x = x.reshape((*x.shape[:axis], index.type.elements, *after))
+            found[axis] = selecting.true_places(index, call.measure)
+        elif index is not None:
+            found[axis] = checked(call, index, x.shape[axis], IndexError, wraps=True)
+    return x, found
+
+
 @translates("index.Tensor", "_unsafe_index.Tensor")
 def _index(call: AtenCall, x: Term, indices: Sequence[Term | None]) -> Term:
-    given = {axis: index for axis, index in enumerate(indices) if index is not None}
-    return subscripts.picked(
-        x, {at: checked(call, i, x.shape[at], IndexError, wraps=True) for at, i in given.items()}
-    )
+    return subscripts.picked(*positions_of(call, x, indices))

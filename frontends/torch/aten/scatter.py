@@ -1,6 +1,6 @@
 """ATen operators that write at computed positions."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from eggfuse.egraph import ops
@@ -10,7 +10,7 @@ from eggfuse.egraph.ops.promotion import promoted
 from eggfuse.egraph.ops.shapes import coordinate, slice_axis
 from eggfuse.egraph.term import Term
 from eggfuse.frontends.torch import pieces
-from eggfuse.frontends.torch.aten.lookup import checked
+from eggfuse.frontends.torch.aten.lookup import checked, positions_of
 from eggfuse.frontends.torch.aten.table import AtenCall, translates
 from eggfuse.frontends.torch.memory import places
 from eggfuse.runtime import dims
@@ -123,22 +123,38 @@ def _index_put(
     call: AtenCall, x: Term, indices: Sequence[Term | None], values: Term, accumulate: bool
 ) -> Term:
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
-    axes, values = list(given), values.to(x.dtype)
-    if len(axes) == 1 and (mask := given[axes[0]]).dtype is DType.bool:
-        trailing = x.ndim - axes[0] - mask.ndim
-        split = max(values.ndim - trailing, 0)
-        if any(extent != 1 for extent in values.shape[:split]):
-            raise NotImplementedError("the number of values depends on data")
-        values = values.reshape(values.shape[split:])
-        mask = mask.reshape((*mask.shape, *[1] * trailing))
+    (axis, mask), *others = given.items()
+    if not others and mask.dtype is DType.bool:
+        values = _by_place(call, values.to(x.dtype), mask, x.ndim - axis - mask.ndim)
+        mask = mask.reshape((*mask.shape, *[1] * (x.ndim - axis - mask.ndim)))
         return ops.where(mask, x + values if accumulate else values, x)
+    put = _put_at(*positions_of(call, x, indices), values.to(x.dtype), accumulate)
+    return put.reshape(x.shape)
+
+
+def _by_place(call: AtenCall, values: Term, mask: Term, trailing: int) -> Term:
+    """Values for each true element of a mask in turn, or for all, laid out as the mask is."""
+    axis = values.ndim - trailing - 1
+    if axis < 0:
+        return values
+    before, count, after = values.shape[:axis], values.shape[axis], values.shape[axis + 1 :]
+    if count == 1:
+        return values.reshape((*before, *[1] * mask.ndim, *after))
+    wrong = mask.sum().ne(count) & ops.to(count, DType.int64).ne(1)
+    call.raises(RuntimeError, "shape mismatch: the mask picks another number of places", wrong)
+    ranks = mask.reshape(mask.type.elements).cumsum(0) - 1
+    return values.index_select(axis, ranks).reshape((*before, *mask.shape, *after))
+
+
+def _put_at(x: Term, given: Mapping[int, Term], values: Term, accumulate: bool) -> Term:
+    axes = list(given)
     first = axes[0]
     if axes != list(range(first, axes[-1] + 1)):  # separated indices put their axes first
         order = [*axes, *(axis for axis in range(x.ndim) if axis not in given)]
-        result = _index_put(call, x.permute(order), list(given.values()), values, accumulate)
+        result = _put_at(x.permute(order), dict(enumerate(given.values())), values, accumulate)
         return result.permute([order.index(axis) for axis in range(x.ndim)])
     before, indexed, after = x.shape[:first], x.shape[first : axes[-1] + 1], x.shape[axes[-1] + 1 :]
-    flat, *others = (checked(call, given[a], x.shape[a], IndexError, wraps=True) for a in axes)
+    flat, *others = given.values()
     for index, extent in zip(others, indexed[1:], strict=True):
         flat = flat * extent + index
     picked = (*before, *flat.shape, *after)

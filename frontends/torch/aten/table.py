@@ -8,11 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 
 from eggfuse.egraph import ops
 from eggfuse.egraph.graph import Check
+from eggfuse.egraph.measuring import Measurer
 from eggfuse.egraph.ops.random import Generator
 from eggfuse.egraph.term import Term
 from eggfuse.frontends.assumptions import Assumption
 from eggfuse.frontends.torch.memory import Memory
-from eggfuse.runtime.dims import Undecided
+from eggfuse.runtime.dims import Dim, Undecided
 from eggfuse.runtime.errors import IllTyped
 from eggfuse.runtime.program import Failure
 from eggfuse.runtime.types import TensorType
@@ -22,19 +23,30 @@ from eggfuse.runtime.types import TensorType
 class AtenCall:
     """What a translation knows about the call, beyond its arguments."""
 
-    results: list[TensorType]  # as PyTorch inferred them; of a complex one, its real part's
+    # As PyTorch inferred them; of a complex one, its real part's. None if they must be measured.
+    results: list[TensorType]
     memory: Callable[[], Memory]  # under the first argument
     checks: list[Check | Term] = field(default_factory=list)  # and loops, in program order
     assumptions: list[Assumption] = field(default_factory=list)
     random: Generator | None = None  # only a program that runs alone draws its own numbers
+    measurer: Measurer = field(default_factory=Measurer)  # the model's
 
     @property
     def result(self) -> TensorType:
+        if not self.results:
+            raise NotImplementedError("the size of its result depends on data")
         return self.results[0]
+
+    def measure(self, count: Term, most: Dim | None) -> Dim:
+        """A number from data, as a size."""
+        return self.measurer.size(count, most, self.checks)
 
     def raises(self, error: type[Exception], message: str, where: Term) -> None:
         """Makes the model's call fail if any element of `where` is true."""
         self.checks.append(Check(ops.any(where), Failure(error, message)))
+
+
+UNWANTED: Any = object()  # a result that the call did not ask for, and nothing reads
 
 
 class InTraining(NotImplementedError):
@@ -53,11 +65,13 @@ class _Entry(NamedTuple):
 F = TypeVar("F", bound=Callable[..., Any])
 
 _TABLE: dict[str, _Entry] = {}
+_LIBRARIES = {"prims"}  # those other than ATen that have translations
 
 
 def _enrol(names: Sequence[str], takes_call: bool, function: F) -> F:
     for name in names:
         assert name not in _TABLE, f"{name} is translated twice"
+        _LIBRARIES.update(name.split(":")[-2:-1])
         _TABLE[name] = _Entry(function, inspect.signature(function), takes_call)
     return function
 
@@ -79,6 +93,10 @@ def same_as(function: Callable[..., Any], *names: str) -> None:
 def as_in_ops(names: str) -> None:
     for name in names.split():
         same_as(getattr(ops, name.partition(".")[0]), name)
+
+
+def has_library(namespace: str) -> bool:
+    return namespace == "aten" or namespace in _LIBRARIES
 
 
 def translate(name: str, call: AtenCall, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -7,25 +7,43 @@ from typing import Any
 from eggfuse.egraph import ops
 from eggfuse.egraph.operators import indexing
 from eggfuse.egraph.operators.sources import iota
+from eggfuse.egraph.ops import selecting, subscripts
 from eggfuse.egraph.ops.shapes import slice_axis
 from eggfuse.egraph.term import Term
 from eggfuse.frontends import assumptions
 from eggfuse.frontends.torch import pieces
 from eggfuse.frontends.torch.aten.table import AtenCall, as_in_ops, same_as, translates
-from eggfuse.runtime import dims
+from eggfuse.runtime import capacity, dims
 from eggfuse.runtime.dims import Dim
+from eggfuse.runtime.types import DType
 
 as_in_ops("""
     cat flip movedim.int pad permute repeat stack t transpose.int tril triu unfold
 """)
 same_as(ops.cat, "concat", "concatenate")
-same_as(lambda *args: pieces.forwarded(slice_axis(*args)), "slice.Tensor")
-same_as(lambda *args: pieces.forwarded(ops.narrow(*args)), "narrow.default")
 same_as(ops.transpose, "swapaxes", "swapdims")
 same_as(ops.t, "numpy_T")
 same_as(lambda x: x.mT, "mT")
 same_as(lambda x, pad, value: ops.pad(x, pad, value=value), "constant_pad_nd")
 same_as(lambda x: x, "alias", "clone", "contiguous", "detach", "lift_fresh", "lift_fresh_copy")
+
+
+@translates("slice.Tensor")
+def _slice(call: AtenCall, x: Term, dim: int, start: Any, end: Any, step: int) -> Term:
+    if isinstance(start, Term) or isinstance(end, Term):
+        return selecting.slice_between(x, dim, start, end, step, call.measure)
+    return pieces.forwarded(slice_axis(x, dim, start, end, step))
+
+
+@translates("narrow.default")
+def _narrow(call: AtenCall, x: Term, dim: int, start: Dim | Term, length: Dim) -> Term:
+    if not isinstance(start, Term):
+        return pieces.forwarded(ops.narrow(x, dim, start, length))
+    extent = x.shape[dim]
+    call.raises(IndexError, "the start is out of range", (start < -extent) | (start > extent))
+    start = subscripts.from_the_front(start, extent)
+    call.raises(RuntimeError, "start + length exceeds the dimension", start + length > extent)
+    return x.index_select(dim, iota(length=length) + start)
 
 
 @translates("view.default", "reshape", "_unsafe_view", "flatten", "unflatten")
@@ -51,7 +69,10 @@ def _expand(call: AtenCall, x: Term, *_: Any, **__: Any) -> Term:
 @translates("split", "split_with_sizes", "chunk", "unsafe_split", "unsafe_chunk")
 def _split(call: AtenCall, x: Term, _: Any, dim: int) -> list[Term]:
     lengths = [piece.shape[dim] for piece in call.results]
-    call.assumptions += assumptions.equal(dims.total(lengths), x.shape[dim])
+    if capacity.measured_in(spare := x.shape[dim] - dims.total(lengths)):
+        call.raises(RuntimeError, "the sizes must add up", ops.to(spare, DType.int64).ne(0))
+    else:
+        call.assumptions += assumptions.equal(dims.total(lengths), x.shape[dim])
     starts = itertools.accumulate(lengths, initial=0)
     return [x.narrow(dim, start, length) for start, length in zip(starts, lengths, strict=False)]
 

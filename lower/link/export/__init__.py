@@ -43,7 +43,7 @@ def exported(model: Model, name: str) -> Exported:
         for writer in itertools.chain(*writers):
             private += writer.functions(constants)
             parts.append(objects.prefixed(elf.parse(writer.routine.program.code), writer.prefix))
-        if not entry.extents:
+        if not entry.numbers:
             workspaces[entry.name] = max(each.workspace_bytes for each in itertools.chain(*writers))
     private += mathematics.functions({each for part in parts for each in part.imports}, constants)
     # This code runs before the CPU has been checked, so it asks nothing of it.

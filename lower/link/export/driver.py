@@ -24,7 +24,7 @@ def of_model(interface: Interface, constants: Constants) -> list[Function]:
 
 
 def of_entry(interface: Interface, entry: EntryPoint, writers: Writers) -> list[Function]:
-    shapes = [_shape(entry, writers)] if entry.extents else []
+    shapes = [_shape(entry, writers)] if entry.numbers else []
     return [_workspace_bytes(entry, writers), _run(interface, entry, writers), *shapes]
 
 
@@ -56,7 +56,7 @@ def _any_variant(b: Builder) -> Value:
 
 def _workspace_bytes(entry: EntryPoint, writers: Writers) -> Function:
     b = Builder(f"{entry.prefix}_workspace_bytes")
-    for _, size in _covering(b, writers, _any_variant(b), _gathered(b, len(entry.extents))):
+    for _, size in _covering(b, writers, _any_variant(b), _gathered(b, len(entry.numbers))):
         b.effect("return", size)
     b.effect("return", b.index(-1))
     return b.function()
@@ -64,7 +64,7 @@ def _workspace_bytes(entry: EntryPoint, writers: Writers) -> Function:
 
 def _shape(entry: EntryPoint, writers: Writers) -> Function:
     b = Builder(f"{entry.prefix}_shape")
-    extents = _gathered(b, len(entry.extents))
+    extents = _gathered(b, len(entry.numbers))
     result, shape = b.convert(b.parameter(_INT), DType.int64), b.parameter(WORDS)
     for prefix, _ in _covering(b, writers, _any_variant(b), extents):
         b.effect("return", call(b, prefix + SHAPE, extents, result, shape))
@@ -74,7 +74,7 @@ def _shape(entry: EntryPoint, writers: Writers) -> Function:
 
 def _run(interface: Interface, entry: EntryPoint, writers: Writers) -> Function:
     b = Builder(f"{entry.prefix}_run")
-    extents, pointers = _gathered(b, len(entry.extents)), _gathered(b, len(entry.pointers))
+    extents, pointers = _gathered(b, len(entry.numbers)), _gathered(b, len(entry.pointers))
     state = b.parameter(INDEX) if interface.model.state else b.index(0)
     given = b.parameter(INDEX)
 

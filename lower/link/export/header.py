@@ -45,6 +45,10 @@ _SEED = """\
    After one seed, the same runs in the same order give the same results. */
 void {name}_seed(uint64_t seed);
 """
+_CAPACITY = """
+/* Sizes such as ?0 depend on data, and none may exceed `capacity`. A result of such a size needs
+   room for the shape that {prefix}_shape gives, and a run writes its true shape. A run that is
+   OVER_CAPACITY has changed no state, and can be made again with a larger one. */"""
 _RUN = """\
 /* Tensors are dense and row-major. One that is written must overlap no other.
    `workspace` has {prefix}_workspace_bytes() bytes of any content, or is null to use malloc.
@@ -75,10 +79,12 @@ def is_one(text: str) -> bool:
 
 def _entry(interface: Interface, entry: EntryPoint, workspace: int | None) -> Iterator[str]:
     prefix, sizes = entry.prefix, entry.sizes(entry.first)
-    extents = [f"int64_t {each}" for each in entry.extents.values()]
+    extents = [f"int64_t {each}" for each in entry.numbers]
     for pointer in entry.pointers:
         if isinstance(count := dims.product(pointer.shape), int):
             yield f"#define {prefix.upper()}_{pointer.name.upper()}_ELEMENTS {count}"
+    if entry.capacity is not None:
+        yield _CAPACITY.format(prefix=prefix)
     if extents:
         yield "\n/* These two give -1 for sizes that the model was not compiled for. The second"
         yield "   writes the shape of a result, counted from 0, and returns its rank. */"

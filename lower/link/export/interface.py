@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from eggfuse.runtime import dims, memory
+from eggfuse.runtime import capacity, dims, memory
 from eggfuse.runtime.dims import Dim, Shape, Symbol
 from eggfuse.runtime.errors import UnsupportedError
 from eggfuse.runtime.program import Launch
@@ -24,6 +24,7 @@ class Status(enum.IntEnum):
     BAD_SIZES = 2
     NO_MEMORY = 3
     NULL_STATE = 4
+    OVER_CAPACITY = 5
 
 
 _MESSAGES = {
@@ -32,6 +33,7 @@ _MESSAGES = {
     Status.BAD_SIZES: "The model was not compiled for these sizes",
     Status.NO_MEMORY: "There is no memory for the workspace",
     Status.NULL_STATE: "The model has state, so that argument must not be null",
+    Status.OVER_CAPACITY: "A size that depends on data is over the capacity",
 }
 
 
@@ -51,10 +53,16 @@ class EntryPoint:
     extents: dict[Dim, Dim]  # from an extent of the first routine's, to the symbol of a parameter
     pointers: tuple[Parameter, ...]
     first: Routine
+    capacity: Dim | None = None  # the parameter that limits the sizes which depend on data
+    measured: tuple[int, ...] = ()  # the results of such sizes, whose shapes the last pointers take
+
+    @property
+    def numbers(self) -> list[Dim]:
+        return [*self.extents.values(), *([] if self.capacity is None else [self.capacity])]
 
     @property
     def symbols(self) -> list[Symbol]:
-        return [symbol for each in self.extents.values() for symbol in dims.symbols(each)]
+        return [symbol for each in self.numbers for symbol in dims.symbols(each)]
 
     @property
     def shapes(self) -> list[Shape]:
@@ -116,7 +124,7 @@ class Interface:
 
     def _entry_point(self, name: str) -> EntryPoint:
         first = self.model.variants[0].entries[name].routines[0]
-        taken = ["result", "shape", "state", "workspace"]
+        taken = ["capacity", "result", "shape", "state", "workspace"]
         extents: dict[Dim, Dim] = {}
         tensors = {each.name for each in first.tensors}
         for argument, shape in first.shapes:
@@ -133,8 +141,16 @@ class Interface:
         for result in first.outputs:
             word = _identifier(f"out_{re.sub(r'^output(?![^.])', '', result.name)}", taken)
             pointers.append(Parameter(word, first.dtype_of(result), first.shape_of(result), True))
+        shapes = enumerate(pointers[len(first.tensors) :])
+        measured = {at: x for at, x in shapes if capacity.measured_in(*x.shape)}
+        for each in measured.values():
+            word = _identifier(f"{each.name}_shape", taken)
+            pointers.append(Parameter(word, "int64", (len(each.shape),), True))
+        limit = None
+        if any(x.program.measured for x in self.model.variants[0].entries[name].routines):
+            limit = dims.symbol("capacity", -LARGEST_EXTENT, LARGEST_EXTENT)
         prefix = self.name if name == MAIN else f"{self.name}_{name}"
-        return EntryPoint(name, prefix, extents, tuple(pointers), first)
+        return EntryPoint(name, prefix, extents, tuple(pointers), first, limit, tuple(measured))
 
 
 def _identifier(text: str, taken: list[str]) -> str:

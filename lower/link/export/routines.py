@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from eggfuse.lower.link.export import keys, workers
 from eggfuse.lower.link.export.interface import LARGEST_EXTENT, EntryPoint, Interface, Status
 from eggfuse.lower.link.export.linkage import Constants, call, cast, symbol
 from eggfuse.lower.link.thread_pool import BYTES, WORDS, libc
-from eggfuse.runtime import abi, dims, frame
+from eggfuse.runtime import abi, capacity, dims, frame
 from eggfuse.runtime.dims import Dim, Shape
 from eggfuse.runtime.program import Home, Launch
 from eggfuse.runtime.saved.records import Routine
@@ -24,7 +24,7 @@ MEASURE, SHAPE, RUN = "measure", "shape", "run"
 
 
 def _aligned(size: Dim) -> Dim:
-    return dims.ceildiv(size, abi.CACHE_LINE) * abi.CACHE_LINE
+    return dims.ceildiv(capacity.room(size), abi.CACHE_LINE) * abi.CACHE_LINE
 
 
 class _Layout(NamedTuple):
@@ -75,6 +75,11 @@ class RoutineWriter:
             b.bind(extent, b.load(self._extents, place))
         for size, value in self._entry.sizes(self.routine).items():
             b.bind(size, b.index(value))
+        for size in self._program.measured:
+            assert self._entry.capacity is not None
+            b.bind(
+                capacity.capacity_of(size), b.index(capacity.limited(size, self._entry.capacity))
+            )
 
     def _measure(self) -> Function:
         """The bytes of workspace, or -1 unless the routine covers these extents."""
@@ -108,7 +113,7 @@ class RoutineWriter:
             extents = self.routine.shape_of(result) if isinstance(result, Result) else ()
             for _ in b.only_if(b.op("eq", wanted, number)):
                 for axis, extent in enumerate(extents):
-                    b.store(shape, axis, b.index(extent))
+                    b.store(shape, axis, b.index(capacity.room(extent)))
                 b.effect("return", b.index(len(extents)))
         b.effect("return", b.index(-1))
         return b.function()
@@ -116,16 +121,16 @@ class RoutineWriter:
     def _layout(self, b: Builder) -> _Layout:
         program, largest = self._program, functools.partial(_largest, b)
         starts, arena_bytes = frame.stack_up(program, _aligned, largest)
-        scratch = _aligned(largest(program.scratch_bytes))
+        scratch = _aligned(largest(map(capacity.room, program.scratch_bytes)))
         views = [each for each in self.routine.outputs if each.view and each.view.base_strides]
         hidden = [at for at in program.at_home(Home.OUTPUT) if at not in self._direct]
         sizes = [
             8 * len(abi.Job),
             8 * len(abi.StepField) * len(self._launches),
-            8 * (len(program.buffers) + len(program.sizes)),
+            8 * (len(program.buffers) + len(program.size_slots)),
             8 * self._row * (program.threads + 1),
             scratch * program.threads,
-            largest(program.buffers[each.buffer].type.bytes for each in views),
+            largest(capacity.room(program.buffers[each.buffer].type.bytes) for each in views),
             arena_bytes,
             *(program.buffers[at].type.bytes for at in hidden),
         ]
@@ -165,11 +170,12 @@ class RoutineWriter:
         slots, steps = (cast(b, parts[field], WORDS) for field in (abi.Job.SLOTS, abi.Job.STEPS))
         for at, address in buffers.items():
             b.store(slots, at, cast(b, address))
-        for at, size in enumerate(program.sizes, len(program.buffers)):
-            b.store(slots, at, b.index(dims.of(size)))
+        for size, at in program.size_slots.items():
+            b.store(slots, at, b.index(0 if size in program.measured else dims.of(size)))
         self._write_steps(b, steps, constants)
 
-        most = dims.minimum(_largest(b, [1, *(x.tasks for x in self._launches)]), program.threads)
+        tasks = (program.threads if x.tasks == abi.ASK else x.tasks for x in self._launches)
+        most = dims.minimum(_largest(b, [1, *tasks]), program.threads)
         threads = workers.start(b, b.index(most), self.prefix + abi.WORKER)
         fields = {field: cast(b, address) for field, address in parts.items()} | {
             abi.Job.COUNT: b.index(len(self._launches)),
@@ -187,6 +193,9 @@ class RoutineWriter:
                     b.effect(
                         "return", b.index(self._interface.messages.index(step.failure.message))
                     )
+        for _ in b.only_if(b.op("le", 0, failed)) if program.measured else ():
+            b.effect("return", b.index(int(Status.OVER_CAPACITY)))
+        self._write_shapes(b, slots, theirs[len(theirs) - len(self._entry.measured) :])
         for place, result in self._results:
             if not isinstance(result, Result):
                 value = np.array(result.value, self._entry.pointers[place].dtype)
@@ -196,6 +205,17 @@ class RoutineWriter:
                 self._copy_out(b, result, buffers[result.buffer], staging, theirs[place])
         b.effect("return", b.index(int(Status.OK)))
         return b.function()
+
+    def _write_shapes(self, b: Builder, slots: Value, pointers: Sequence[Value]) -> None:
+        """Of the results whose sizes the run has measured. It names those sizes too."""
+        for size, at in self._program.size_slots.items():
+            if size in self._program.measured:
+                b.bind(size, b.load(slots, at))
+        for at, pointer in zip(self._entry.measured, pointers, strict=True):
+            result = self._results[at][1]
+            assert isinstance(result, Result)
+            for axis, extent in enumerate(self.routine.shape_of(result)):
+                b.store(cast(b, pointer, WORDS), axis, b.index(extent))
 
     def _write_steps(self, b: Builder, steps: Value, constants: Constants) -> None:
         lists = frame.arguments_of(self._program, self._launches)
