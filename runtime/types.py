@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim, Shape
+from eggfuse.runtime.errors import UnsupportedError
 
 Array = NDArray[Any]
 
@@ -52,7 +53,10 @@ class DType(enum.Enum):
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
         """Importing ml_dtypes takes longer than all the rest of a saved model's start."""
-        dtype: np.dtype[Any] = np.dtype(self._scalar or import_module("ml_dtypes").bfloat16)
+        try:
+            dtype: np.dtype[Any] = np.dtype(self._scalar or import_module("ml_dtypes").bfloat16)
+        except ModuleNotFoundError:
+            raise UnsupportedError("NumPy has no bfloat16: pip install ml-dtypes") from None
         return dtype
 
     def __repr__(self) -> str:
