@@ -6,9 +6,9 @@ from typing import Any
 from eggfuse.egraph.operators import indexing, ordering
 from eggfuse.egraph.operators import reductions as op
 from eggfuse.egraph.ops.promotion import is_kind, promoted, to
-from eggfuse.egraph.ops.shapes import coordinate, expand, reshape
+from eggfuse.egraph.ops.shapes import coordinate, expand, full, index_select, reshape
 from eggfuse.egraph.term import Term
-from eggfuse.runtime import dims
+from eggfuse.runtime import capacity, dims
 from eggfuse.runtime.dims import Dim
 from eggfuse.runtime.types import DType, Kind
 
@@ -108,7 +108,10 @@ def deviations(x: Term, dim: Axes) -> Term:
         every, axes = range(x.ndim), [axis % x.ndim for axis in _axes(x, dim)]
         shape = [1 if axis in axes else x.shape[axis] for axis in every]
         steps = [[int(axis == other) for other in every] for axis in every]
-        x = x - indexing.affine(x, shape=shape, start=[0] * x.ndim, steps=steps)
+        first = x
+        for axis in (each for each in axes if capacity.measured_in(x.shape[each])):  # may be empty
+            first = index_select(first, axis, full((1,), 0))
+        x = x - indexing.affine(first, shape=shape, start=[0] * x.ndim, steps=steps)
     return x - mean(x, dim, True)
 
 

@@ -18,7 +18,7 @@ from torch.export import ExportedProgram
 from eggfuse.frontends.assumptions import Assumption
 from eggfuse.frontends.torch import arithmetic
 from eggfuse.frontends.torch.sizes import margin_of, positive_divisors
-from eggfuse.runtime.dims import Symbol
+from eggfuse.runtime.dims import Symbol, evaluate
 
 _TORCH = Path(torch.__file__).parent
 COMPARISONS = "eggfuse_comparisons"  # the key of their outcomes in a captured module's `meta`
@@ -28,6 +28,9 @@ _METHODS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
 
 def of_condition(condition: Any, environment: Any) -> Assumption:
     """From one of capture's SymPy conditions."""
+    if not condition.free_symbols <= environment.backed_var_to_val.keys():
+        gap = margin_of(condition, environment)  # while its measured sizes are known
+        return Assumption(str(condition), lambda sizes: evaluate(gap, sizes) >= 0, lambda: gap)
 
     def holds(sizes: Mapping[Symbol, int]) -> bool:
         named = {size.name: value for size, value in sizes.items()}

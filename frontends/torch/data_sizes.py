@@ -111,7 +111,8 @@ def compared(target: Any, args: Sequence[Any]) -> Term | bool | None:
 def refuse_empty(node: fx.Node, args: Sequence[Any]) -> list[Check]:
     """Eager has no maximum of nothing, and the like. Capture takes a size from data not to be 0."""
     name = getattr(node.target, "__name__", "")
-    if name.partition(".")[0] not in _NEED_AN_ELEMENT or name.endswith(".other"):
+    needs_one = name.partition(".")[0] in _NEED_AN_ELEMENT or name.endswith("median.dim")
+    if not needs_one or name.endswith(".other"):
         return []
     x, given = args[0], named_arguments(node).get("dim")
     axes = [given] if isinstance(given, int) else given or range(x.ndim)

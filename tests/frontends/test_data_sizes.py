@@ -55,6 +55,11 @@ PROGRAMS = {
     "pairs": lambda x: (rows(x)[:, None] - rows(-x)).abs().sum(-1),
     "sorted": lambda x: tuple(rows(x)[:, 1].sort()),
     "cut": lambda x: (rows(x)[:3], rows(x)[1:], rows(x).reshape(-1, 4), rows(x).shape[0] + 1),
+    "statistics": lambda x: (
+        rows(x).median(),
+        rows(x).var(0),
+        F.cross_entropy(rows(x), rows(x).argmax(1)),
+    ),
     "assigned": assigned,
     "unique": lambda x: torch.unique(whole(x), return_inverse=True, return_counts=True),
     "unique rows": lambda x: torch.unique(whole(x)[:, :2], dim=0, return_inverse=True),
@@ -75,6 +80,7 @@ def with_positive(length, positive):
     return x
 
 
+@pytest.mark.filterwarnings("ignore:var")
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_any_count_agrees_with_eager(name, tmp_path):
     program = PROGRAMS[name]

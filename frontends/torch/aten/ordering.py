@@ -11,7 +11,7 @@ from eggfuse.egraph.ops.promotion import arithmetic_dtype, promoted, result_dtyp
 from eggfuse.egraph.ops.shapes import coordinate
 from eggfuse.egraph.term import Term
 from eggfuse.frontends.torch.aten.table import AtenCall, as_in_ops, same_as, translates
-from eggfuse.runtime import dims
+from eggfuse.runtime import capacity, dims
 from eggfuse.runtime.dims import Dim
 from eggfuse.runtime.types import DType
 
@@ -66,7 +66,12 @@ def _median(skips_nan: bool, call: AtenCall, x: Term, dim: int | None = None, *_
     if dim is None:
         if 0 in x.shape:
             raise NotImplementedError("it is empty")
-        return _median(skips_nan, call, x.reshape(-1), 0)[0]
+        middle = _median(skips_nan, call, x.reshape(x.type.elements), 0)[0]
+        if not capacity.measured_in(count := x.type.elements):
+            return middle
+        least = -(2 ** (8 * x.dtype.size - 1)) * (x.dtype.size > 2)  # what eager makes of NaN
+        nothing = math.nan if x.dtype.is_float else least
+        return middle.where(ops.to(count, DType.int64) > 0, nothing)
     numbers = x.eq(x).sum(dim, True)
     middle = (numbers - 1).maximum(0) // 2
     length = x.shape[dim] if x.shape else 1
