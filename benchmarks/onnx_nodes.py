@@ -41,6 +41,7 @@ Engine = Callable[[onnx.ModelProto, Sequence[Any]], Sequence[Any]]
 class Status(enum.StrEnum):
     PASSED = "passed"
     CLOSER = "closer"
+    RANDOM = "random"
     REFUSED = "refused"
     WRONG = "wrong"
     CRASHED = "crashed"
@@ -50,6 +51,7 @@ MEANINGS = {
     Status.PASSED: "Matches the expected results, by the test's own tolerances",
     Status.CLOSER: "The expected results hold rounding errors past those tolerances. It matches"
     " ONNX's reference implementation run in float64",
+    Status.RANDOM: "The expected results are one generator's draws. The types and shapes match",
     Status.REFUSED: "Gets an error that names the operator or the type",
     Status.WRONG: "A result differs",
     Status.CRASHED: "Any other error",
@@ -142,9 +144,20 @@ def outcome(case: TestCase, engine: Engine = compiled) -> Outcome:
             assert found == shape, f"{found} is not {shape}"
             Runner.assert_similar_outputs(want, got, case.rtol, case.atol)
         except AssertionError as error:
+            if _draws(case) and [(x.dtype, x.shape) for x in want] == [
+                (x.dtype, x.shape) for x in got
+            ]:
+                return Outcome(Status.RANDOM)
             status = Status.CLOSER if _is_exact(case, inputs, results) else Status.WRONG
             return Outcome(status, " ".join(str(error).split()))
     return Outcome(Status.PASSED)
+
+
+def _draws(case: TestCase) -> bool:
+    return (
+        case.name.startswith(("test_bernoulli", "test_training_dropout"))
+        and "zero" not in case.name
+    )
 
 
 def _is_exact(case: TestCase, inputs: Sequence[Any], results: Sequence[Any]) -> bool:

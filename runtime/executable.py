@@ -55,6 +55,11 @@ class Executable:
     def weights(self) -> list[Array]:
         return self._weights.arrays
 
+    @property
+    def last_measured(self) -> dict[Any, int]:
+        """The sizes that the latest call found in its data."""
+        return dict(self._frames[-1].measured()) if self._frames else {}
+
     def address(self, function: str) -> int:
         return self._library.address(function)
 

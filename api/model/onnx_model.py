@@ -22,6 +22,7 @@ from eggfuse.pipeline import COMPILING
 from eggfuse.report.profiling import Profile, profile
 from eggfuse.report.summary import Report
 from eggfuse.runtime.errors import CaptureError, InputError
+from eggfuse.runtime.keys import Keys
 from eggfuse.runtime.operands import is_tensor
 from eggfuse.runtime.saved import files, records
 from eggfuse.runtime.saved.loaded import ArrayRunner, Sized
@@ -55,11 +56,12 @@ class OptimizedOnnx:
             batches = [self._batch(number, x) for number, x in enumerate(options.calibration)]
             example = example or batches[0]
             self._options = dataclasses.replace(self._options, calibration=tuple(batches))
-        if is_fixed or options.target.wants_fixed_sizes:
+        self._keys, self._is_fixed = Keys(), is_fixed or options.target.wants_fixed_sizes
+        if self._is_fixed:
             self._fix_sizes(example)
         try:
             with COMPILING:
-                self._programs = [OnnxProgram(self._model, example, self._options)]
+                self._programs = [self._program(example, self._options)]
         except onnx.NeedsExample as reason:
             self._waiting_for = str(reason)
             _LOG.info("Compiling at the first call, since %s", reason)
@@ -100,6 +102,10 @@ class OptimizedOnnx:
     def explain(self) -> str:
         """The report as text."""
         return str(self.report)
+
+    def seed(self, seed: int | None) -> None:
+        """Starts its random numbers anew. None takes a seed from the operating system."""
+        self._keys.seed(seed)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Times each kernel over several calls."""
@@ -143,7 +149,7 @@ class OptimizedOnnx:
 
     def _for_saving(self, options: Options) -> list[OnnxProgram]:
         """Those that differ from the first in sizes alone, and more for sizes that they miss."""
-        first, compiled = self._first, functools.partial(OnnxProgram, self._model, options=options)
+        first, compiled = self._first, functools.partial(self._program, options=options)
         alike = [each for each in self._programs if each.kind == first.kind]
         if options is not self._options:
             alike = [compiled(each.example) for each in alike]
@@ -212,9 +218,12 @@ class OptimizedOnnx:
                     self._compile(arguments)
         return found
 
+    def _program(self, example: Arguments | None, options: Options) -> OnnxProgram:
+        return OnnxProgram(self._model, example, options, self._keys, pins=self._is_fixed)
+
     def _compile(self, example: Arguments) -> None:
         try:
-            program = OnnxProgram(self._model, example, self._options)
+            program = self._program(example, self._options)
         except CaptureError as error:
             raise InputError(f"The model cannot run on these inputs: {error}") from error
         assert program.sizes_for(example) is not None

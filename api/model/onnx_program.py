@@ -12,6 +12,7 @@ from eggfuse.pipeline import compile_imported
 from eggfuse.progress import Progress, rare_collections
 from eggfuse.runtime import dims, memory
 from eggfuse.runtime.errors import InputError
+from eggfuse.runtime.keys import Keys
 from eggfuse.runtime.modes import default_modes
 from eggfuse.runtime.saved.loaded import ArrayRunner
 from eggfuse.runtime.saved.records import Routine
@@ -23,11 +24,13 @@ Arguments = Sequence[onnx.Argument]
 
 
 class OnnxProgram:
-    def __init__(self, model: onnx.Model, example: Arguments | None, options: Options) -> None:
+    def __init__(
+        self, model: onnx.Model, example: Arguments | None, options: Options, keys: Keys, pins: bool
+    ) -> None:
         progress, self._options = Progress(), options
         with progress.shown(), rare_collections(), default_modes():
             with progress.stage("import"):
-                self.found = found = onnx.import_model(model, example, options.dynamic_shapes)
+                self.found = found = onnx.import_model(model, example, options.dynamic_shapes, pins)
             self.signature = signature = found.signature
             self.example = self.made_up({}) if example is None else example
             given = dict(zip(found.graph.inputs, arrays_in(self.example), strict=True))
@@ -36,6 +39,7 @@ class OnnxProgram:
             with progress.stage("prepare"):
                 lowered = self.compiled.lowered
                 self.executable = lowered.load()
+                self.executable.keys = keys
                 prepare(self.executable, lowered.weights, self.compiled.imported.arrays())
         self.routine = Routine(
             dict(signature.arguments),

@@ -93,6 +93,7 @@ def profile(
     program = executable.program
     host = limits.measure(target.machine, program.threads)
     samples = _samples(call, repeats)
+    sizes = sizes | executable.last_measured
     entries = iter(compiled.report.kernels)
     medians = map(statistics.median, zip(*samples, strict=True))
     timed = list(zip(program.steps, compiled.lowered.notes, medians, strict=True))

@@ -20,7 +20,7 @@ from eggfuse.frontends.onnx.reader import Reader
 from eggfuse.frontends.onnx.table import Tensors, Value
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim
-from eggfuse.runtime.errors import InputError
+from eggfuse.runtime.errors import CaptureError, InputError, UnsupportedError
 from eggfuse.runtime.program import Failure
 from eggfuse.runtime.signature import (
     Assumption,
@@ -49,8 +49,17 @@ class Specialised(ImportedGraph):
     forms: tuple[Form, ...]  # of the model's outputs
 
 
-def import_model(model: Model, example: Sequence[Argument] | None, bounds: Bounds) -> Specialised:
-    """The example has been checked, and its arrays have the types that hold the model's."""
+class _NeedsPins(Exception):
+    """The import must begin again, with the values of short inputs compiled in."""
+
+
+def import_model(
+    model: Model, example: Sequence[Argument] | None, bounds: Bounds, pins: bool = False
+) -> Specialised:
+    """The example has been checked, and its arrays have the types that hold the model's.
+
+    If it `pins`, no size is measured that the values of short inputs could fix.
+    """
     sizes = _example_sizes(model.inputs, example, bounds)
     fixed = {name for name, n in sizes.items() if n == 0 or bounds.get(name) == (n, n)}
     names = _identifiers(list(sizes))
@@ -64,7 +73,9 @@ def import_model(model: Model, example: Sequence[Argument] | None, bounds: Bound
             low, high = bounds.get(name, (1, None))
             extents[name] = n if name in fixed else dims.symbol(names[name], max(low, 1), high, n)
         try:
-            return _import(model, example, extents, ranges)
+            return _import(model, example, extents, ranges, pins)
+        except _NeedsPins:
+            pins = True
         except NeedsSizes as needs:
             wanted = {size.name for size in needs.sizes}
             more = {name for name in sizes if names[name] in wanted}
@@ -109,6 +120,7 @@ def _import(
     example: Sequence[Argument] | None,
     extents: Mapping[str, Dim],
     ranges: Mapping[str, tuple[float, float]],
+    pins: bool,
 ) -> Specialised:
     examples: dict[Term, Array | None] = {}
 
@@ -131,9 +143,16 @@ def _import(
             content = source(port, port.name, given)
         arguments[port.name] = Value(content, port.form)
 
-    known = Knowledge(examples)
+    known = Knowledge(examples, pins)
     reader = Reader(model, known)
-    results = reader.read(arguments)
+    try:
+        results = reader.read(arguments)
+    except (CaptureError, NeedsSizes, UnsupportedError):
+        if known.could_pin and not pins:
+            raise _NeedsPins from None
+        raise
+    if known.could_pin and known.has_guessed and not pins:
+        raise _NeedsPins
     inputs, outputs = (
         tuple(flat(x.content or () for x in values)) for values in (arguments.values(), results)
     )

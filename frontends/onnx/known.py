@@ -11,16 +11,21 @@ from typing import Any
 import numpy as np
 
 from eggfuse.egraph import interpreter, ops
-from eggfuse.egraph.operators import sources
+from eggfuse.egraph.graph import Check
+from eggfuse.egraph.measuring import Measurer
+from eggfuse.egraph.operators import elementwise, sources
+from eggfuse.egraph.ops.random import Generator
 from eggfuse.egraph.term import Role, Term, flat, in_order, subterms
 from eggfuse.frontends import assumptions
 from eggfuse.frontends.onnx import symbolic
+from eggfuse.frontends.onnx.scalars import MOST_FOLDED, is_small, least, scalars
 from eggfuse.runtime import dims
+from eggfuse.runtime.capacity import measured_in
 from eggfuse.runtime.dims import Dim, Expr, Symbol, Undecided
 from eggfuse.runtime.types import Array, DType, dtype_of
 
-MOST_FOLDED = 64  # elements: room for the paddings of any tensor
-_NO_LIMIT = 2**62  # exporters write the largest int64 for "to the end"
+_DEEPEST = 8
+NO_LIMIT = 2**62  # exporters write the largest int64 for "to the end"
 
 
 class NeedsSizes(Exception):
@@ -35,8 +40,17 @@ class NeedsExample(Exception):
 
 
 class Knowledge:
-    def __init__(self, examples: Mapping[Term, Array | None]) -> None:
-        """`examples` has each of the model's inputs, with its value if there is a call to hand."""
+    def __init__(self, examples: Mapping[Term, Array | None], pins: bool) -> None:
+        """`examples` has each of the model's inputs, with its value if there is a call to hand.
+
+        If it `pins`, a size that short inputs decide is compiled in, and not measured at each call.
+        """
+        self.effects: list[Check | Term] = []  # the whole graph's checks, loops and branches so far
+        self.measurer, self.random = Measurer(), Generator()
+        self.could_pin = False  # a size was measured that could have been compiled in
+        self.has_guessed = False  # some valid calls will be refused for their measured sizes
+        self.ranges: dict[Term, tuple[Dim, Dim]] = {}  # of integers, where their terms hide it
+        self._pins = pins
         self.weights: dict[Term, Array] = {}
         self.pinned: dict[Term, Array] = {}  # inputs whose values were compiled in
         self.assumptions: list[assumptions.Assumption] = []
@@ -62,13 +76,13 @@ class Knowledge:
         """A small term's value, if it holds for every call. Symbolic sizes make it of objects."""
 
         def unvisited(term: Term) -> tuple[Term, ...]:
-            return term.operands if term not in self._values and _is_small(term) else ()
+            return term.operands if term not in self._values and is_small(term) else ()
 
         for each in in_order([term], unvisited):
             if each not in self._values:
                 self._values[each] = None
                 operands = [self._values.get(x) for x in each.operands]
-                if _is_small(each) and all(x is not None for x in operands):
+                if is_small(each) and all(x is not None for x in operands):
                     self._values[each] = self._attempt(each, operands, _never_guess)
         return self._values[term]
 
@@ -89,7 +103,7 @@ class Knowledge:
         below = subterms([term])
         given = {each: self.weights[each] for each in below if each in self.weights}
         if not self.can_know(term):
-            raise NotImplementedError("a shape depends on data")
+            raise NotImplementedError("one of its settings depends on data")
         given |= {each: self._pin(each) for each in below if _is_given(each)}
         sizes = {size for each in below for size in _sizes_in(each)}
         if not sizes:
@@ -102,23 +116,78 @@ class Knowledge:
                 given[each] = value
         return given[term]
 
+    def sizes(self, term: Term, signed: bool = False) -> list[Dim]:
+        """Its elements, measured where they depend on data. Only `signed` ones may be negative."""
+        if not self.is_measured(term):
+            return list(self.needed(term).reshape(-1).tolist())
+        return [self._element(x, signed) for x in scalars(term.to(DType.int64), self.folded)]
+
+    def _element(self, x: Term, signed: bool) -> Dim:
+        if not self.is_measured(x):
+            return self.sizes(x)[0]
+        if signed and least(x) < 0:
+            return self.count(x) - self.count(-x)
+        return self.measure(x, None)
+
+    def count(self, x: Term, most: Dim | None = None, typical: int | None = None) -> Dim:
+        """An int64 as a size, or 0 if it is negative."""
+        return self.measure(x if least(x) >= 0 else x.maximum(0), most, typical)
+
+    def measure(self, count: Term, most: Dim | None, typical: int | None = None) -> Dim:
+        (count,) = scalars(count, self.folded)
+        if (value := self.certain(count)) is not None:
+            return value.item()  # type: ignore[no-any-return]
+        self.could_pin |= self.can_know(count)
+        return self.measurer.size(count, most, self.effects, int(least(count) >= 1), typical)
+
+    def is_measured(self, term: Term) -> bool:
+        """Whether, as a size, it has to be found by each call."""
+        if not self.is_per_call(term) or (self._pins and self.can_know(term)):
+            return False
+        return (value := self.certain(term)) is None or symbolic.has_fractions(value)
+
     def is_per_call(self, term: Term) -> bool:
-        """Whether it depends on an input's values, and not on sizes and constants alone."""
-        return not term.is_constant and any(map(_is_given, subterms([term])))
+        """Whether it depends on an input's values, and not on its sizes and constants alone."""
+        below = subterms([term])
+        return any(_is_given(x) or measured_in(*map(dims.of, _sizes_in(x))) for x in below)
+
+    def range_of(self, x: Term, depth: int = _DEEPEST) -> tuple[Dim, Dim] | None:
+        """The least and the greatest that an index can be, if that is plain to see."""
+        if x in self.ranges or not depth:
+            return self.ranges.get(x)
+        if x.op is sources.iota:
+            return 0, x.shape[0] - 1
+        if x.op is sources.full:
+            return x.attrs["value"], x.attrs["value"]
+        if x.op.role is Role.VIEW and len(x.operands) == 1:
+            return self.range_of(x.operands[0], depth - 1)
+        if x.op is elementwise.add:
+            a, b = (self.range_of(each, depth - 1) for each in x.operands)
+            return a and b and (a[0] + b[0], a[1] + b[1])
+        return None
+
+    def assume(self, small: Dim, large: Dim) -> bool:
+        """Like `at_most`, for what every valid call meets."""
+        if not measured_in(large - small):
+            return self.at_most(small, large)
+        self.assumptions += assumptions.at_most(small, large)
+        return not dims.at_most(large + 1, small)
 
     def at_most(self, small: Dim, large: Dim) -> bool:
         """Whether it is so of the example. The program then serves the calls that agree."""
-        if isinstance(large, int) and large >= _NO_LIMIT and not isinstance(small, int):
+        if isinstance(large, int) and large >= NO_LIMIT and not isinstance(small, int):
             return True
-        if isinstance(small, int) and small >= _NO_LIMIT and not isinstance(large, int):
+        if isinstance(small, int) and small >= NO_LIMIT and not isinstance(large, int):
             return False
         holds = dims.example(small) <= dims.example(large)
+        if measured_in(large - small):
+            self.has_guessed |= not (dims.at_most(small, large) or dims.at_most(large + 1, small))
         self.assumptions += assumptions.at_most(*((small, large) if holds else (large + 1, small)))
         return holds
 
     def respelled(self, x: Term, axis: int, extent: Dim) -> Term:
-        """`x` with `extent` for its own there, if the two are equal in the example."""
-        if x.shape[axis] == extent or dims.example(x.shape[axis]) != dims.example(extent):
+        """`x` with `extent` for its own there, if the two are alike."""
+        if x.shape[axis] == extent or not _are_alike(x.shape[axis], extent):
             return x
         self.assumptions += assumptions.equal(x.shape[axis], extent)
         return x.narrow(axis, 0, extent)
@@ -129,18 +198,20 @@ class Knowledge:
         for axis in range(-max(x.ndim for x in terms), 0):
             extents = [x.shape[axis] for x in terms if x.ndim >= -axis and x.shape[axis] != 1]
             if len(set(extents)) > 1:
-                wanted = min(extents, key=lambda n: (dims.example(n) == 1, isinstance(n, Expr)))
+                wanted = min(extents, key=_rank_as_broadcast)
+                self.has_guessed |= bool(measured_in(*extents))  # that none of those is 1
                 for place, x in enumerate(terms):
                     if x.ndim >= -axis and x.shape[axis] != 1:
-                        is_like = dims.example(x.shape[axis]) == dims.example(wanted)
+                        is_like = _are_alike(x.shape[axis], wanted)
                         terms[place] = self.respelled(x, axis, wanted if is_like else 1)
         return terms
 
     def can_know(self, term: Term) -> bool:
         """Whether the only values that it needs of a call are those of short inputs."""
-        return all(
+        below = subterms([term])
+        return not any(measured_in(*map(dims.of, _sizes_in(x))) for x in below) and all(
             x in self._examples and x.ndim <= 1 and dims.example(x.type.elements) <= MOST_FOLDED
-            for x in filter(_is_given, subterms([term]))
+            for x in filter(_is_given, below)
         )
 
     def _pin(self, term: Term) -> Array:
@@ -174,6 +245,16 @@ def sizes_term(values: Array, dtype: DType = DType.int64) -> Term:
     return ops.cat([ops.full((1,), n, dtype=dtype) for n in values.flat]).reshape(values.shape)
 
 
+def _are_alike(a: Dim, b: Dim) -> bool:
+    """Whether they are equal in the example. A measured size has none, and may equal any."""
+    return bool(measured_in(a - b)) or dims.example(a) == dims.example(b)
+
+
+def _rank_as_broadcast(extent: Dim) -> tuple[bool, ...]:
+    is_measured = bool(measured_in(extent))
+    return not is_measured and dims.example(extent) == 1, is_measured, isinstance(extent, Expr)
+
+
 def _never_guess(small: Dim, large: Dim) -> bool:
     if not (holds := dims.at_most(small, large)) and not dims.at_most(large + 1, small):
         raise Undecided(f"{small} <= {large}")
@@ -183,10 +264,6 @@ def _never_guess(small: Dim, large: Dim) -> bool:
 def _is_given(term: Term) -> bool:
     """Whether only a call has its value."""
     return not term.is_constant and (term.op.role is Role.SOURCE or term.dtype is DType.object)
-
-
-def _is_small(term: Term) -> bool:
-    return term.type.is_static and dims.example(term.type.elements) <= MOST_FOLDED
 
 
 def _is_uniform(array: Array) -> bool:

@@ -15,19 +15,19 @@ import onnx
 from onnx import defs, helper, shape_inference
 
 from eggfuse.egraph import ops
-from eggfuse.egraph.graph import Check, Origin
+from eggfuse.egraph.graph import Check, Origin, measured_by
 from eggfuse.egraph.operators import sources
 from eggfuse.egraph.operators.declare import require
 from eggfuse.egraph.ops.promotion import arithmetic_dtype
 from eggfuse.egraph.term import Term, flat, in_order, subterms
-from eggfuse.frontends import limits
+from eggfuse.frontends import assumptions, limits
 from eggfuse.frontends.onnx import schemas
 from eggfuse.frontends.onnx.elements import element, narrowed
 from eggfuse.frontends.onnx.known import Knowledge, NeedsExample, NeedsSizes
 from eggfuse.frontends.onnx.model import Form, Model, domain_of, nodes_under, opsets_of
 from eggfuse.frontends.onnx.obstacles import Obstacles
 from eggfuse.frontends.onnx.table import TRANSLATIONS, OnnxCall, Tensors, Translation, Value
-from eggfuse.runtime import dims
+from eggfuse.runtime import capacity, dims
 from eggfuse.runtime.errors import CaptureError, IllTyped, InputError, UnsupportedError
 from eggfuse.runtime.program import Failure
 from eggfuse.runtime.types import Array
@@ -57,7 +57,8 @@ class Reader:
 
     def __init__(self, model: Model, known: Knowledge) -> None:
         self._model, self._known = model, known
-        self.effects: list[Check | Term] = []
+        self.effects = known.effects
+        self._seen: set[Term] = set()  # whose measured sizes are known to fit
         self.origins: dict[Term, Origin] = {}
         self._nodes = 0
         self._explained: set[Failure] = set()
@@ -121,7 +122,7 @@ class Reader:
         name = node.name or next(iter(node.output), "")
         origin = scope.origin or Origin(node.op_type, name, f"node {name!r}")
         inputs = [_looked_up(x, scope) if x else None for x in node.input]
-        first = len(self.effects)
+        first, assumed = len(self.effects), len(self._known.assumptions)
         try:
             results = self._results(node, inputs, scope, origin)
             if any(node.output[len(results) :]):
@@ -133,9 +134,22 @@ class Reader:
         except (dims.Undecided, NotImplementedError, *_MISFITS, *_INVALID) as error:
             raise _refusal(error, node, inputs, origin) from error
         scope.values.update(made)
+        if self._known.measurer.mark():
+            self._check_sizes(terms, first, assumed)
         terms += self._explain_checks(first, origin)
         for term in subterms(terms, down_to=self.origins):
             self.origins.setdefault(term, origin)
+
+    def _check_sizes(self, results: list[Term], first: int, assumed: int) -> None:
+        """What the node needs of measured sizes becomes checks, after the steps that measure."""
+        own = self._known.assumptions[assumed:]
+        self._known.assumptions[assumed:] = [x for x in own if not assumptions.is_on_data(x)]
+        terms = [x for x in subterms(results, down_to=self._seen) if x not in self._seen]
+        self._seen.update(terms)
+        needs = [*filter(assumptions.is_on_data, own), *assumptions.of_terms(terms, measured=True)]
+        effects = enumerate(self.effects[first:], first + 1)
+        at = max((at for at, x in effects if isinstance(x, Term) and measured_by(x)), default=first)
+        self.effects[at:at] = assumptions.as_checks(needs)
 
     def _explain_checks(self, first: int, origin: Origin) -> list[Term]:
         """Names the node in its checks, and drops those that cannot fail."""
@@ -164,7 +178,7 @@ class Reader:
             (attribute,) = node.attribute
             return [self._constant(self._constant_array(attribute))]
         translation = None if domain_of(node.domain) else TRANSLATIONS.get(node.op_type)
-        first = len(self.effects)
+        first, measured = len(self.effects), self._known.measurer.mark()
         try:
             if translation is None:
                 raise NotImplementedError("it has no translation")
@@ -173,6 +187,7 @@ class Reader:
             if (function := schemas.definition(schema, node, inputs, scope.opsets)) is None:
                 raise
         del self.effects[first:]
+        self._known.measurer.forget(measured)
         defaults = schemas.defaults(schema)
         return self._inline(function, defaults, node, inputs, scope._replace(origin=origin))
 
@@ -209,7 +224,7 @@ class Reader:
         inputs: list[Value | None],
         scope: Scope,
     ) -> Sequence[Value | None]:
-        graph = self._known, self.effects, self.origins, scope.values
+        graph = self._known, self.origins, scope.values
         call = OnnxCall(*graph, schema.since_version if schema else 1, inputs, list(node.output))
         if schema:
             given = schemas.attributes(schema, node, translation.signature)
@@ -331,7 +346,8 @@ def _refusal(
             [x.shape for x in terms],
             map(_values, terms),
         ):
-            if sizes := {size for n in flat(extents) for size in dims.symbols(n)}:
+            sizes = {size for n in flat(extents) for size in dims.symbols(n)}
+            if sizes := {each for each in sizes if not capacity.is_measured(each)}:
                 return NeedsSizes(sizes)
     inside = "" if node.op_type == origin.operator else f"it needs {node.op_type}, and "
     reason = " ".join(str(error).split())

@@ -11,7 +11,7 @@ from onnx import defs, helper, shape_inference
 from eggfuse.egraph.term import Term
 from eggfuse.frontends.onnx.model import Form, domain_of, unwrapped
 from eggfuse.frontends.onnx.table import CONTRIB, NEWEST_OPSET, Translation, Value
-from eggfuse.runtime import dims
+from eggfuse.runtime import capacity, dims
 from eggfuse.runtime.dims import Dim
 
 _Schema = Any  # a `defs.OpSchema`, whose stubs leave out its functions
@@ -101,8 +101,10 @@ def result_forms(
 ) -> list[Form | None]:
     """Also checks the node against its schema, at the example's sizes."""
     node = _as_called(node, inputs)
-    types = {name: _type(x, dims.example) for name, x in zip(node.input, inputs, strict=True) if x}
+    types = {name: _type(x, _in_example) for name, x in zip(node.input, inputs, strict=True) if x}
     if schema.deprecated:  # ONNX's checker refuses it, but files have it. Each keeps its type.
+        return [x and x.form for x in inputs[:1]]
+    if node.op_type == "STFT":  # exporters may leave out a real signal's last axis
         return [x and x.form for x in inputs[:1]]
     imports = [helper.make_opsetid(*pair) for pair in opsets.items()]
     results = shape_inference.infer_node_outputs(schema, node, types, opset_imports=imports)
@@ -128,6 +130,10 @@ def definition(
         text = _as_called(node, inputs).SerializeToString()
         body = schema.get_context_dependent_function_with_opset_version(version, text, types)
     return onnx.FunctionProto.FromString(body) if body else None
+
+
+def _in_example(extent: Dim) -> int | None:
+    return None if capacity.measured_in(extent) else dims.example(extent)
 
 
 def _as_called(node: onnx.NodeProto, inputs: Sequence[Value | None]) -> onnx.NodeProto:

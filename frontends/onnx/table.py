@@ -15,6 +15,7 @@ from eggfuse.frontends.onnx.elements import Element
 from eggfuse.frontends.onnx.known import Knowledge
 from eggfuse.frontends.onnx.model import Form
 from eggfuse.frontends.torch import aten
+from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim
 from eggfuse.runtime.program import Failure
 from eggfuse.runtime.types import DType, TensorType
@@ -40,13 +41,16 @@ class OnnxCall:
     """What a translation knows about the node, beyond its operands and attributes."""
 
     known: Knowledge
-    effects: list[Check | Term]  # the whole graph's checks, loops and branches so far
     origins: Mapping[Term, Origin]
     scope: Mapping[str, Value | None]
     version: int  # of the operator: the opset in which it last changed
     inputs: Sequence[Value | None]
     outputs: Sequence[str]  # the empty name is for one that is not wanted
     results: Sequence[Form | None] = field(default_factory=list)  # as ONNX infers them
+
+    @property
+    def effects(self) -> list[Check | Term]:
+        return self.known.effects
 
     @property
     def result(self) -> Element:
@@ -76,6 +80,16 @@ class OnnxCall:
         (value,) = self.numbers(given, [default])
         return value
 
+    def sizes(self, given: Any, default: Any = None, signed: bool = False) -> Any:
+        """Like `numbers`, for extents and amounts, which may be computed from data."""
+        if isinstance(given, Term):
+            return self.known.sizes(given, signed)
+        return self.numbers(given, default)
+
+    def counted(self, count: Term, most: Dim | None) -> Dim:
+        """Measures how many elements were selected. Such a size is never compiled in."""
+        return self.known.measurer.size(count, most, self.effects)
+
     def raises(self, error: type[Exception], message: str, where: Term) -> None:
         """Makes the model's call fail if any element of `where` is true."""
         if 0 not in where.shape:
@@ -84,6 +98,9 @@ class OnnxCall:
     def index(self, index: Term, extent: Dim) -> Term:
         """`index` as int64, checked, and counted from the end where it is negative."""
         index = ops.to(index, DType.int64)
+        span = self.known.range_of(index)
+        if span and dims.at_most(0, span[0]) and dims.at_most(span[1] + 1, extent):
+            return index
         outside = (index < -extent) | (index >= extent)
         self.raises(IndexError, f"index out of range for a dimension of size {extent}", outside)
         if index.is_constant and (self.known.needed(index) >= 0).all():
@@ -100,6 +117,7 @@ class OnnxCall:
     def aten(self, name: str, *args: Any, result: TensorType, **kwargs: Any) -> Any:
         """PyTorch's operator of that name, with all the positional arguments of its schema."""
         call = aten.AtenCall([result], _no_memory, self.effects, self.known.assumptions)
+        call.measurer, call.random = self.known.measurer, self.known.random
         return aten.translate(name, call, args, kwargs)
 
 

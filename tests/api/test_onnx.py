@@ -227,8 +227,16 @@ def test_a_file_that_is_no_model_is_named(tmp_path, content):
 @pytest.mark.parametrize(
     ("body", "error", "message"),
     [
-        ("u = Unique(x)  y = local.Mine(u)", eggfuse.UnsupportedError, "Unique, local.Mine"),
-        ("y = NonZero(x)", eggfuse.UnsupportedError, "NonZero at node 'y'.*depends on data"),
+        (
+            "u = MaxRoiPool(x)  y = local.Mine(u)",
+            eggfuse.UnsupportedError,
+            "MaxRoiPool, local.Mine",
+        ),
+        (
+            "a = ArgMax<keepdims=0>(x)  y = Unsqueeze(x, a)",
+            eggfuse.UnsupportedError,
+            "'y'.*on data",
+        ),
         ("y = Cast<to=8>(x)", eggfuse.UnsupportedError, "Cast.*STRING"),
         ("y = Relu<sharp=1>(x)", eggfuse.UnsupportedError, "Relu.*attribute sharp"),
         ("y = MatMul(x, x)", eggfuse.CaptureError, r"MatMul.*float32\[2, 3\]"),

@@ -7,15 +7,20 @@ from typing import Any
 from onnx import TensorProto
 
 from eggfuse.egraph import ops, regions
+from eggfuse.egraph.graph import Check
 from eggfuse.egraph.operators.declare import require
+from eggfuse.egraph.operators.sources import iota
 from eggfuse.egraph.regions import Body
 from eggfuse.egraph.term import Term
 from eggfuse.frontends.onnx.elements import element
 from eggfuse.frontends.onnx.known import NeedsSizes
 from eggfuse.frontends.onnx.model import Form
 from eggfuse.frontends.onnx.table import OnnxCall, Subgraph, Value, controls
+from eggfuse.runtime import dims
+from eggfuse.runtime.capacity import measured_in
 from eggfuse.runtime.dims import Dim
 from eggfuse.runtime.errors import CaptureError, IllTyped, UnsupportedError
+from eggfuse.runtime.types import DType
 
 MOST_UNROLLED = 4096  # turns
 
@@ -28,20 +33,22 @@ Step = Callable[[list[Term], Term], list[Term]]  # what is carried and the turn,
 def _attempt(call: OnnxCall, *excuses: type[Exception]) -> Iterator[None]:
     """Goes on after the block, with all that it assumed undone, if it could not be translated."""
     effects, assumed = len(call.effects), len(call.known.assumptions)
-    pinned = dict(call.known.pinned)
+    pinned, measured = dict(call.known.pinned), call.known.measurer.mark()
     excuses += (CaptureError, IllTyped, NotImplementedError, UnsupportedError)
     try:
         yield
     except excuses:
         del call.effects[effects:], call.known.assumptions[assumed:]
         call.known.pinned = pinned
+        call.known.measurer.forget(measured)
 
 
 def _enclosed(call: OnnxCall, build: Callable[[], Sequence[Term]]) -> Body:
     """Takes the effects of building some terms out of the graph, and into their body."""
-    first = len(call.effects)
+    first, measured = len(call.effects), call.known.measurer.mark()
     body = Body(build(), call.effects[first:])
     del call.effects[first:]
+    call.known.measurer.forget(measured)
     return body
 
 
@@ -56,6 +63,7 @@ def _like(call: OnnxCall, terms: Sequence[Term], models: Sequence[Term]) -> list
     made = list(terms)
     for place, model in enumerate(models):
         for axis, extent in enumerate(model.shape if made[place].ndim == model.ndim else ()):
+            require(not measured_in(made[place].shape[axis] - extent), "a shape changes")
             made[place] = call.known.respelled(made[place], axis, extent)
         require(made[place].type == model.type, "a shape changes")
     return made
@@ -66,7 +74,7 @@ def _values(terms: Sequence[Term], like: Sequence[Value]) -> list[Value]:
 
 
 def _joined(call: OnnxCall, body: Body) -> list[Term]:
-    call.effects += body.effects
+    call.effects.extend(body.effects)
     return list(body.results)
 
 
@@ -86,7 +94,47 @@ def _if(call: OnnxCall, condition: Value, *, then_branch: Subgraph, else_branch:
             other = _enclosed(call, lambda: _like(call, read(else_branch), then.results))
             whole = regions.branch(truth, then, other, call.outer(), call.origins)
             return _values(_joined(call, whole), values)
+        if not call.known.can_know(truth):
+            truth = truth.reshape(())
+            pairs = zip(
+                _guarded(call, lambda: read(then_branch), truth),
+                _guarded(call, lambda: read(else_branch), ~truth),
+                strict=True,
+            )
+            return _values([_either(call, truth, *pair) for pair in pairs], values)
     return (then_branch if call.number(truth) else else_branch)([])
+
+
+def _guarded(call: OnnxCall, build: Callable[[], list[Term]], is_taken: Term) -> list[Term]:
+    """Computes a branch either way, which is safe since only its checks can fail."""
+    first = len(call.effects)
+    results = build()
+    call.effects[first:] = [
+        each._replace(failed=each.failed & is_taken) if isinstance(each, Check) else each
+        for each in call.effects[first:]
+    ]
+    return results
+
+
+def _either(call: OnnxCall, truth: Term, a: Term, b: Term) -> Term:
+    """One of two tensors, whose extents may differ."""
+    if a.ndim != b.ndim:
+        raise NotImplementedError("the rank of its result depends on data")
+    shape = [
+        ours
+        if ours == theirs
+        else call.counted(
+            ops.to(ours, DType.int64).where(truth, theirs), dims.maximum(ours, theirs)
+        )
+        for ours, theirs in zip(a.shape, b.shape, strict=True)
+    ]
+
+    def fitted(x: Term) -> Term:
+        for axis, extent in enumerate(shape if 0 not in x.shape else ()):
+            x = x if x.shape[axis] == extent else x.index_select(axis, iota(length=extent))
+        return ops.full(shape, 0, dtype=x.dtype) if 0 in x.shape else x
+
+    return ops.where(truth, fitted(a), fitted(b))
 
 
 def stepped(
@@ -96,7 +144,8 @@ def stepped(
     count = len(initial)
 
     def body(carried: list[Term], turn: Term) -> Body:
-        return _enclosed(call, lambda: _like(call, step(carried, turn), initial))
+        with call.known.random.in_turn(turn):
+            return _enclosed(call, lambda: _like(call, step(carried, turn), initial))
 
     if length not in (0, 1):
         with _attempt(call):
@@ -203,7 +252,8 @@ def _loop(
         return _tensors([again])[0], list(last)
 
     def while_step(terms: list[Term]) -> list[Term]:
-        again, values = turn(_values(terms[1:], carried), terms[0])
+        with call.known.random.in_turn(terms[0]):
+            again, values = turn(_values(terms[1:], carried), terms[0])
         if len(values) > count:
             raise NotImplementedError("the number of its rows depends on data")
         again = again if limit is None else again & (terms[0] + 1 < limit)
@@ -225,13 +275,16 @@ def _loop(
                 call.origins,
             )
             return _values(_joined(call, whole)[1:], last)
-    turns = call.number(limit, MOST_UNROLLED + 1) if call.number(start) else 0
-    turns = turns if call.known.at_most(0, turns) else 0
+    if limit is not None and not call.known.can_know(limit):
+        turns = call.known.count(limit.where(start.reshape(()), 0))
+    else:
+        turns = call.number(limit, MOST_UNROLLED + 1) if call.number(start) else 0
+        turns = turns if call.known.at_most(0, turns) else 0
     if limit is not None or turns == 0:
         with _attempt(call):
             return _values(stepped(call, turns, _tensors(carried), counted_step), last)
     values, rows = list(carried), []
-    for number in range(turns):
+    for number in range(int(turns)):
         _require_few(number + 1)
         again, results = turn(values, ops.full((), number))
         values = results[:count]

@@ -1,17 +1,15 @@
 """ONNX operators that read or write at computed positions."""
 
-from typing import Any
-
-import numpy as np
-
 from eggfuse.egraph import ops
-from eggfuse.egraph.operators import indexing
+from eggfuse.egraph.operators import indexing, ordering
 from eggfuse.egraph.operators.declare import axis_of, require
 from eggfuse.egraph.ops.shapes import coordinate
 from eggfuse.egraph.term import Term
 from eggfuse.frontends.onnx.elements import narrowed
 from eggfuse.frontends.onnx.table import OnnxCall, choice, moves
-from eggfuse.runtime.types import Array, DType, Kind
+from eggfuse.runtime import dims
+from eggfuse.runtime.capacity import measured_in
+from eggfuse.runtime.types import DType, Kind
 
 _REDUCTIONS = {
     "none": "set",
@@ -27,7 +25,8 @@ _REDUCTIONS = {
 def gather(call: OnnxCall, x: Term, indices: Term, *, axis: int) -> Term:
     axis = axis_of(axis, x.ndim)
     before, extent, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    if indices.type.elements == 1 and (known := call.known.certain(indices)) is not None:
+    known = call.known.certain(indices) if indices.type.elements == 1 else None
+    if known is not None and not measured_in(extent, known.item()):
         place = known.item()
         place = place if call.known.at_most(0, place) else place + extent
         if call.known.at_most(0, place) and call.known.at_most(place + 1, extent):
@@ -42,18 +41,28 @@ def gather(call: OnnxCall, x: Term, indices: Term, *, axis: int) -> Term:
 def _gather_elements(call: OnnxCall, x: Term, indices: Term, *, axis: int) -> Term:
     others = set(range(x.ndim)) - {axis_of(axis, x.ndim)}
     require(x.ndim == indices.ndim, "the ranks differ")
-    fits = all(call.known.at_most(indices.shape[at], x.shape[at]) for at in others)
+    fits = all(call.known.assume(indices.shape[at], x.shape[at]) for at in others)
     require(fits, "the indices are larger than the data")
     return ops.gather(x, axis, call.index(indices, x.shape[axis]))
+
+
+def _along(indices: Term, place: int) -> Term:
+    """One coordinate of each index. Exporters stack them, and may transpose the stack."""
+    is_transposed = indices.ndim == 2 and indices.op is indexing.permute
+    stack, axis = (indices.operands[0], 0) if is_transposed else (indices, indices.ndim - 1)
+    is_stacked = stack.op is indexing.concat and stack.attrs["axis"] == axis
+    if is_stacked and all(each.shape[axis] == 1 for each in stack.operands):
+        return stack.operands[place].reshape(indices.shape[:-1])
+    return indices[..., place]
 
 
 @moves("GatherND")
 def _gather_nd(call: OnnxCall, x: Term, indices: Term, *, batch_dims: int = 0) -> Term:
     *shape, count = indices.shape
-    fits = all(call.known.at_most(shape[at], x.shape[at]) for at in range(batch_dims))
+    fits = all(call.known.assume(shape[at], x.shape[at]) for at in range(batch_dims))
     require(fits, "the batches differ")
     leading = [coordinate(shape, axis) for axis in range(batch_dims)]
-    places = [call.index(indices[..., at], x.shape[batch_dims + at]) for at in range(count)]
+    places = [call.index(_along(indices, at), x.shape[batch_dims + at]) for at in range(count)]
     picked = indexing.gather(x, *leading, *places) if leading or places else x
     return picked.expand((*shape, *x.shape[batch_dims + len(places) :]))
 
@@ -91,12 +100,16 @@ def _scatter_nd(
 ) -> Term:
     depth, place = int(indices.shape[-1]), ops.full(indices.shape[:-1], 0)
     for axis, extent in enumerate(x.shape[:depth]):
-        place = place * extent + call.index(indices[..., axis], extent)
+        place = place * extent + call.index(_along(indices, axis), extent)
     if 0 in updates.shape:
         return x
     count = place.type.elements
-    rows, updates = x.reshape((-1, *x.shape[depth:])), updates.reshape((count, *x.shape[depth:]))
-    result = _scattered(call, "index_reduce", rows, 0, place.reshape(count), updates, reduction)
+    rows = x.reshape((dims.product(x.shape[:depth]), *x.shape[depth:]))
+    updates = updates.reshape((count, *x.shape[depth:]))
+    if reduction == "none":  # the places have been checked
+        result = ordering.scatter(rows, place.reshape(count), updates, kind="set", axis=0)
+    else:
+        result = _scattered(call, "index_reduce", rows, 0, place.reshape(count), updates, reduction)
     return result.reshape(x.shape)
 
 
@@ -121,21 +134,3 @@ def _reverse_sequence(
     lengths = lengths.reshape(coordinate(x.shape, batch_axis).shape)
     places = ops.where(times < lengths, lengths - 1 - times, times)
     return ops.gather(x, time_axis, places.expand(x.shape))
-
-
-def _constant(call: OnnxCall, x: Term) -> Array:
-    """For an operator whose result's size depends on the values of `x`."""
-    if call.known.is_per_call(x):
-        raise NotImplementedError("the size of its result depends on data")
-    return call.known.needed(x.to(DType.bool))
-
-
-@moves("NonZero")
-def _non_zero(call: OnnxCall, x: Term) -> Term:
-    return call.known.constant(np.argwhere(_constant(call, x)).T.astype(np.int64))
-
-
-@moves("Compress")
-def _compress(call: OnnxCall, x: Term, condition: Term, *, axis: Any = None) -> Term:
-    places = call.known.constant(np.flatnonzero(_constant(call, condition)))
-    return gather(call, x.flatten() if axis is None else x, places, axis=axis or 0)

@@ -173,21 +173,6 @@ def _geglu(call: OnnxCall, a: Term, b: Term, *, approximate: str) -> Term:
     return broadcast(call, ops.mul, a * choice("form", approximate, shares), b)
 
 
-@moves("Dropout")
-def _dropout(
-    call: OnnxCall,
-    x: Term,
-    ratio: Any = None,
-    training: Term | None = None,
-    *,
-    seed: int = 0,
-    is_test: int = 1,
-) -> list[Term]:
-    if call.number(training, not is_test) and call.number(ratio, 0.5) != 0:
-        raise NotImplementedError("it is in training mode, and so random")
-    return [x, ops.full(x.shape, 1, dtype=DType.bool if call.version >= 10 else x.dtype)]
-
-
 @moves("Cast", "CastLike")
 def _cast(
     call: OnnxCall, x: Term, like: Term | None = None, *, to: int = 0, saturate: int = 1

@@ -1,18 +1,19 @@
 """ONNX's quantised operators, as plain arithmetic. Rules find the integer kernels in it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from onnx import TensorProto
 
 from eggfuse.egraph import ops
-from eggfuse.egraph.operators import sources
+from eggfuse.egraph.operators import indexing, reductions, sources
 from eggfuse.egraph.operators.declare import axis_of
 from eggfuse.egraph.ops.promotion import arithmetic_dtype
 from eggfuse.egraph.term import Term
 from eggfuse.frontends.onnx.elements import Element, element, narrowed
 from eggfuse.frontends.onnx.table import OnnxCall, moves
 from eggfuse.frontends.onnx.translations.products import matmul
-from eggfuse.frontends.onnx.translations.windows import conv, per_channel
+from eggfuse.frontends.onnx.translations.windows import conv, geometry, per_channel
 from eggfuse.runtime.types import DType
 
 
@@ -104,26 +105,70 @@ def dynamic_quantize(call: OnnxCall, x: Term) -> list[Term]:
     return [saturated(x / scale, zero, element(TensorProto.UINT8)), scale, zero.to(DType.uint8)]
 
 
+def _as_signed(w: Term, zero: Term | None, axis: int) -> tuple[Term, Term | None]:
+    """`w - zero` as a difference whose first part is int8, which dot-product instructions take."""
+    if not w.is_constant:
+        return centred(w, zero, DType.int32, axis), None
+    shift = 0 if w.dtype.is_signed else 128
+    signed = ((w.to(DType.int32) - shift).to(DType.int8) if shift else w).to(DType.int32)
+    if zero is None or zero.op is sources.full:
+        rest = (zero.attrs["value"] if zero else 0) - shift
+        return signed, ops.to(rest, DType.int32) if rest else None
+    return signed, spread(zero, DType.int32, w, axis) - shift
+
+
 @moves("MatMulInteger")
 def matmul_integer(
     call: OnnxCall, a: Term, b: Term, a_zero: Any = None, b_zero: Any = None
 ) -> Term:
+    """A zero point that each call computes stays out of the product, as does the weights' own."""
     if a.dtype.is_float or b.dtype.is_float:
         raise NotImplementedError(f"the types {call.element(0)} and {call.element(3)} are floats")
-    right = centred(b, b_zero, DType.int32, -1)
-    if a_zero is None or a_zero.is_constant or min(a.ndim, b.ndim) < 2:
-        return matmul(call, centred(a, a_zero, DType.int32, -2), right)
-    # A zero point that each call computes stays out of the product, which can then be of bytes.
-    shift = spread(a_zero, DType.int32, a, -2) * right.sum(-2, True, dtype=DType.int32)
-    return matmul(call, a.to(DType.int32), right) - shift
+    left = centred(a, a_zero, DType.int32, -2)
+    if min(a.ndim, b.ndim) < 2:
+        return matmul(call, left, centred(b, b_zero, DType.int32, -1))
+    right, rest = _as_signed(b, b_zero, -1)
+    if a_zero is None or a_zero.is_constant:
+        sums = matmul(call, left, right)
+    else:
+        shift = spread(a_zero, DType.int32, a, -2) * right.sum(-2, True, dtype=DType.int32)
+        sums = matmul(call, a.to(DType.int32), right) - shift
+    return sums - left.sum(-1, True, dtype=DType.int32) * rest if rest else sums
 
 
 @moves("ConvInteger")
 def conv_integer(
-    call: OnnxCall, x: Term, w: Term, x_zero: Any = None, w_zero: Any = None, **options: Any
+    call: OnnxCall,
+    x: Term,
+    w: Term,
+    x_zero: Any = None,
+    w_zero: Any = None,
+    *,
+    group: int,
+    kernel_shape: Sequence[int] = (),
+    **options: Any,
 ) -> Term:
-    image, filters = centred(x, x_zero, DType.int32, 1), centred(w, w_zero, DType.int32, 0)
-    return conv(call, image, filters, **options)
+    """Its zero points stay out of the product in the same way."""
+    image, shape = centred(x, x_zero, DType.int32, 1), geometry(x.shape[2:], w.shape[2:], **options)
+    filters, rest = (
+        _as_signed(w, w_zero, 0) if group == 1 else (centred(w, w_zero, DType.int32, 0), None)
+    )
+    if x_zero is None or x_zero.is_constant or x_zero.type.elements != 1:
+        sums = conv(call, image, filters, group=group, **options)
+    else:
+        zero, border = x_zero.reshape(()), shape["padding"]
+        if any(pair != (0, 0) for pair in border):
+            inside = indexing.pad(ops.full(x.shape[2:], True), padding=border)
+            x = ops.where(inside, indexing.pad(x, padding=border), zero)
+        steps = {"strides": shape["stride"], "dilations": shape["dilation"]}
+        sums = conv(call, x.to(DType.int32), filters, group=group, **steps)
+        totals = filters.flatten(1).sum(1, dtype=DType.int32)
+        sums = sums - per_channel(totals, sums) * zero.to(DType.int32)
+    if rest is None:
+        return sums
+    pixels = image.sum(1, True, dtype=DType.int32)
+    windows = reductions.pool(pixels, kind="sum", size=w.shape[2:], **shape)
+    return sums - windows * (per_channel(rest, sums) if rest.shape else rest)
 
 
 def requantised(call: OnnxCall, sums: Term, scale: Term, y_scale: Term, y_zero: Term) -> Term:

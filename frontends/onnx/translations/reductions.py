@@ -143,6 +143,7 @@ def _log_cum_sum_exp(call: OnnxCall, x: Term, *, axis: int) -> Term:
 
 @translates("TopK")
 def _top_k(call: OnnxCall, x: Term, k: Any, *, axis: int, largest: int = 1, sorted: int = 1) -> Any:
-    count = call.number(k)
-    require(call.known.at_most(count, x.shape[axis]), "k is larger than the axis")
+    is_measured = isinstance(k, Term) and call.known.is_measured(k)
+    count = call.known.measure(k, x.shape[axis]) if is_measured else call.number(k)
+    require(call.known.assume(count, x.shape[axis]), "k is larger than the axis")
     return list(call.aten("topk", x, count, axis, bool(largest), True, result=x.type))

@@ -15,6 +15,7 @@ from eggfuse.egraph.term import Term
 from eggfuse.frontends.onnx.symbolic import exact_ratio
 from eggfuse.frontends.onnx.table import OnnxCall, choice, translates
 from eggfuse.runtime import dims
+from eggfuse.runtime.capacity import measured_in
 from eggfuse.runtime.dims import Dim
 from eggfuse.runtime.types import DType
 
@@ -79,13 +80,13 @@ class _Axis(NamedTuple):
 
 
 def _axes(
-    x: Term, named: Sequence[int], scales: list[float], sizes: Any, policy: str
+    call: OnnxCall, x: Term, named: Sequence[int], scales: list[float], sizes: Any, policy: str
 ) -> list[_Axis]:
     olds: list[Any] = [x.shape[axis] for axis in named]
     require(bool(scales) != bool(sizes), "needs either scales or sizes")
     if scales:
         require(min(scales) > 0, "a scale is not positive")
-        sizes = [_scaled(old, scale) for old, scale in zip(olds, scales, strict=True)]
+        sizes = [_scaled(call, old, scale) for old, scale in zip(olds, scales, strict=True)]
     elif pick := choice("policy", policy, {"stretch": None, "not_larger": min, "not_smaller": max}):
         scales = [pick(new / old for old, new in zip(olds, sizes, strict=True))] * len(olds)
         sizes = [int(scales[0] * old + 0.5) for old in olds]
@@ -93,10 +94,16 @@ def _axes(
     return list(map(_Axis._make, zip(named, olds, sizes, factors, strict=True)))
 
 
-def _scaled(extent: Dim, scale: float) -> Dim:
+def _scaled(call: OnnxCall, extent: Dim, scale: float) -> Dim:
     if isinstance(extent, int):
         return int(np.float32(extent) * np.float32(scale))
-    above, below = exact_ratio(scale)
+    try:
+        above, below = exact_ratio(scale)
+    except dims.Undecided:
+        if not measured_in(extent):
+            raise
+        rounded = (ops.to(extent, DType.float32) * scale).to(DType.int64)
+        return call.known.measure(rounded, None, int(dims.example(extent) * scale))
     return extent * above // below
 
 
@@ -162,7 +169,8 @@ def _resize(
     roi, given, sizes = [*[None] * is_old, *operands, None, None, None][:3]
     scales = scales if given is None else given
     named, placing = axes_of(axes or range(x.ndim), x.ndim), coordinate_transformation_mode
-    plan = _axes(x, named, call.numbers(scales, []), call.numbers(sizes), keep_aspect_ratio_policy)
+    sizes = call.sizes(sizes) if sizes and not call.known.can_know(sizes) else call.numbers(sizes)
+    plan = _axes(call, x, named, call.numbers(scales, []), sizes, keep_aspect_ratio_policy)
     crops = placing == "tf_crop_and_resize"
     dtype = DType.float64 if x.dtype is DType.float64 and mode != "nearest" else DType.float32
     region = roi.to(dtype) if crops and roi is not None and roi.shape != (0,) else None

@@ -67,7 +67,7 @@ def _roi_align(
         aligned=coordinate_transformation_mode == "half_pixel",
         largest=choice("mode", mode, {"avg": False, "max": True}),
     )
-    call.effects += effects
+    call.effects.extend(effects)
     return result
 
 

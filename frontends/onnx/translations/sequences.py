@@ -46,7 +46,7 @@ def _length(call: OnnxCall, tensors: Tensors) -> Term:
 def _split(
     call: OnnxCall, x: Term, split: Term | None = None, *, axis: int, keepdims: int
 ) -> Tensors:
-    lengths = call.numbers(split, [1])
+    lengths = call.sizes(split) if split and split.shape else call.numbers(split, [1])
     if split is None or not split.shape:
         whole, rest = divmod(int(x.shape[axis]), int(lengths[0]))
         lengths = lengths * whole + [rest] * bool(rest)

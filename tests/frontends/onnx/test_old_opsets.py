@@ -31,7 +31,6 @@ def test_dropout_was_too():
 @pytest.mark.parametrize(
     ("opset", "node", "reason"),
     [
-        (6, "y = Dropout(x)", "training mode"),
         (6, "y = Add<broadcast=1, axis=0>(x, v)", "attribute"),
         (9, "y, a, b, c, d = BatchNormalization(x, v, v, v, v)", "statistics"),
     ],

@@ -244,7 +244,7 @@ def _group_query_attention(
             raise ValueError("it needs the tables of cosines and sines")
         turns = places if positions is None else positions
         q, k = (_rotated(call, x, turns, cos, sin, rotary_interleaved) for x in (q, k))
-    length = dims.maximum(call.number(total), room)
+    length = dims.maximum(call.sizes(total)[0], room)
     present = [_cached(call, *pair, starts, length) for pair in ((past_key, k), (past_value, v))]
 
     keys = iota(length=length)
