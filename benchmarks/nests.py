@@ -9,7 +9,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from random import Random
 from typing import Any
 from unittest import mock
@@ -154,11 +154,12 @@ def _inputs(batch: int, rows: int, columns: int, is_whole: bool) -> list[Tensor]
     return [q, k, torch.randn(batch, columns, _CHANNELS), torch.randint(columns, (batch, rows))]
 
 
-def _difference(fast: Callable[..., Any], program: _Program, inputs: list[Tensor]) -> str | None:
+def _difference(fast: Callable[..., Any], program: Any, inputs: list[Tensor]) -> str | None:
     with torch.no_grad():
         got, want = (pytree.tree_leaves(each(*inputs)) for each in (fast, program))
     for ours, theirs in zip(got, want, strict=True):
-        limit = 2e-5 * theirs.nan_to_num(0, 0, 0).abs().max().item() * theirs.is_floating_point()
+        largest = theirs.nan_to_num(0, 0, 0).abs().max().item() if theirs.numel() else 0
+        limit = 2e-5 * largest * theirs.is_floating_point()
         try:
             torch.testing.assert_close(ours, theirs, rtol=0, atol=limit, equal_nan=True)
         except AssertionError as error:
@@ -202,6 +203,39 @@ def check(seed: int, on_dsp: bool = False) -> tuple[list[str], str | None]:
             return methods, f"{program} at {sizes}, of which {varying} vary: {found}"
         for axis in varying:
             sizes[axis] = random.choice([5, 31, 64, 128, 257, _LARGEST])
+    return methods, None
+
+
+def check_measured(seed: int) -> tuple[list[str], str | None]:
+    """The same where masks pick the rows and the columns, and may pick none."""
+    random = Random(seed)
+    torch.manual_seed(seed)
+    program, batch = _Program(random, None), random.choice([1, 2])
+
+    def picking(q: Tensor, k: Tensor, v: Tensor, at: Tensor, *masks: Tensor) -> Any:
+        rows, columns = masks
+        return program(q[:, rows], k[:, columns], v[:, columns], at[:, rows] * 0)
+
+    def inputs(*counts: int) -> list[Tensor]:
+        masks = (torch.randperm(_LARGEST) < count for count in counts)
+        return [*_inputs(batch, _LARGEST, _LARGEST, program.is_whole), *masks]
+
+    with any_nest(random):
+        try:
+            fast = eggfuse.optimize(picking, inputs(9, 9), target=small_machine(), strict=True)
+        except eggfuse.CaptureError:  # PyTorch cannot trace some operators at such sizes
+            return [], None
+    methods = _nests(fast.report)
+    for counts in ((0, 0), (0, 70), (70, 0), (1, 1), (129, 5), (_LARGEST, 333)):
+        try:
+            picking(*(given := inputs(*counts)))
+        except (IndexError, RuntimeError):
+            with suppress(IndexError, RuntimeError):
+                fast(*given)
+                return methods, f"{program} at {counts} raises only in eager"
+        else:
+            if found := _difference(fast, picking, given):
+                return methods, f"{program} at {counts}: {found}"
     return methods, None
 
 
@@ -264,10 +298,14 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=300)
     parser.add_argument("--attention", action="store_true", help="the built-in, as it is priced")
     parser.add_argument("--dsp", action="store_true", help="on simulated vector DSPs")
+    parser.add_argument("--measured", action="store_true", help="at sizes that depend on data")
     options, failures = parser.parse_args(), 0
     for seed in range(options.first, options.first + options.count):
         print(seed, end=" ", flush=True)
-        methods, found = check_attention(seed) if options.attention else check(seed, options.dsp)
+        if options.attention or options.measured:
+            methods, found = (check_attention if options.attention else check_measured)(seed)
+        else:
+            methods, found = check(seed, options.dsp)
         print(*methods or ["no nest"], found or "", sep=" | ")
         failures += bool(found)
     raise SystemExit(f"{failures} cases differ" if failures else 0)

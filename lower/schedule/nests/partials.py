@@ -26,7 +26,7 @@ from eggfuse.lower.schedule.nests.bounds import Run, Unbounded
 from eggfuse.lower.schedule.nests.stages import Stage, placeholder, plain, reduced_axes, sliced
 from eggfuse.lower.schedule.sorting import first_few
 from eggfuse.rules.algebra.axes import along
-from eggfuse.runtime import dims
+from eggfuse.runtime import capacity, dims
 from eggfuse.runtime.dims import Dim, Shape
 from eggfuse.runtime.types import DType
 
@@ -184,6 +184,8 @@ class _Splitter:
         total = total.to(_WIDE)
         if term.op is reductions.reduce and _is_positive(operand):
             total = total.where(collapsed(spread(peak)).ne(math.inf), math.inf)
+        if capacity.measured_in(length := operand.shape[axis]):  # a sum of nothing is not 0 / 0
+            factor = factor.where(sources.full(value=length, dtype=DType.int64, shape=()) > 0, 0)
         if term.op is contractions.matmul:
             self.factors[collapsed(factor)] = None
         return (total * collapsed(factor)).to(term.dtype)

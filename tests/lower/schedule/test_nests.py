@@ -220,6 +220,12 @@ def test_what_is_compared_with_its_own_extreme_is_computed_once(rows, columns, d
     assert all("stages" in x.method for x in kernels if {"sub", "eq"} <= set(x.operators))
 
 
+@pytest.mark.parametrize("seed", [0, 4, 20, 23])
+def test_nests_agree_with_eager_at_sizes_from_data(seed):
+    methods, difference = nests.check_measured(seed)
+    assert methods and not difference
+
+
 def test_a_long_sum_of_chunks_keeps_its_accuracy():
     def total(x, y):
         return (x @ y.T).relu().sum()
