@@ -9,33 +9,22 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from eggfuse.egraph.alternatives import EClass, ENode
-from eggfuse.egraph.operators import narrow
-from eggfuse.egraph.term import Role, Term, subterms
+from eggfuse.egraph.term import Role, Term
+from eggfuse.egraph.work import MULTIPLY_ADDS_AN_ELEMENT, multiply_adds
 from eggfuse.extract.solver.problem import Node, Problem
 from eggfuse.extract.solver.search import solve_greedily
 from eggfuse.runtime import dims
 
 CALLER = -1
 _MOST_READERS = 8
-_MULTIPLY_ADDS_AN_ELEMENT = 16  # that take as long as moving one element
 
 
 def work(term: Term) -> float:
     """A measure of one operator's cost that knows no machine."""
     if term.op.role in (Role.VIEW, Role.SOURCE):
         return 1
-    depth: dims.Dim = 0
-    if term.op in narrow.CONVOLUTIONS:
-        depth = dims.product(term.operands[1].shape[1:])
-    elif term.op.role is Role.COMPOUND:
-        inner = subterms([term.defined()], down_to=term.operands)
-        products = (x for x in inner if x.op.role is Role.CONTRACTION and x not in term.operands)
-        sums = dims.total(x.type.elements * x.operands[0].shape[-1] for x in products)
-        depth = dims.example(sums) // max(dims.example(term.type.elements), 1)
-    elif term.op.role is Role.CONTRACTION:
-        depth = term.operands[0].shape[-1]
     moved = sum(dims.example(each.type.elements) for each in (term, *term.operands))
-    return 1 + moved + dims.example(term.type.elements * depth) / _MULTIPLY_ADDS_AN_ELEMENT
+    return 1 + moved + multiply_adds(term) / MULTIPLY_ADDS_AN_ELEMENT
 
 
 class Sharing:

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from eggfuse.egraph.term import Role
+from eggfuse.egraph.work import multiply_adds
 from eggfuse.extract.plan import Kernel
-from eggfuse.lower.devices.accelerator.host import multiply_adds
 from eggfuse.lower.target import Target
 from eggfuse.pipeline import Compiled
 from eggfuse.runtime import dims, writing

@@ -9,13 +9,12 @@ from eggfuse.egraph.operators.contractions import matmul
 from eggfuse.egraph.operators.reductions import reduce
 from eggfuse.egraph.sum_product import Form, size_of, unviewed
 from eggfuse.egraph.term import Operator, Role, Term, subterms
-from eggfuse.runtime import dims
+from eggfuse.egraph.work import MULTIPLY_ADDS_AN_ELEMENT, multiply_adds
 from eggfuse.runtime.errors import IllTyped
 from eggfuse.runtime.types import DType
 
 SUMS = (matmul, reduce)
 CLOSE = 1.5  # times the least work, up to which another order may still win
-_MULTIPLY_ADDS_AN_ELEMENT = 16  # that take as long as moving one element
 
 
 def work_of(x: Term) -> float:
@@ -24,8 +23,7 @@ def work_of(x: Term) -> float:
         return 0
     if x.op not in (*SUMS, ordering.scatter):
         return size_of(x)
-    depth = dims.example(x.operands[0].shape[-1]) * (x.op is matmul)
-    return sum(map(size_of, (x, *x.operands))) + size_of(x) * depth / _MULTIPLY_ADDS_AN_ELEMENT
+    return sum(map(size_of, (x, *x.operands))) + multiply_adds(x) / MULTIPLY_ADDS_AN_ELEMENT
 
 
 def above(form: Form, term: Term) -> list[Term]:

@@ -8,13 +8,13 @@ from typing import Self
 
 from eggfuse.egraph.operators import elementwise
 from eggfuse.egraph.term import Role, Term, subterms
+from eggfuse.egraph.work import multiply_adds
 from eggfuse.extract.overlap import HOST
 from eggfuse.extract.plan import Kernel, Plan, Step
 from eggfuse.lower.activity import Placed
 from eggfuse.lower.devices.accelerator import lowering, timeline
 from eggfuse.lower.devices.accelerator.activity import Launches
 from eggfuse.lower.devices.accelerator.concurrency import Concurrent
-from eggfuse.lower.devices.accelerator.host import multiply_adds
 from eggfuse.lower.devices.accelerator.hosted import Hosted
 from eggfuse.lower.target import Backend, Lowered
 from eggfuse.lower.usage import Usage

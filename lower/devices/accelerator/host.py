@@ -1,26 +1,15 @@
 """The small CPU beside an accelerator, which runs whatever the device cannot."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
-from eggfuse.egraph.operators import elementwise, indexing, narrow
+from eggfuse.egraph.operators import elementwise, indexing
 from eggfuse.egraph.term import Role, Term, subterms
+from eggfuse.egraph.work import multiply_adds
 from eggfuse.extract.plan import Kernel
 from eggfuse.runtime import dims
 
 _SLOW = {"div", "quotient", "fmod", "sqrt", "pow", "exp", "expm1", "log", "log1p", "tanh", "erf"}
 _SLOW |= {"sin", "cos", "atan2"}
-
-
-def multiply_adds(term: Term, sizes: Mapping[dims.Symbol, int] | None = None) -> int:
-    """Of the term's own operator, at these sizes or else at the example's."""
-    if term.op.role is Role.COMPOUND:
-        return sum(multiply_adds(each, sizes) for each in _outermost(term.defined(), term.operands))
-    if term.op in narrow.CONVOLUTIONS:
-        depth = dims.product(term.operands[1].shape[1:])
-    else:
-        depth = term.operands[0].shape[-1] if term.op.role is Role.CONTRACTION else 0
-    return dims.example(dims.substitute(term.type.elements * depth, sizes or {}))
 
 
 def _outermost(term: Term, leaves: tuple[Term, ...]) -> list[Term]:

@@ -12,8 +12,8 @@ from eggfuse.egraph.operators import contractions, indexing, sources
 from eggfuse.egraph.patterns import Head
 from eggfuse.egraph.quantise.structure import channel_axis, varies_only_along
 from eggfuse.egraph.term import Role, Term
+from eggfuse.egraph.work import multiply_adds
 from eggfuse.lower.devices.accelerator.estimate import ceil_div
-from eggfuse.lower.devices.accelerator.host import multiply_adds
 from eggfuse.lower.devices.accelerator.layer import Axis, Layer
 from eggfuse.lower.devices.accelerator.reach import Reach, reach
 from eggfuse.lower.devices.accelerator.tiles import Finish, Product

@@ -10,9 +10,9 @@ from collections.abc import Iterable
 
 from eggfuse.egraph.operators import sources
 from eggfuse.egraph.term import Term, replace
+from eggfuse.egraph.work import multiply_adds
 from eggfuse.extract.plan import Kernel, Plan, further_result
 from eggfuse.lower.activity import Launched, Placed
-from eggfuse.lower.devices.accelerator.host import multiply_adds
 from eggfuse.lower.devices.scratchpad.activity import COUNTERS, ClusterActivity
 from eggfuse.lower.devices.scratchpad.allocation import Crowded
 from eggfuse.lower.devices.scratchpad.generator import setting_of

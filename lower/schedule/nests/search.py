@@ -12,14 +12,18 @@ from eggfuse.extract.plan import Kernel
 from eggfuse.extract.recomputing import compares_a_sum
 from eggfuse.lower.machine import Technique
 from eggfuse.lower.schedule.nests import pricing
+from eggfuse.lower.schedule.nests.bands import bands
 from eggfuse.lower.schedule.nests.bounds import Unbounded
 from eggfuse.lower.schedule.nests.candidates import Candidates, bulges, masked_factors
+from eggfuse.lower.schedule.nests.compounds import of_a_compound
 from eggfuse.lower.schedule.nests.stages import HEAVY
+from eggfuse.lower.schedule.nests.streams import streams
 from eggfuse.lower.schedule.nests.tiling import Nest
 from eggfuse.lower.schedule.schedule import Schedule, Setting, versioned
 from eggfuse.lower.schedule.signature import Signature
 from eggfuse.runtime import dims
 
+_MOST_STAGES = 24
 _FEW_ROWS = 8  # fewer would leave most of a vector empty
 
 
@@ -73,7 +77,7 @@ def _of_a_compound(kernel: Kernel, setting: Setting) -> Schedule:
     spare, versions = found.rows - _FEW_ROWS, []
     for few_rows in (False, True):
         if dims.example(spare) < 0 if few_rows else at_large(spare) >= 0:
-            versions.append(_roughly_cheapest(found.of_a_compound(few_rows)))
+            versions.append(_roughly_cheapest(of_a_compound(found, few_rows)))
     if len(versions) > 1 and _HOPELESS not in versions and not any(x.then for x in versions):
         versions = [versioned(spare, *versions)]
     return versions[-1]._replace(decisive=True)
@@ -104,8 +108,10 @@ def _best(kernel: Kernel, setting: Setting, skipping: bool = False) -> Schedule 
     if is_small and not skipping and not any(x.op.role is Role.COMPOUND for x in terms):
         return None
     found = Candidates(kernel, setting, skipping)
+    if not 0 < len(found.inner) <= _MOST_STAGES:
+        return None
     ranked = []
-    for nest in found.nests():
+    for nest in streams(found) if found.is_wide else bands(found):
         with contextlib.suppress(Unbounded):
             # The example may be shorter than a tile, and both it and a long call must be fast.
             is_dynamic = any(dims.symbols(axis.extent) for axis in nest.axes)
