@@ -1,20 +1,22 @@
 """Describes a captured model's call as a `Signature`, and checks calls by it."""
 
 import dataclasses
+import functools
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
+from torch.export import Dim, ExportedProgram
 from torch.utils import _pytree as pytree
 
 from eggfuse.egraph.term import Term
 from eggfuse.frontends import assumptions
 from eggfuse.frontends.torch.boundary import Fixed, Imported
 from eggfuse.frontends.torch.capture import assignments
-from eggfuse.frontends.torch.capture.dynamic import positional_names
+from eggfuse.frontends.torch.capture.marks import Linear, is_auto, positional_names
 from eggfuse.frontends.torch.layouts import Layout
 from eggfuse.frontends.torch.tensors import TORCH_DTYPES
 from eggfuse.runtime import dims, operands
@@ -34,7 +36,9 @@ from eggfuse.runtime.signature import (
     Uncovered,
     names_of,
     parts_of,
+    same,
 )
+from eggfuse.runtime.types import DType, TensorType
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 Path = tuple[Any, ...]
@@ -42,6 +46,14 @@ Path = tuple[Any, ...]
 
 class OtherStrides(Uncovered):
     """The sizes are covered, but an argument lies in memory in another way."""
+
+
+class OtherSizes(Uncovered):
+    """`dynamic_shapes` allows them, but capture took some of them to be equal, or to be fixed."""
+
+
+class OtherKeywords(Uncovered):
+    """It has other flags or optional tensors than the example, as a parent module passes them."""
 
 
 def signature_of(model: Any) -> inspect.Signature | None:
@@ -70,7 +82,7 @@ def check_binding(
 
 class Arguments:
     def __init__(self, imported: Imported, python: inspect.Signature | None) -> None:
-        self._imported, self._python = imported, python
+        self._imported, self.python = imported, python
         halves = imported.argument_structure.children()
         self._positional, self._keywords = halves[0].num_children, list(halves[1].context)
         self._structures = [each for half in halves for each in half.children()]
@@ -115,11 +127,17 @@ class Arguments:
         """The arguments in the example's order, and the tensors and sizes among them, unchecked."""
         try:
             named = self.signature.named(args, kwargs)
-        except InputError:
-            check_binding(self._python, args, kwargs)
-            raise
+            bound = self.signature.bind(named, parts)
+            if any(value is None for _, value in bound) and self.changed(args, kwargs):
+                raise InputError("The model was compiled for a tensor in the place of a None")
+        except InputError as error:
+            check_binding(self.python, args, kwargs)
+            if not (self.python and (changed := self.changed(args, kwargs))):
+                raise
+            self._check_all_but(changed, self.by_name(args, kwargs))
+            raise OtherKeywords(str(error)) from None
         tensors, integers = list[torch.Tensor](), list[int]()
-        for leaf, value in self.signature.bind(named, parts):
+        for leaf, value in bound:
             (tensors if type(leaf) is Tensor else integers).append(value)
         return named, tensors, tuple(integers)
 
@@ -129,12 +147,19 @@ class Arguments:
 
     def sizes(self, tensors: Sequence[Any], integers: Sequence[int]) -> Sizes:
         """Checks all but strides."""
+        if self.is_flat and any(x is None for x in tensors):  # such calls skip `bind`
+            self.bind(tensors, {})
         self.check_tensors(tensors)
         given = {Tensor: (tuple(x.shape) for x in tensors), Integer: ((n,) for n in integers)}
         return self.sizes_at(tuple(next(given[type(x)]) for x in self.signature.varying))
 
     def sizes_at(self, shapes: Shapes) -> Sizes:
-        sizes = self.signature.sizes(shapes)
+        try:
+            sizes = self.signature.sizes(shapes)
+        except InputError as error:
+            if isinstance(error, Uncovered) or not self._is_allowed(shapes):
+                raise
+            raise OtherSizes(str(error)) from None
         for each in self.unspelled:
             if not each.holds(sizes):
                 raise self.signature.uncovered(sizes, each.text)
@@ -194,6 +219,75 @@ class Arguments:
         args, kwargs = imported.argument_structure.unflatten(map(example, imported.arguments))
         return args, kwargs
 
+    def changed(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """The flags and optional tensors that only one of this call and the example has.
+
+        A number is not among them, since it could need a new program in every call.
+        """
+        given, defaults, found = self.by_name(args, kwargs), self.signature.defaults, {}
+        for name in {**self.signature.arguments, **kwargs}:
+            tree, value = self.signature.arguments.get(name), given.get(name, defaults.get(name))
+            is_tensor = isinstance(value, torch.Tensor)
+            if tree is None:
+                is_default = name in defaults and same(value, defaults[name])
+                differs = (is_tensor or _is_flag(value)) and not is_default
+            elif isinstance(tree, Constant):
+                is_dropped = name in self._gathered and name not in given and _is_flag(tree.value)
+                differs = is_dropped or (is_tensor and tree.value is None)
+            else:
+                is_optional = name in self._gathered or defaults.get(name, True) is None
+                differs = isinstance(tree, Tensor) and is_optional and value is None
+            if differs:
+                found[name] = value
+        return found
+
+    def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        names = names_of(self.signature.positional, len(args), kwargs)
+        return dict(zip(names, (*args, *kwargs.values()), strict=True))
+
+    def _is_allowed(self, shapes: Shapes) -> bool:
+        try:
+            self._allowed.sizes(shapes)
+        except InputError:
+            return False
+        return True
+
+    def _check_all_but(self, changed: Collection[str], given: Mapping[str, Any]) -> None:
+        kept = {name: x for name, x in self.signature.arguments.items() if name not in changed}
+        rest = dataclasses.replace(self.signature, arguments=kept)
+        named = rest.named((), {name: x for name, x in given.items() if name not in changed})
+        shapes: dict[str, tuple[int, ...]] = {}
+        for leaf, x in rest.bind(named, parts):
+            if isinstance(leaf, Tensor):
+                operands.check_tensor(leaf.name, x, leaf.type.dtype.name)
+            shapes[leaf.name] = tuple(x.shape) if isinstance(leaf, Tensor) else (x,)
+        leaves = {name: self._allowed.arguments[name] for name in shapes}
+        dataclasses.replace(self._allowed, arguments=leaves).sizes(tuple(shapes.values()))
+
+    @functools.cached_property
+    def _allowed(self) -> Signature:
+        """The shapes as `dynamic_shapes` gave them, before capture related them."""
+        ranges = dict(self.signature.ranges)
+
+        def extent(name: str, captured: dims.Dim, mark: Any) -> dims.Dim:
+            if mark is None or (is_auto(mark) and isinstance(captured, int)):
+                return captured
+            root, factor, offset = Linear.of(mark) if isinstance(mark, Dim) else (mark, 1, 0)
+            name = getattr(root, "__name__", name)
+            ranges[name] = float(root.min or 0), float(root.max or math.inf)
+            return factor * dims.symbol(name, 0, None) + offset
+
+        pairs = itertools.zip_longest(self._imported.arguments, self._imported.marks)
+        marks = [each or {} for argument, each in pairs if not isinstance(argument, Fixed)]
+        shapes = {
+            name: tuple(
+                extent(f"{name}.shape[{at}]", n, axes.get(at)) for at, n in enumerate(shape)
+            )
+            for (name, shape), axes in zip(self.signature.shapes, marks, strict=True)
+        }
+        leaves = {name: Tensor(name, TensorType(DType.object, x)) for name, x in shapes.items()}
+        return Signature(leaves, ranges=ranges)
+
     def _gathered_of(self, kwargs: Mapping[str, Any]) -> list[str]:
         return [name for name in kwargs if name in self._gathered]
 
@@ -208,6 +302,10 @@ class Arguments:
             margin = dims.substitute(margin, {x: named[x.name] for x in dims.symbols(margin)})
             if not dims.at_most(0, margin):
                 yield Assumption(each.text, margin)
+
+
+def _is_flag(value: Any) -> bool:
+    return value is None or isinstance(value, bool)
 
 
 def spelled(path: Path) -> str:

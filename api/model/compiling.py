@@ -36,10 +36,15 @@ def compile_model(
         source = _identity(imported) if imported.guards else None
         for each in known:
             if source and each.source == source:
-                made = {x: getattr(each.imported, x) for x in ("graph", "weights", "followed")}
-                return replace(each, imported=replace(imported, **made))
+                return with_code_of(each, imported)
         samples = samples_of(model, imported, example, options)
         return replace(compile_imported(imported, samples, options, progress), source=source)
+
+
+def with_code_of(known: Compiled[Imported], imported: Imported) -> Compiled[Imported]:
+    """For another capture that gave the same graph."""
+    made = {x: getattr(known.imported, x) for x in ("graph", "weights", "followed")}
+    return replace(known, imported=replace(imported, **made))
 
 
 def import_model(
@@ -54,6 +59,10 @@ def import_model(
         captured = capture(model, args, kwargs, options.dynamic_shapes)
     with progress.stage("import"):
         imported = import_program(captured, options.state, options.runs_alone)
+        if captured.settled and not options.runs_alone:
+            settled = import_program(captured.settled, options.state)
+            if _identity(settled) == _identity(imported):
+                imported = replace(imported, settled=settled)
     return imported, (args, kwargs) if args or kwargs else captured.example_inputs
 
 

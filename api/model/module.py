@@ -14,10 +14,12 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 
 from eggfuse import deployment
 from eggfuse.deployment.sharing import shared
+from eggfuse.frontends.torch.capture import marks
 from eggfuse.frontends.torch.layouts import Layout
 from eggfuse.model import saving
 from eggfuse.model.arguments import Call, OtherStrides, check_binding, signature_of
 from eggfuse.model.compiling import compile_model
+from eggfuse.model.forwarding import Forward
 from eggfuse.model.runner import Runner
 from eggfuse.model.variants import Variants
 from eggfuse.options import Options
@@ -31,7 +33,7 @@ from eggfuse.runtime.saved.records import MAIN
 from eggfuse.runtime.signature import Sizes, Uncovered
 
 _SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
-_OWN = ("_model", "_options", "_signature", "_example", "_variants", *_SHARED)
+_OWN = ("_model", "_options", "_signature", "_signed", "_example", "_variants", *_SHARED)
 
 
 class Optimized(nn.Module):
@@ -47,7 +49,10 @@ class Optimized(nn.Module):
             check_binding(self._signature, args, kwargs)
         with COMPILING:
             main = self._run_compile(model, (args, kwargs), options, [])
-        self._variants = Variants(main, options.dynamic_shapes)
+        # Some spellings know the examples by their identity, and later ones are other tensors.
+        shapes = marks.by_name(model, args, kwargs, options.dynamic_shapes)
+        self._options = dataclasses.replace(options, dynamic_shapes=shapes)
+        self._variants = Variants(main, shapes)
         # A lower precision is chosen by its error on the example, for any other target too.
         self._example = (args, kwargs) if options.precision else None
         self.training = getattr(model, "training", False)
@@ -60,6 +65,7 @@ class Optimized(nn.Module):
             return self.forward(*args, **kwargs)
         return super()._call_impl(*args, **kwargs)  # type: ignore[no-untyped-call]
 
+    @Forward
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         # The flag for export may be the whole process's, while the fake mode is this thread's own.
         if torch._C._is_tracing() or (
@@ -158,9 +164,17 @@ class Optimized(nn.Module):
         try:
             return super().__getattr__(name)
         except AttributeError:
-            if name.startswith("_") or callable(value := getattr(self._model, name)):
-                raise  # one of the model's methods would quietly run uncompiled
-            return value
+            if name.startswith("_"):
+                raise
+        if callable(value := getattr(self._model, name)):
+            raise AttributeError(
+                f"An optimized model has only the model's forward, and {name} would run"
+                f' uncompiled. Use model.compile(backend="eggfuse") and then model.{name}; or'
+                " optimize a part of the model, and put it back in its place."
+                + " For text, see also eggfuse.TextGenerator."
+                * (name == "generate")
+            )
+        return value
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not name.startswith("_") and name in getattr(self._model, "__dict__", ()):

@@ -1,7 +1,8 @@
 """A model's programs: one for each state that it is found in, and more for calls that differ.
 
 A main program is captured with the example arguments. A variant is captured with a call that the
-main one does not cover: at sizes where the model does something else, or with other strides.
+main one does not cover: at sizes where the model does something else, or with other strides or
+keywords.
 """
 
 import contextlib
@@ -10,8 +11,12 @@ import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from eggfuse.frontends.torch.capture import dynamic
-from eggfuse.model.arguments import Call, OtherStrides
+import torch
+from torch.export import Dim
+
+from eggfuse.frontends.torch.capture import marks
+from eggfuse.model.arguments import Call, OtherKeywords, OtherSizes, OtherStrides
+from eggfuse.model.compiling import with_code_of
 from eggfuse.model.runner import Runner
 from eggfuse.pipeline import COMPILING
 from eggfuse.runtime.errors import CaptureError, InputError, UnsupportedError
@@ -21,6 +26,10 @@ _LOG = logging.getLogger("eggfuse")
 # Each may have its own packed weights.
 _MOST_PROGRAMS = 32
 _MOST_IDLE = 4  # of those for states that the model is not in
+_OCCASIONS: dict[type, str] = {
+    OtherStrides: "at these strides",
+    OtherKeywords: "with these keywords",
+}
 
 # Takes a call, its `dynamic_shapes`, and the runners whose code it may use again.
 Compile = Callable[[Call, Any, list[Runner]], Runner]
@@ -49,7 +58,8 @@ class Variants:
         with COMPILING:
             if found := self._find(call):
                 return found
-            given = self.main.arguments.as_compiled(*call)
+            arguments = self.main.arguments
+            given = call if arguments.changed(*call) else arguments.as_compiled(*call)
             try:
                 self.catch_up(lambda: given if self._types_changed() else examples(), compile)
             except CaptureError:
@@ -57,16 +67,25 @@ class Variants:
                     raise
             try:
                 self.main.check(*call)
+            except OtherKeywords:
+                return self._add_keywords(call, compile)
             except Uncovered as error:
-                return self._add(given, error, compile)
-            return self.main if self.main.is_current() else self._add(given, None, compile)
+                return self._add(given, self.shapes, error, compile)
+            if self.main.is_current():
+                return self.main
+            return self._add(given, self.shapes, None, compile)
 
     def catch_up(self, examples: Callable[[], Call], compile: Compile) -> Runner:
         """The main program for the model as it now is."""
         for each in (self.main, *self.mains):
             if each.is_current():
                 return self._lead(each)
-        guards = self.main.compiled.imported.guards
+        main = self.main
+        if (later := main.compiled.imported.settled) and later.guards and later.guards.hold():
+            twin = Runner(with_code_of(main.compiled, later), main.arguments.python, main)
+            if twin.is_current():
+                return self._lead(twin)
+        guards = main.compiled.imported.guards
         changed = [each.path for each in guards.differences()] if guards else []
         made = compile(examples(), self.shapes, self._reusable())
         self._announce(
@@ -102,23 +121,48 @@ class Variants:
             self.main = runner
         return runner
 
-    def _add(self, call: Call, why: Uncovered | None, compile: Compile) -> Runner:
+    def _add_keywords(self, call: Call, compile: Compile) -> Runner:
+        arguments, shapes = self.main.arguments, self.shapes
+        changed, example = arguments.changed(*call), arguments.by_name(*arguments.examples())
+        if shapes is not None:
+            tensors = {name: x for name, x in changed.items() if isinstance(x, torch.Tensor)}
+            shapes = shapes | dict.fromkeys(changed)
+            shapes |= {name: [Dim.AUTO] * x.ndim for name, x in tensors.items()}
+        given = arguments.by_name(*call)
+        usual = {name: x for name, x in given.items() if name not in changed}
+        usual |= {name: x for name, x in example.items() if name not in usual}
+        values = (*changed.values(), *map(example.get, changed))
+        if not any(isinstance(x, torch.Tensor) for x in values) and self.main.covers(
+            *_spelled(usual, len(call[0]))
+        ):
+            # At the example's sizes, a flag that changes nothing gives the main program's graph.
+            alike = {
+                name: x if name in changed else example.get(name, x) for name, x in given.items()
+            }
+            twin = compile(_spelled(alike, len(call[0])), shapes, self._reusable())
+            if twin.covers(*call):
+                return self._keep(twin, _OCCASIONS[OtherKeywords])
+        return self._add(call, shapes, OtherKeywords(), compile)
+
+    def _add(self, call: Call, shapes: Any, why: Uncovered | None, compile: Compile) -> Runner:
         """It keeps as many of the dynamic shapes as it can."""
         made = None
-        if self.shapes is not None:
+        if shapes is not None:
             with contextlib.suppress(CaptureError):  # as for a negative int, which cannot vary
-                made = compile(call, dynamic.Loosened(self.shapes), self._reusable())
+                made = compile(call, marks.Loosened(shapes), self._reusable())
         if made is None or not made.covers(*call):
             try:
                 made = compile(call, None, self._reusable())
             except (CaptureError, UnsupportedError) as error:
                 if isinstance(why, OtherStrides):
                     raise StridesError(f"{why}, with which the model fails. {error}") from error
+                if isinstance(why, OtherSizes):
+                    raise InputError(f"{why}, with which the model fails. {error}") from error
                 raise
-        what = "strides" if isinstance(why, OtherStrides) else "sizes"
-        self._announce(
-            made, f"The model's graph is different at these {what}; compiling it for them"
-        )
+        return self._keep(made, _OCCASIONS.get(type(why), "at these sizes"))
+
+    def _keep(self, made: Runner, occasion: str) -> Runner:
+        self._announce(made, f"The model's graph is different {occasion}; compiling it for them")
         self.others = [made, *self.others]
         self._forget()
         return made
@@ -142,3 +186,8 @@ class Variants:
             kept += [each] * (each is not self.main)
         self.others = kept[:_MOST_PROGRAMS]
         self.mains = [each for each in self.mains if each in self.others]
+
+
+def _spelled(named: dict[str, Any], positional: int) -> Call:
+    pairs = list(named.items())
+    return tuple(x for _, x in pairs[:positional]), dict(pairs[positional:])

@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from eggfuse.frontends.torch import tensors
-from eggfuse.frontends.torch.capture.dynamic import positional_names
+from eggfuse.frontends.torch.capture.marks import positional_names
 from eggfuse.model.arguments import signature_of, spelled, tree_of
 from eggfuse.model.module import Optimized
 from eggfuse.runtime.signature import Constant, names_of

@@ -17,6 +17,7 @@ from torch.export import ExportedProgram
 
 from eggfuse.frontends.assumptions import Assumption
 from eggfuse.frontends.torch import arithmetic
+from eggfuse.frontends.torch.names import name_of, spelled
 from eggfuse.frontends.torch.sizes import margin_of, positive_divisors
 from eggfuse.runtime.dims import Symbol, evaluate
 
@@ -28,20 +29,21 @@ _METHODS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
 
 def of_condition(condition: Any, environment: Any) -> Assumption:
     """From one of capture's SymPy conditions."""
+    text = spelled(condition, environment)
     if not condition.free_symbols <= environment.backed_var_to_val.keys():
         gap = margin_of(condition, environment)  # while its measured sizes are known
-        return Assumption(str(condition), lambda sizes: evaluate(gap, sizes) >= 0, lambda: gap)
+        return Assumption(text, lambda sizes: evaluate(gap, sizes) >= 0, lambda: gap)
 
     def holds(sizes: Mapping[Symbol, int]) -> bool:
         named = {size.name: value for size, value in sizes.items()}
         symbols = condition.free_symbols
-        values = {each: sympy.Integer(named[each.name]) for each in symbols}
+        values = {each: sympy.Integer(named[name_of(each, environment)]) for each in symbols}
         try:
             return bool(condition.xreplace(values))
         except ZeroDivisionError:
             return False
 
-    return Assumption(str(condition), holds, functools.partial(margin_of, condition, environment))
+    return Assumption(text, holds, functools.partial(margin_of, condition, environment))
 
 
 def of_capture(environment: Any, symbols: Any, others: Iterable[Any] = ()) -> list[Assumption]:

@@ -26,8 +26,10 @@ from eggfuse.frontends.torch.capture import Captured, as_captured, dynamic, line
 from eggfuse.frontends.torch.capture.assignments import Assignment
 from eggfuse.frontends.torch.capture.functional import without_visible_writes
 from eggfuse.frontends.torch.capture.guards import Guards
+from eggfuse.frontends.torch.capture.marks import Marks
 from eggfuse.frontends.torch.importer import Importer
 from eggfuse.frontends.torch.layouts import Layout
+from eggfuse.frontends.torch.names import name_symbols
 from eggfuse.frontends.torch.results import Fixed, Result, Results, Strided
 from eggfuse.frontends.torch.writes import reads_from_the_start, sees_strides
 from eggfuse.runtime import dims
@@ -73,6 +75,8 @@ class Imported(ImportedGraph):
     assignments: tuple[Assignment, ...] = ()
     carried: Mapping[int, int] = field(default_factory=dict)  # from the guards' tensors to `state`
     draws_in_pytorch: bool = False  # which it would not, if it were imported to run alone
+    marks: Sequence[Marks] = ()  # what `dynamic_shapes` says of each of `arguments`
+    settled: "Imported | None" = None  # the same graph, for the state that a first call leaves
 
     def arrays(self) -> dict[Term, Array]:
         return {term: tensors.to_array(value) for term, value in self.weights.items()}
@@ -103,7 +107,8 @@ def import_program(
     program = captured.program
     graphs = [x.graph for x in program.graph_module.modules() if isinstance(x, fx.GraphModule)]
     limits.check_operators(sum(node.op == "call_function" for x in graphs for node in x.nodes))
-    assumed, ranges, strides = assumptions.of_program(program), _ranges(program), _strides(captured)
+    ranges = _ranges(program, name_symbols(program))
+    assumed, strides = assumptions.of_program(program), _strides(captured)
     program, changes = without_visible_writes(program)
     for each in (captured.program, program):
         internals.drop_weak_references(each)
@@ -203,6 +208,7 @@ def import_program(
             if id(x) in in_state and not alone
         },
         importer.left_draws,
+        marks=captured.program.graph_module.meta.get(dynamic.MARKS, ()),
     )
 
 
@@ -261,9 +267,9 @@ def _strides(captured: Captured) -> Strides:
     )
 
 
-def _ranges(program: ExportedProgram) -> dict[str, tuple[float, float]]:
+def _ranges(program: ExportedProgram, names: Mapping[str, str]) -> dict[str, tuple[float, float]]:
     return {
-        size.name: (float(bounds.lower), float(bounds.upper))
+        names.get(size.name, size.name): (float(bounds.lower), float(bounds.upper))
         for size, bounds in program.range_constraints.items()
         if size.is_Symbol and not symbol_is_type(size, SymT.UNBACKED_INT)
     }

@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 from eggfuse.frontends.assumptions import Assumption
 from eggfuse.frontends.torch import assumptions
 from eggfuse.frontends.torch.capture.isolation import quietly
+from eggfuse.frontends.torch.names import names_in
 from eggfuse.frontends.torch.writes import has_visible_write
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -105,6 +106,7 @@ class _StandIns:
         if not isinstance(value, _SYMBOLIC):
             return value
         node, theirs = value.node, value.node.shape_env
+        names_in(self.sizes).update(names_in(theirs))
         for symbol in node.expr.free_symbols - self._ranges.keys():
             self.sizes.var_to_range[symbol] = self._ranges[symbol] = theirs.var_to_range[symbol]
             if symbol in theirs.backed_var_to_val:

@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+from collections import ChainMap
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +18,16 @@ from eggfuse.egraph.regions import Body
 from eggfuse.egraph.term import Term, flat, subterms
 from eggfuse.frontends import limits
 from eggfuse.frontends.assumptions import Assumption, as_checks, equal, is_on_data, of_terms
-from eggfuse.frontends.torch import assumptions, aten, data_sizes, flow, sizes, strides, tensors
+from eggfuse.frontends.torch import (
+    assumptions,
+    aten,
+    data_sizes,
+    extents,
+    flow,
+    sizes,
+    strides,
+    tensors,
+)
 from eggfuse.frontends.torch.capture.lines import origin_of, refuse_in_a_layer
 from eggfuse.frontends.torch.decompose import Decomposer, argument_nodes
 from eggfuse.frontends.torch.fallback import Results, fall_back, is_impure
@@ -202,7 +212,7 @@ class Importer:
         target = _out_of_place(node.target) if written_by(node) else node.target
         effects, assumed = len(self.effects), len(self.assumptions)
         try:
-            result = self._translate(node, target, values, expected)
+            result = self._translate_agreeing(node, target, values, expected)
         except NotImplementedError as error:
             if isinstance(error, aten.InTraining) and self._random is None:
                 raise
@@ -285,6 +295,21 @@ class Importer:
             self._verified(result, value) if isinstance(value, torch.Tensor) else result
             for result, value in zip(results, node.meta["val"], strict=True)
         ]
+
+    def _translate_agreeing(
+        self, node: fx.Node, target: Any, values: Values, expected: list[TensorType]
+    ) -> Any:
+        effects, assumed, mark = len(self.effects), len(self.assumptions), self.sizes.mark()
+
+        def attempt(operands: Values) -> Any:
+            del self.effects[effects:], self.assumptions[assumed:]
+            self.sizes.forget(mark)
+            known: Any = ChainMap(operands, values)
+            return self._translate(node, target, known, expected)
+
+        result, equalities = extents.agreeing(attempt, {x: values[x] for x in node.all_input_nodes})
+        self.assumptions += equalities
+        return result
 
     def _translate(
         self, node: fx.Node, target: Any, values: Values, expected: list[TensorType]

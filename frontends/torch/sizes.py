@@ -14,6 +14,7 @@ import torch
 
 from eggfuse.egraph import ops
 from eggfuse.egraph.term import Term
+from eggfuse.frontends.torch.names import name_of
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim
 from eggfuse.runtime.types import DType
@@ -80,7 +81,7 @@ def dim_in(expression: Any, environment: Any) -> Dim:
         # Capture takes a size to be at least 2. See `assumptions` for when 1 will do as well.
         low = int(bounds.lower) if bounds.lower > 2 else 1
         example = int(environment.backed_var_to_val[expression])
-        return dims.symbol(expression.name, low, last, example)
+        return dims.symbol(name_of(expression, environment), low, last, example)
     kind = type(expression).__name__
     if kind in ("FloorToInt", "TruncToInt", "CeilToInt"):
         above, below = _fraction(expression.args[0], environment)

@@ -30,7 +30,7 @@ from eggfuse.runtime.types import DType
 Operand = Value | int | float
 
 _COMPARISONS = ("eq", "ne", "lt", "le")
-_LANE = "lane"
+_LANE = ".lane"  # which no size of a model can be called
 
 
 @functools.cache

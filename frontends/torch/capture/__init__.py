@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from eggfuse.frontends.torch.capture import changes, dynamic, lines, tracing
+from eggfuse.frontends.torch.capture import changes, dynamic, lines, marks, tracing
 from eggfuse.frontends.torch.capture.assignments import Assignment, geometry
 from eggfuse.frontends.torch.capture.fingerprints import Numbering
 from eggfuse.frontends.torch.capture.guards import Guards
@@ -39,7 +39,7 @@ def capture(
 
     def trace() -> Trace:
         try:
-            shapes = dynamic.by_name(model, args, kwargs, dynamic_shapes)
+            shapes = marks.by_name(model, args, kwargs, dynamic_shapes)
             return tracing.trace(model, args, kwargs, shapes, known, gate)
         except Exception as failure:
             error = tracing.cause_of(failure)
@@ -120,7 +120,9 @@ def _settling(trace: Callable[[], Captured], gate: Gate) -> Captured:
     # What a first call only stores for later ones, it could as well compute each time.
     is_memo = len(seen) == 2 and not any(seen[1].guards.carried.geometries)
     is_memo = is_memo and numbering.of(seen[1])[0] == results
-    return first if is_memo else dataclasses.replace(first, unsettled=unsettled)
+    if not is_memo:
+        return dataclasses.replace(first, unsettled=unsettled)
+    return first if first.computed else dataclasses.replace(first, settled=seen[1])
 
 
 def _to_model(captured: Captured) -> list[Assignment]:

@@ -124,6 +124,8 @@ class Substitution(TorchFunctionMode):
         if name.startswith(_CHOOSE_BY_SIZE) and any(type(n) is not int for n in given[0].shape):
             with isolation.onednn(False):
                 return func(*given, **keywords)
+        if name == "max_pool1d" and type(given[0].shape[-1]) is not int:  # which it would fix
+            return _max_pool1d(*given, **keywords)
         result = strides.call(func, given, keywords)
         if name in LAYOUT_QUERIES:
             self.queries.add(name)
@@ -146,6 +148,11 @@ class Substitution(TorchFunctionMode):
         now = self.stand_in(x)
         if _storage(now) != _storage(data) or _geometry(now) != _geometry(data):
             self.moved[id(x)] = x, data, self._watcher.line()
+
+
+def _max_pool1d(*args: Any, **kwargs: Any) -> torch.Tensor:
+    pooled: torch.Tensor = torch.nn.functional.max_pool1d_with_indices(*args, **kwargs)[0]
+    return pooled.contiguous()
 
 
 def _storage(x: torch.Tensor) -> StorageWeakRef | None:

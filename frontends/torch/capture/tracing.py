@@ -7,6 +7,7 @@ model's tensors, whose `forward` calls the model.
 import contextlib
 import dataclasses
 import gc
+import inspect
 import sys
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -22,7 +23,7 @@ from torch.utils import _pytree as pytree
 
 from eggfuse.frontends import limits
 from eggfuse.frontends.torch import recurrence
-from eggfuse.frontends.torch.capture import changes, dynamic, isolation, lines
+from eggfuse.frontends.torch.capture import changes, dynamic, isolation, lines, marks
 from eggfuse.frontends.torch.capture.assignments import Assignment
 from eggfuse.frontends.torch.capture.changes import Change
 from eggfuse.frontends.torch.capture.guards import Guards
@@ -49,6 +50,7 @@ class Captured:
     layout_matters: bool = False  # to more than the strides of the results
     repeats: tuple[int, ...] | None = None  # among the tensor arguments, if the model can tell
     unsettled: Assignment | None = None  # after this one, the next call computes something else
+    settled: "Captured | None" = None  # of later calls, if the first only sets some constants
 
     @property
     def example_inputs(self) -> Any:
@@ -82,8 +84,13 @@ def trace(
     given = [x for x in pytree.tree_leaves((args, dict(kwargs))) if isinstance(x, torch.Tensor)]
     has_repeats = len(set(map(id, given))) < len(given)
 
-    def export(args: tuple[Any, ...], kwargs: Mapping[str, Any], **options: Any) -> ExportedProgram:
-        calls[:] = [_Call(model, known, gate)]
+    def export(
+        signature: inspect.Signature,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+        **options: Any,
+    ) -> ExportedProgram:
+        calls[:] = [_Call(model, signature, known, gate)]
         try:
             return recurrence.traced(
                 torch.export.export, calls[0].holder, args, dict(kwargs), **options
@@ -121,7 +128,9 @@ class _Holder(nn.Module):
 
 
 class _Call:
-    def __init__(self, model: Any, known: Named, gate: isolation.Gate) -> None:
+    def __init__(
+        self, model: Any, signature: inspect.Signature, known: Named, gate: isolation.Gate
+    ) -> None:
         self._model, self._gate = model, gate
         self._state = state = State()
         owner = getattr(model, "__self__", None)
@@ -150,7 +159,7 @@ class _Call:
             except (RuntimeError, Error) as error:
                 raise _Abandoned from error
 
-        forward.__signature__ = dynamic.signature_of(model)  # type: ignore[attr-defined]
+        forward.__signature__ = signature  # type: ignore[attr-defined]
         self.holder.forward = forward
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -161,7 +170,7 @@ class _Call:
         mode = Substitution(watcher, {key: x for key, x in named if x is not None}, inputs)
         self._given = set(map(id, (*members.values(), *inputs)))  # which export itself holds
         arguments, given = [*args, *kwargs.values()], State(is_data=True)
-        for value, name in zip(arguments, dynamic.names_of(self._model, args, kwargs), strict=True):
+        for value, name in zip(arguments, marks.names_of(self._model, args, kwargs), strict=True):
             given.add(value, name)
         ways = changes.ways_into(arguments)
         made: list[Change] = []

@@ -5,7 +5,9 @@ It is the thread's profile function, which sees each call of a Python function o
 
 import contextlib
 import io
+import itertools
 import os
+import signal
 import sys
 from collections.abc import Iterator
 from types import FrameType, ModuleType
@@ -46,6 +48,10 @@ class Watcher:
         self._unwatched: FrameType | None = None
         self._is_library: dict[int, tuple[Any, bool]] = {}
         self._shadowed: list[dict[str, Any]] = []  # the globals that have our `isinstance`
+        handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
+        self._signals = {
+            n for n, x in handlers.items() if callable(x) and x is not signal.default_int_handler
+        }
         self._profile = self._event  # one object, so that it can be recognised
 
     @contextlib.contextmanager
@@ -93,10 +99,21 @@ class Watcher:
         if self._unwatched:
             if frame is self._unwatched and event == "return":
                 self._unwatched = None
+        elif event == "call" and self._signals and self._handles_a_signal(frame):
+            self._unwatched = frame  # what it changes is then as if another thread had
         elif event == "call":
             self._calls(frame)
         elif event == "c_call":
             self._calls_built_in(frame, argument)
+
+    def _handles_a_signal(self, frame: FrameType) -> bool:
+        """A handler is called with the signal's number, and the frame that it interrupts."""
+        given = frame.f_locals.values()
+        flat = (x for each in given for x in (each if type(each) is tuple else (each,)))
+        return any(
+            second is frame.f_back and type(first) is int and first in self._signals
+            for first, second in itertools.pairwise(flat)
+        )
 
     def _in_library(self, frame: FrameType) -> bool:
         namespace = frame.f_globals

@@ -36,6 +36,17 @@ _MESSAGES = {
     Status.OVER_CAPACITY: "A size that depends on data is over the capacity",
 }
 
+_C_NAME = re.compile("[a-zA-Z][a-zA-Z0-9_]*(?<!_t)")
+# The keywords of C and C++, and the usual macros in lower case.
+_RESERVED = """alignas alignof and and_eq asm auto bitand bitor bool break case catch char class
+    co_await co_return co_yield compl complex concept const const_cast consteval constexpr constinit
+    continue decltype default delete do double dynamic_cast else enum errno explicit export extern
+    false float for friend goto if imaginary inline int linux long mutable namespace new noexcept
+    noreturn not not_eq nullptr operator or or_eq private protected public register reinterpret_cast
+    requires restrict return short signed sizeof static static_assert static_cast stderr stdin
+    stdout struct switch template this thread_local throw true try typedef typeid typename typeof
+    typeof_unqual union unix unsigned using virtual void volatile while xor xor_eq"""
+
 
 class Parameter(NamedTuple):
     name: str
@@ -124,14 +135,16 @@ class Interface:
 
     def _entry_point(self, name: str) -> EntryPoint:
         first = self.model.variants[0].entries[name].routines[0]
-        taken = ["capacity", "result", "shape", "state", "workspace"]
+        taken = ["capacity", "result", "shape", "state", "workspace", *_RESERVED.split()]
         extents: dict[Dim, Dim] = {}
         tensors = {each.name for each in first.tensors}
         for argument, shape in first.shapes:
             for axis, extent in enumerate(shape):
                 if not isinstance(extent, int) and extent not in extents:
                     text = f"{argument}_dim{axis}" if argument in tensors else f"in_{argument}"
-                    word = _identifier(text, taken)
+                    own = dims.as_symbol(extent)
+                    is_named = own and argument in tensors and _C_NAME.fullmatch(own.name)
+                    word = _identifier(own.name if own and is_named else text, taken)
                     extents[extent] = dims.symbol(word, -LARGEST_EXTENT, LARGEST_EXTENT)
         pointers = [
             Parameter(_identifier(f"in_{x.name}", taken), x.type.dtype.name, x.type.shape, written)
