@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from eggfuse import targets, testing
     from eggfuse.authoring import Family, rule
     from eggfuse.compiler import optimize
+    from eggfuse.dynamo.listing import CompiledGraph, compiled_graphs
     from eggfuse.egraph import ops
     from eggfuse.exploration.explorer import explore
     from eggfuse.exploration.rows import Exploration
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from eggfuse.runtime.saved.loaded import Loaded, load
 
 _DEFINED_IN = {
+    "CompiledGraph": "dynamo.listing",
     "Exploration": "exploration.rows",
     "Family": "authoring",
     "Loaded": "runtime.saved.loaded",
@@ -40,6 +42,7 @@ _DEFINED_IN = {
     "Report": "report.summary",
     "TextGenerator": "generation",
     "calibrate": "fitting",
+    "compiled_graphs": "dynamo.listing",
     "explore": "exploration.explorer",
     "load": "runtime.saved.loaded",
     "optimize": "compiler",
@@ -50,6 +53,7 @@ _MODULES = {"ops": "egraph.ops", "targets": "targets", "testing": "testing"}
 
 __all__ = [
     "CaptureError",
+    "CompiledGraph",
     "Error",
     "Exploration",
     "Family",
@@ -63,6 +67,7 @@ __all__ = [
     "TextGenerator",
     "UnsupportedError",
     "calibrate",
+    "compiled_graphs",
     "explore",
     "load",
     "ops",

@@ -30,6 +30,7 @@ class Options:
     max_error: float | None = None
     state: frozenset[int] = frozenset()  # the addresses of buffers that another program writes
     runs_alone: bool = False  # as a saved model does, with no Python model beside it
+    report_at: str = "report"  # where the user finds it, for warnings
 
 
 def check_options(

@@ -58,7 +58,7 @@ def compile_imported(
         plan, lowered, report = cached(
             imported.graph, rest, progress, lambda: compile_graph(imported, samples, rest, progress)
         )
-    announce_fallbacks(plan, options.strict)
+    announce_fallbacks(plan, options.strict, options.report_at)
     report = replace(
         report, compile_seconds=progress.seconds, device=lowered.device, quantised=quantised
     )
@@ -103,7 +103,7 @@ def compile_graph(
     return plan, lowered, make_report(options, saturation, plan, lowered, progress.seconds)
 
 
-def announce_fallbacks(plan: Plan, strict: bool) -> None:
+def announce_fallbacks(plan: Plan, strict: bool, report_at: str = "report") -> None:
     # A rule may have removed one of the model's; one that a rule brought in was asked for.
     kept = {s.kernel.body.attrs["call"].operator for s in plan.steps if s.kernel.is_fallback}
     fallbacks = [each for each in fallbacks_in(plan.graph) if each.operator in kept]
@@ -114,9 +114,13 @@ def announce_fallbacks(plan: Plan, strict: bool) -> None:
             f"Cannot compile {fallbacks[0]}. Pass strict=False to let PyTorch run it."
         )
     names = ", ".join(dict.fromkeys(each.operator for each in fallbacks))
-    message = f"PyTorch will run {names}, which eggfuse cannot compile. See report.fallbacks."
+    warn(f"PyTorch will run {names}, which eggfuse cannot compile. See {report_at}.fallbacks.")
+
+
+def warn(message: str) -> None:
+    """At the line that called eggfuse, or that called PyTorch, which did."""
     callers = (
         each.f_globals.get("__name__", "") for each, _ in traceback.walk_stack(sys._getframe())
     )
-    ours = itertools.takewhile(lambda name: name.startswith("eggfuse."), callers)
+    ours = itertools.takewhile(lambda name: name.startswith(("eggfuse.", "torch.")), callers)
     warnings.warn(message, stacklevel=len(list(ours)) + 1)

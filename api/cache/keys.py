@@ -39,7 +39,7 @@ def key(graph: Graph, options: Options) -> str:
     if options.calibration is not None or options.tuning_seconds:
         raise Uncacheable("the result depends on measurements")
     # The graph already shows which sizes are dynamic, and strictness changes no code.
-    settings = dataclasses.replace(options, dynamic_shapes=None, strict=False)
+    settings = dataclasses.replace(options, dynamic_shapes=None, strict=False, report_at="")
     numbers = {term: number for number, term in enumerate(terms_of(graph))}
     nodes = [(t.op.name, t.operands, t.attrs, t.type, graph.origins.get(t)) for t in numbers]
     parts = (software(), settings, nodes, dataclasses.replace(graph, origins={}))

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn, randn
 
+import eggfuse
 from eggfuse import UnsupportedError, backend
 from support.models import Net, assert_agrees, assert_matches, mlp
 from support.processes import ROOT
@@ -138,3 +139,86 @@ def test_the_pitfalls(counts):
     for make in pitfalls["CASES"].values():
         pitfalls["check"](make(), lambda model, _: compiled(model, options=None))
     assert counts["compile_model"] >= len(pitfalls["CASES"])
+
+
+def test_a_models_graphs_are_listed_with_its_own_weights(tmp_path):
+    def body(m, features):
+        y = m.inner(features)
+        torch._dynamo.graph_break()
+        return y.digamma()
+
+    models, x = [Net(body, inner=mlp()) for _ in range(2)], randn(4, 16)
+    with torch.no_grad(), pytest.warns(UserWarning, match=r"digamma.*compiled_graphs") as said:
+        for model in models:
+            model.compile(backend="eggfuse")
+            model(x)
+    assert {each.filename for each in said} <= {__file__, Net.forward.__code__.co_filename}
+    first, last = eggfuse.compiled_graphs(models[0])
+    assert first.report.kernels and "digamma" in last.report.fallbacks[0].operator
+    assert {first, last} < set(eggfuse.compiled_graphs())
+    eggfuse.compiled_graphs(models[1])[0].save(tmp_path / "second.egf")
+    assert_agrees(lambda x: eggfuse.load(tmp_path / "second.egf")(x)[0], models[1].inner, x)
+    with pytest.raises(UnsupportedError, match="digamma"), pytest.warns(UserWarning):
+        last.save(tmp_path / "last.egf")
+    assert eggfuse.compiled_graphs(mlp()) == []
+    with pytest.raises(eggfuse.InputError, match="must be a module"):
+        eggfuse.compiled_graphs(body)
+
+
+def test_a_saved_graph_refuses_the_sizes_that_dynamo_would(tmp_path):
+    def body(rows, others):
+        return rows * 2 if rows.shape[0] % 3 else rows, others + 1
+
+    compiled(body, dynamic=True)(randn(4), randn(4))
+    graph = eggfuse.compiled_graphs()[-1]
+    assert graph.arguments == ("rows", "others") and "rows: [rows_dim0]" in repr(graph)
+    graph.save(tmp_path / "graph.egf")
+    loaded, x = eggfuse.load(tmp_path / "graph.egf"), randn(8)
+    assert_matches(tuple(loaded(rows=x, others=x)), body(x, x))
+    for size, message in [(6, "assumes that"), (1, "at least 2")]:
+        with pytest.raises(eggfuse.InputError, match=message):
+            loaded(randn(size), randn(size))
+
+
+def inside(context):
+    def body(x):
+        with context():
+            y = x @ x.T
+        return y.float() + 1
+
+    return body
+
+
+def switching(x):
+    torch.set_autocast_enabled("cpu", True)
+    y = x @ x.T
+    torch.set_autocast_enabled("cpu", False)
+    return y
+
+
+MODES = {
+    "autocast": inside(lambda: torch.autocast("cpu")),
+    "autocast to halves": inside(lambda: torch.autocast("cpu", torch.float16)),
+    "autocast switched": switching,
+    "no autocast": inside(lambda: torch.autocast("cpu", enabled=False)),
+    "inference": inside(lambda: torch.inference_mode()),
+    "vmap": lambda x: torch.vmap(lambda row: row.cos() * row.sum())(x) + 1,
+    "grad": lambda x: torch.func.grad(lambda x: x.sin().sum())(x),
+    "jvp": lambda x: torch.func.jvp(torch.sin, (x,), (x,)),
+    "jacrev": lambda x: torch.func.jacrev(torch.tanh)(x[0]),
+}
+
+
+@pytest.mark.filterwarnings("ignore:PyTorch will run", "ignore:eggfuse leaves")
+@pytest.mark.parametrize("name", MODES)
+def test_modes_and_transforms_give_eagers_results(name):
+    x = randn(3, 4)
+    assert_matches(compiled(MODES[name], options=None)(x), MODES[name](x))
+    assert not torch.is_autocast_enabled("cpu") and torch.is_grad_enabled()
+
+
+@pytest.mark.filterwarnings("ignore:eggfuse leaves")
+def test_a_compiled_function_inside_a_transform():
+    fast, x = compiled(lambda x: x.sin().sum(), options=None), randn(3, 4)
+    assert_matches(torch.vmap(fast)(x), x.sin().sum(1))
+    assert_matches(torch.func.grad(fast)(x), x.cos())

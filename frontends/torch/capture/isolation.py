@@ -16,7 +16,7 @@ from torch.fx import _symbolic_trace
 _MOST_SECONDS = 300
 _WRAPPERS = (
     *("torch.export", "torch._export", "torch._functorch"),
-    *("eggfuse.frontends", "eggfuse.backend", "eggfuse.generation"),
+    *("eggfuse.frontends", "eggfuse.dynamo", "eggfuse.generation"),
 )
 _FLAGS: tuple[tuple[Any, str], ...] = (
     (torch.compiler, "_is_compiling_flag"),
