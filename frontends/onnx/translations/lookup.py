@@ -104,6 +104,8 @@ def _scatter_nd(
     if 0 in updates.shape:
         return x
     count = place.type.elements
+    for axis, extent in enumerate(place.shape[: updates.ndim]):
+        updates = call.known.respelled(updates, axis, extent)
     rows = x.reshape((dims.product(x.shape[:depth]), *x.shape[depth:]))
     updates = updates.reshape((count, *x.shape[depth:]))
     if reduction == "none":  # the places have been checked

@@ -100,8 +100,9 @@ def quantize(
 @moves("DynamicQuantizeLinear")
 def dynamic_quantize(call: OnnxCall, x: Term) -> list[Term]:
     low, high = x.amin().minimum(0), x.amax().maximum(0)
-    scale = ops.where(high.eq(low), 1, (high - low) / 255)
-    zero = (0 - low / scale).clamp(0, 255).round()
+    step = (high - low) / 255
+    scale = indexing.fence(step.masked_fill(step.eq(0), 1))  # one value, for all that read it
+    zero = indexing.fence((0 - low / scale).clamp(0, 255).round())
     return [saturated(x / scale, zero, element(TensorProto.UINT8)), scale, zero.to(DType.uint8)]
 
 
@@ -162,6 +163,7 @@ def conv_integer(
             x = ops.where(inside, indexing.pad(x, padding=border), zero)
         steps = {"strides": shape["stride"], "dilations": shape["dilation"]}
         sums = conv(call, x.to(DType.int32), filters, group=group, **steps)
+        image, shape = centred(x, zero, DType.int32, 1), geometry(x.shape[2:], w.shape[2:], **steps)
         totals = filters.flatten(1).sum(1, dtype=DType.int32)
         sums = sums - per_channel(totals, sums) * zero.to(DType.int32)
     if rest is None:

@@ -9,6 +9,7 @@ from eggfuse.frontends.torch.aten import Complex
 from eggfuse.runtime.types import DType, TensorType
 
 _UNSCALED, _OVER_LENGTH = 0, 2  # ATen's names for them
+_TRACE = 2.0**-64  # far below the rounding error of any type
 
 
 @translates("DFT")
@@ -57,7 +58,11 @@ def _stft(
     length = call.number(frame_length, x.shape[1] if window is None else window.shape[0])
     frames = x.unfold(1, length, int(call.number(frame_step))).mT
     frames = frames if window is None else frames * window.unsqueeze(-1)
-    return _dft(call, frames, inverse=0, onesided=onesided)
+    spectrum = _dft(call, frames, inverse=0, onesided=onesided)
+    # Exporters spell a phase as `atan(imaginary / real)`, and count on rounding to keep that from
+    # being 0 / 0. So an imaginary part that is exactly zero gets a trace of its frame.
+    trace = frames.abs().amax((-2, -1), True) * _TRACE
+    return spectrum.where(spectrum.ne(0) | iota(length=2).eq(0), trace)
 
 
 @translates("MelWeightMatrix")

@@ -31,6 +31,8 @@ def _reshape(call: OnnxCall, x: Term, shape: Term, *, allowzero: int = 0) -> Ter
             is_zero = call.known.at_most(0, extent)
             require(is_zero or call.known.at_most(-1, extent), f"an extent of {extent}")
             wanted[axis] = -1 if not is_zero else 0 if allowzero else x.shape[axis]
+    if -1 not in wanted and measured_in(x.type.elements - (count := dims.product(wanted))):
+        x = call.known.respelled(x.reshape(x.type.elements), 0, count)
     return _reshaped(x, x.reshape(wanted).shape)
 
 
