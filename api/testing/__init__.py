@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from eggfuse.testing.inputs import model_inputs
     from eggfuse.testing.programs import Program
     from eggfuse.testing.proofs import Proof, prove_rule
-    from eggfuse.testing.rule_strategies import rule_instances
+    from eggfuse.testing.rule_strategies import RuleInstance, rule_instances
     from eggfuse.testing.rules import check_rule, rule_tests
     from eggfuse.testing.strategies import graphs
     from eggfuse.testing.targets import check_target
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 _DEFINED_IN = {
     "Program": "programs",
     "Proof": "proofs",
+    "RuleInstance": "rule_strategies",
     "check_equivalent": "equivalence",
     "check_rule": "rules",
     "check_target": "targets",
@@ -29,6 +30,7 @@ _DEFINED_IN = {
 __all__ = [
     "Program",
     "Proof",
+    "RuleInstance",
     "check_equivalent",
     "check_rule",
     "check_target",

@@ -1,11 +1,12 @@
-"""Moves values to where a rule's condition holds, since it claims nothing of others."""
+"""Draws values on which a rule's condition holds, since it claims nothing of others."""
 
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from eggfuse.runtime.types import Array, Kind, dtype_of
-from eggfuse.testing.values import fitted
+from eggfuse.testing.judging import Judge
+from eggfuse.testing.values import Flavour, fitted, together
 
 Meets = Callable[[Sequence[Array]], bool]
 Adjustment = Callable[[Array, float], Array]  # of values, given a number that the rule mentions
@@ -29,11 +30,21 @@ class Conditioner:
     """It remembers which adjustments have worked."""
 
     def __init__(self, random: np.random.Generator, notable: Sequence[float]) -> None:
-        self._random = random
+        self._random, self._notable = random, notable
         self._numbers = [1.0, 1.0, *(abs(each) * 0.999 for each in notable if each)]
         self._worked: list[tuple[list[int], float]] = []
 
-    def meeting(
+    def unconditioned(self, judge: Judge, flavour: Flavour) -> list[Array]:
+        return together(self._random, [x.type for x in judge.leaves], flavour, self._notable)
+
+    def drawn(self, judge: Judge, flavour: Flavour) -> list[Array] | None:
+        arrays = self.unconditioned(judge, flavour)
+        if not judge.has_conditions:
+            return arrays
+        plain = Flavour.ORDINARY if self._random.random() < 0.5 else Flavour.POSITIVE
+        return self._meeting(judge.meets_conditions, arrays, self.unconditioned(judge, plain))
+
+    def _meeting(
         self, meets: Meets, arrays: Sequence[Array], plain: Sequence[Array]
     ) -> list[Array] | None:
         """Values like `arrays` that meet it. A condition that is too weak shows at its edge."""

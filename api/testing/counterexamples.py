@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from eggfuse.egraph.term import subterms
+from eggfuse.egraph.term import Term, subterms
 from eggfuse.rules.conditions import GROWTH
 from eggfuse.rules.equation import Rewrite
 from eggfuse.rules.rule import Numerics
@@ -76,8 +76,10 @@ def _code(judge: Judge, arrays: Sequence[Array], mismatch: Mismatch) -> str:
             allowed = np.nan_to_num((want.high - want.low + got.high - got.low)[at] / 2)
         limits = f"rtol=0, atol={allowed:.2g}, equal_nan=True"
         claim = f"torch.testing.assert_close(right[{at}], left[{at}], {limits})"
+    return f"{as_source(judge, arrays, left, right)}\n{claim}"
+
+
+def as_source(judge: Judge, arrays: Sequence[Array], left: Term, right: Term) -> str:
     used = set(subterms([left, right]))
     given = {x: array for x, array in zip(judge.leaves, arrays, strict=True) if x in used}
-    return "\n".join(
-        [*source.PRELUDE, *source.source({"left": left, "right": right}, given), claim]
-    )
+    return "\n".join([*source.PRELUDE, *source.source({"left": left, "right": right}, given)])

@@ -155,9 +155,11 @@ class Instances:
                 return other
         return None
 
-    def resized(self, instance: Instance, leaf: Term, axis: int, extent: int) -> Instance | None:
+    def resized(
+        self, instance: Instance, leaf: Term, axis: int, extent: int, draw: Draw | None = None
+    ) -> Instance | None:
         """With that extent, and so for the axes that must follow it. A guard may move it."""
-        p, room = Proposer(Draw(self._random), self.notable), self._room
+        p, room = Proposer(draw or Draw(self._random), self.notable), self._room
         self._room = _MOST_ELEMENTS
         try:
             return self._changed(instance, perturb.of_axis(leaf, axis, extent), p)

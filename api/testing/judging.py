@@ -29,6 +29,7 @@ from eggfuse.testing.bounds import (
     telling,
 )
 from eggfuse.testing.instances import Instance
+from eggfuse.testing.values import FINITE, Flavour
 
 Values = Mapping[Term, Array]
 
@@ -36,6 +37,13 @@ _TRANSCENDENTAL = {"exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", 
 _ROUGHLY = 64  # units in the last place of the largest element
 # Elements that take as long as one operator on a small tensor does: as values, and as intervals.
 _PLAIN_ELEMENTS, _INTERVAL_ELEMENTS, _INTERVAL_COST = 4000, 400, 6
+
+
+def flavours_of(rule: Equation) -> tuple[Flavour, ...]:
+    """The values that its class speaks of. Cancellation needs the most luck, and comes thrice."""
+    if rule.numerics is Numerics.fast:
+        return FINITE
+    return (*Flavour, *[Flavour.OFFSET] * 2 * (rule.numerics is Numerics.rounding))
 
 
 class Mismatch(NamedTuple):

@@ -11,16 +11,16 @@ import numpy as np
 from eggfuse.egraph.term import Term
 from eggfuse.lower.target import Target
 from eggfuse.rules.equation import Equation
-from eggfuse.rules.rule import Numerics, Rule, each_rule
+from eggfuse.rules.rule import Rule, each_rule
 from eggfuse.runtime import dims
 from eggfuse.runtime.errors import OptionError, RuleError
 from eggfuse.runtime.types import Array, DType
 from eggfuse.testing.conditioning import Conditioner
 from eggfuse.testing.counterexamples import described
 from eggfuse.testing.instances import Instance, Instances, unusual_first
-from eggfuse.testing.judging import Judge
+from eggfuse.testing.judging import Judge, flavours_of
 from eggfuse.testing.placements import check_placement
-from eggfuse.testing.values import FINITE, Flavour, simplified, together
+from eggfuse.testing.values import Flavour, simplified
 
 _FEWEST_TRIALS = 20
 _ROOMY_CASES = 4
@@ -98,14 +98,10 @@ class Check:
         self._rule, self._underflow = rule, underflow
         self._choices = Random(seed)
         self._instances = Instances(rule, self._choices)
-        self._random = np.random.default_rng(seed)
-        self._conditioner = Conditioner(self._random, self._instances.notable)
+        self._values = Conditioner(np.random.default_rng(seed), self._instances.notable)
         self._trials = self._work = 0
         self._tried: set[object] = set()
-        self.flavours = FINITE if rule.numerics is Numerics.fast else tuple(Flavour)
-        # Cancellation needs the most luck: the right operands must have the right signs.
-        extra = (Flavour.OFFSET,) * 2 * (rule.numerics is Numerics.rounding)
-        self._mixture = (*self.flavours, *extra)
+        self.flavours = flavours_of(rule)
 
     def run(self, cases: int) -> Coverage:
         __tracebackhide__ = True
@@ -142,7 +138,7 @@ class Check:
 
     def _vary_values(self, drawn: Sequence[Instance], cases: int, work: int) -> None:
         __tracebackhide__ = True
-        flavours, start = itertools.cycle(self._mixture), self._work
+        flavours, start = itertools.cycle(self.flavours), self._work
         drawn = unusual_first(drawn)[:cases]
 
         def has_spent(share: float) -> bool:
@@ -154,7 +150,7 @@ class Check:
         roomy = sorted(filter(_is_roomy, drawn), key=_floats_first)[:_ROOMY_CASES]
         for instance in itertools.islice(itertools.cycle(roomy), max(cases // 12, 2)):
             if not has_spent(0.4):
-                self.trial(instance, *self._mixture)
+                self.trial(instance, *self.flavours)
         # A rule for one particular shape has few cases, and needs more values for them.
         for instance in itertools.islice(itertools.cycle(drawn), max(cases, _FEWEST_TRIALS)):
             if not has_spent(1):
@@ -190,23 +186,13 @@ class Check:
         __tracebackhide__ = True
         judge = Judge(self._rule, instance, self._underflow)
         self._tried.add(instance.equalities)
+        draw = self._values.unconditioned if roughly else self._values.drawn
         for flavour in flavours:
-            arrays = self._values(judge, flavour, any_will_do=roughly)
+            arrays = draw(judge, flavour)
             if arrays is not None and judge.mismatch(arrays, roughly):
                 raise AssertionError(self._shrunk(judge, arrays, flavour))
         self._trials += judge.trials
         self._work += judge.work
-
-    def _values(
-        self, judge: Judge, flavour: Flavour, any_will_do: bool = False
-    ) -> list[Array] | None:
-        """They meet the rule's conditions, unless any will do."""
-        types = [x.type for x in judge.leaves]
-        arrays = together(self._random, types, flavour, self._instances.notable)
-        if any_will_do or not judge.has_conditions:
-            return arrays
-        plain = together(self._random, types, self._choices.choice(FINITE[:3:2]))
-        return self._conditioner.meeting(judge.meets_conditions, arrays, plain)
 
     def _shrunk(self, judge: Judge, arrays: list[Array], flavour: Flavour) -> str:
         """Describes the smallest program nearby that fails too, on the plainest values."""
@@ -226,7 +212,7 @@ class Check:
             if other and other.size[0] > 0 and other.size < judge.instance.size:
                 smaller = Judge(self._rule, other, self._underflow)
                 for each in (*plainer, *[flavour] * 10):
-                    if (trial := self._values(smaller, each)) and fails(smaller, trial):
+                    if (trial := self._values.drawn(smaller, each)) and fails(smaller, trial):
                         failures.append((judge := smaller, arrays := trial))
                         flavour = each
                         break
