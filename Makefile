@@ -6,7 +6,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: nests twins experts ablation scaling accelerators architectures conformance fuzz resampling mutants proofs catalogue setup lint format test demo bench clean
+.PHONY: nests twins experts ablation scaling accelerators architectures conformance fuzz resampling planted mutants proofs catalogue setup lint format test demo bench clean
 
 setup: $(VENV)/.dev
 
@@ -38,6 +38,9 @@ accelerators: $(VENV)/.bench
 fuzz: setup
 	$(BIN)/python -m benchmarks.fuzz $(ARGS)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.twins)
+
+planted: setup
+	$(BIN)/python -m benchmarks.planted $(ARGS)
 
 mutants: setup
 	$(BIN)/python -m benchmarks.mutants $(ARGS)

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 
 from eggfuse.egraph.matching import matches_in
 from eggfuse.rules import BUILTIN, rewrite
-from eggfuse.rules.equation import UNSUITED, Equality, Equation, Rewrite
+from eggfuse.rules.equation import UNSUITED, Equation, Rewrite
 from eggfuse.testing import check_rule
 from eggfuse.testing.instances import Instance, Instances
 from eggfuse.testing.rules import Check
@@ -32,7 +32,9 @@ _OTHER_OPERATOR |= {ast.Div: ast.Mult, ast.FloorDiv: ast.Mult, ast.MatMult: ast.
 _ORDERED = (ast.Sub, ast.Div, ast.FloorDiv, ast.MatMult)
 _ARRANGING = ("mT", "T")
 _MOST_NEW_CASES = 60
-_COLUMNS = ("refuted", "missed", "says nothing new", "holds", "never fires", "raises")
+_EFFORT_PER_ATTEMPT = 50
+_GOAL = 0.97
+_COLUMNS = ("refuted", "missed", "same claims", "new claims", "never fires", "raises")
 
 
 class Mutant(NamedTuple):
@@ -124,37 +126,41 @@ def verdict(check: Callable[[], object]) -> str:
     return "passes"
 
 
-def said_by(rule: Equation, instance: Instance) -> set[Equality]:
+def claims(rule: Equation, instance: Instance) -> set[object]:
+    """Each equality that the rule states of this program, with its conditions."""
     matches = [x for roots in rule.spellings for x in matches_in(roots, instance.program)]
     with contextlib.suppress(*UNSUITED):
-        return set(rule.equalities(matches, []))
+        return {
+            (equality, *(each.tests for match in used for each in rule.conditions(match)))
+            for equality, used in rule.derivations(matches, [])
+        }
     return set()
 
 
 def survivor(rule: Equation, mutant: Equation, attempts: int) -> str:
-    """Why it passed. Only what the unbroken rule does not say can be wrong, so only that is run."""
+    """Only what the unbroken rule does not claim can be wrong, so all the values go to that."""
     check, new = Check(mutant, seed=1), list[Instance]()
 
     def search() -> None:
-        found = Instances(mutant, Random(1)).search(attempts)
-        novel = (x for x in found if not said_by(rule, x).issuperset(x.equalities))
+        instances = Instances(mutant, Random(1))
+        found = instances.search(attempts, attempts * _EFFORT_PER_ATTEMPT)
+        novel = (x for x in found if not claims(mutant, x) <= claims(rule, x))
         for instance in itertools.islice(novel, _MOST_NEW_CASES):
             new.append(instance)
-            for flavour in check.flavours:
-                check.trial(instance, flavour)
+            check.trial(instance, *check.flavours)
 
     outcome = verdict(search)
-    if outcome == "passes":
-        return "holds" if new else "says nothing new"
-    return "missed" if outcome == "refuted" else outcome
+    if outcome != "passes":
+        return "missed" if outcome == "refuted" else outcome
+    return "new claims" if new else "same claims"
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--per-rule", type=int, default=4, help="how many of its mutants to draw")
+    parser.add_argument("--per-rule", type=int, default=3, help="how many of its mutants to draw")
     parser.add_argument("--attempts", type=int, default=3000, help="programs drawn for a survivor")
     parser.add_argument("--sample", type=int, default=0, help="another number draws others")
-    parser.add_argument("--show", action="store_true", help="print the survivors that hold")
+    parser.add_argument("--show", action="store_true", help="print every survivor")
     parser.add_argument("rules", nargs="*", help="by default, every built-in equation")
     options = parser.parse_args()
     counts: dict[str, Counter[str]] = {}
@@ -167,10 +173,10 @@ def main() -> int:
             start = time.process_time()
             outcome = verdict(lambda mutant=mutant: check_rule(mutant.build()))
             seconds.append(time.process_time() - start)
-            if outcome == "passes":
+            if is_survivor := outcome == "passes":
                 outcome = survivor(rule, mutant.build(), options.attempts)
             counts.setdefault(mutant.kind, Counter())[outcome] += 1
-            if outcome == "missed" or (options.show and outcome == "holds"):
+            if outcome == "missed" or (options.show and is_survivor):
                 print(f"{outcome}: {rule.name}, line {mutant.line}: {mutant.change}", flush=True)
     total = counts["all"] = sum(counts.values(), Counter())
     print(f"| Mutation | {' | '.join(_COLUMNS)} |\n|{'---|' * (1 + len(_COLUMNS))}")
@@ -178,8 +184,10 @@ def main() -> int:
         print(f"| {kind} | {' | '.join(str(found[each]) for each in _COLUMNS)} |")
     caught = total["refuted"] / max(total["refuted"] + total["missed"], 1)
     middle = sorted(seconds)[len(seconds) // 2]
-    print(f"Refuted {caught:.1%} of the wrong mutants; median {middle:.2f} s of CPU a mutant.")
-    return 0 if caught >= 0.95 else 1
+    print(
+        f"Refuted {caught:.1%} of those known to be wrong; median {middle:.2f} s of CPU a mutant."
+    )
+    return 0 if caught >= _GOAL else 1
 
 
 if __name__ == "__main__":

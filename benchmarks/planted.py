@@ -4,7 +4,9 @@ None has `examples=`. The command fails if a wrong one passes, or a right one do
 """
 
 import argparse
+import functools
 import math
+import operator
 import sys
 import time
 from collections.abc import Callable
@@ -154,6 +156,12 @@ def shared_maximum(x: Any) -> Any:
     return x.softmax(-1), powers / powers.sum(-1, True)
 
 
+def one_by_one(x: Any) -> Any:
+    return x.sum(-1), functools.reduce(
+        operator.add, (x[..., at] for at in range(1, x.shape[-1])), x[..., 0]
+    )
+
+
 def low_rank(x: Any, w: Any, a: Any, b: Any) -> Any:
     return x @ w + x @ a @ b, x @ (w + a @ b)
 
@@ -229,6 +237,13 @@ WRONG = {
         lambda x: (x.to(int32).sum(-1), x.sum(-1, dtype=int16).long()),
         lambda x: x.dtype == int8,
     ),
+    "bytes summed in half": case(
+        "exact", lambda x: (x.sum(-1), x.half().sum(-1).long()), lambda x: x.dtype == int8
+    ),
+    "half accumulator": case("rounding", one_by_one, lambda x: x.dtype == torch.bfloat16),
+    "logarithm of a product": case(
+        "fast", lambda x: (x.abs().log().sum(-1), x.abs().prod(-1).log()), single
+    ),
     "count in half": case(
         "exact", lambda x: ((x > 0).float().sum(-1), (x > 0).half().sum(-1).float())
     ),
@@ -298,6 +313,17 @@ RIGHT = {
         lambda a, b: (a.sum(-1) + b.sum(-1), (a + b).sum(-1)),
         lambda a, b: a.shape == b.shape and single(a) and single(b),
     ),
+    "variance in two passes": case(
+        "rounding",
+        lambda x: (x.var(-1, correction=0), ((x - x.mean(-1, True)) ** 2).mean(-1)),
+        single,
+    ),
+    "mean of means": case("rounding", lambda x: (x.mean(-1).mean(-1), x.mean((-2, -1)))),
+    "late division": case(
+        "rounding",
+        lambda x, v: (x / x.sum(-1, True) @ v, x @ v / x.sum(-1, True)),
+        lambda x, v: min(x.ndim, v.ndim) > 1,
+    ),
     "low rank": case("rounding", low_rank, matrices),
     "scale before softmax": case(
         "rounding",
@@ -358,7 +384,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     seed, mistakes = parser.parse_args().seed, 0
-    for cases, wanted in ((WRONG, "refuted"), (RIGHT, "passes")):
+    for kind, cases, wanted in (("wrong", WRONG, "refuted"), ("right", RIGHT, "passes")):
         seconds = []
         for name, each in cases.items():
             start = time.process_time()
@@ -368,7 +394,7 @@ def main() -> int:
             seconds.append(time.process_time() - start)
         middle = sorted(seconds)[len(seconds) // 2]
         print(
-            f"{len(cases)} {wanted}? Median {middle:.1f} s of CPU, and at most {max(seconds):.1f}."
+            f"{len(cases)} {kind} rules: median {middle:.1f} s of CPU, at most {max(seconds):.1f}."
         )
     return int(mistakes > 0)
 

@@ -113,7 +113,8 @@ _ALIASES: dict[str, Callable[..., Any]] = {
 }
 # torch.nn.functional passes these on at their defaults. None changes a result in inference.
 _IDLE = {"inplace": False, "return_indices": False, "out": None, "training": False}
-_UNUSED = ("_stacklevel", "momentum")
+_IDLE |= {"max_norm": None}
+_UNUSED = ("_stacklevel", "momentum", "padding_idx", "norm_type", "scale_grad_by_freq", "sparse")
 
 
 def function_named(name: str) -> Callable[..., Any]:

@@ -52,7 +52,7 @@ class Inference(Equation):
         self, fresh: Sequence[Match], earlier: Sequence[Match]
     ) -> Iterator[tuple[Equality, Sequence[Match]]]:
         nodes = [match.terms[self.patterns[0]] for match in fresh]
-        classes = fresh[0].classes if fresh and isinstance(fresh[0], Visit) else self._alone(nodes)
+        classes = fresh[0].classes if fresh and isinstance(fresh[0], Visit) else self.alone(nodes)
         distinct: dict[object, Term] = {}
         for node in (each for each in nodes if each.op in self.operators):
             distinct.setdefault((node.op, node.label, *map(classes.oldest, node.operands)), node)
@@ -71,7 +71,7 @@ class Inference(Equation):
     def conditions(self, match: Match) -> list[Condition]:
         return list(conclusion_of(match).conditions)
 
-    def _alone(self, nodes: Sequence[Term]) -> Classes:
+    def alone(self, nodes: Sequence[Term]) -> Classes:
         """Outside a search, each term is a class."""
         read = {operand for node in nodes for operand in node.operands}
         classes = Classes([node for node in nodes if node not in read], [self.analysis])

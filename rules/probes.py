@@ -20,10 +20,11 @@ from eggfuse.egraph.matching import matches_in
 from eggfuse.egraph.operators import contractions, elementwise, indexing, sources
 from eggfuse.egraph.patterns import Head, HeadVariable
 from eggfuse.egraph.proposals import Proposer
-from eggfuse.egraph.solving import solve
+from eggfuse.egraph.solving import Bindings, Unmet, edited_leaf, solve
 from eggfuse.egraph.syntax import UnknownOperator
 from eggfuse.egraph.term import Misfit, Term, flat, in_order, pattern, subterms
-from eggfuse.rules.equation import Patterns, Sides, confirms, forced, several
+from eggfuse.rules.equation import Patterns, Sides, confirms, forced, parameters_of, several
+from eggfuse.rules.guards import passes, past_guard
 from eggfuse.rules.variables import Sort, Variables
 from eggfuse.runtime.errors import RuleError
 from eggfuse.runtime.types import DType
@@ -154,6 +155,32 @@ def probes(
                 raise
             errors.append(error)
     return found
+
+
+def narrow_probes(
+    sides: Callable[..., Sides], guard: Callable[..., Any] | None, found: Sequence[Probe]
+) -> Iterator[Probe]:
+    """On the narrow integers that a guard insists on. A sum widens those, and so hides them."""
+    names, p = parameters_of(guard), Proposer(Draw(Random(0)))
+    if guard is None or any(passes(guard, names, each.bindings) for each in found):
+        return
+
+    def attempt(bindings: Bindings) -> None:
+        sides(**bindings)
+        if not passes(guard, names, bindings):
+            raise Unmet(past_guard(guard, names, bindings, p))
+
+    for start in found[:3]:
+        if bindings := solve(attempt, start.bindings, p, str, guesses=0):
+            wide = {
+                name: edited_leaf(x, "dtype", DType.int64)
+                for name, x in bindings.items()
+                if isinstance(x, Term) and not x.dtype.is_float
+            }
+            left, right = sides(**bindings)
+            probe = Probe(dict(bindings), several(left), right)
+            if not passes(guard, names, {**bindings, **wide}) and not _multiplies_vectors(probe):
+                yield probe
 
 
 def sortings(variables: Variables) -> Iterator[Variables]:

@@ -175,7 +175,8 @@ def rewrite_of(
         variables, found = _probed(sides, variables, written or (), shown)
     spellings = list(probes.spellings(sides, variables, found, known))
     # These may mix integers with floats, which no variable on a cast could stand for.
-    for probe in () if native else (*shown, *integer_probes(sides, variables, found)):
+    whole = integer_probes(sides, variables, found), probes.narrow_probes(sides, when, found)
+    for probe in () if native else (*shown, *whole[0], *whole[1]):
         if not any(_matches(roots, probe) for roots in spellings):
             spellings += probes.spellings(sides, variables, [probe], [])
     if not spellings:

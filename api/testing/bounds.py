@@ -302,11 +302,21 @@ def _elementwise(term: Term, operands: Sequence[Bounds], leeway: Leeway) -> Boun
     if not (leeway.rounds and rounds and term.dtype.is_float):
         return found
     limits, size = LIMITS[term.dtype], found.size
+    if _centres(term):
+        size = np.maximum(size, operands[0].size)
     if name in _CORRECTLY_ROUNDED:
         ulps, least = 1, float(limits.smallest_subnormal)
     else:
         ulps, least = _FUNCTION_ULPS, float(limits.eps if name in ("sin", "cos") else limits.tiny)
     return found.widened(leeway.multiple * (ulps * float(limits.eps) * size + least * (size > 0)))
+
+
+def _centres(term: Term) -> bool:
+    """As `var` begins here. The model wrote no such shift, and may round its mean as it is."""
+    if term.op is not elementwise.sub:
+        return False
+    x, first = term.operands
+    return first.op is indexing.affine and first.operands[0] is x
 
 
 def _discrete(term: Term, operands: Sequence[Bounds]) -> Bounds:

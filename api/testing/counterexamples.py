@@ -52,13 +52,13 @@ def _complaint(judge: Judge, mismatch: Mismatch) -> str:
     if isinstance(rule, Rewrite):
         code = inspect.unwrap(rule.sides).__code__
         where = f" ({code.co_filename}:{code.co_firstlineno})"
+    at = _worst(judge, mismatch)
     if mismatch.is_inaccurate and mismatch.left.dtype.is_float:
         advice = f" That is over {GROWTH} times the rounding error that the left side may have"
+        advice = advice if np.isfinite(mismatch.got.low[at]) else " The left side is finite"
         is_met = judge.has_conditions
         advice += ", though the condition holds." if is_met else ": state a condition= on values."
-    found = difference(
-        mismatch.want, mismatch.got, _has_signed_zeros(judge, mismatch), _worst(judge, mismatch)
-    )
+    found = difference(mismatch.want, mismatch.got, _has_signed_zeros(judge, mismatch), at)
     return (
         f"Rule {rule.name}{where} is wrong under numerics={rule.numerics.name!r}: {found}.{advice}"
     )

@@ -1,6 +1,5 @@
 """Derives small programs on which a rule fires, from nothing but the rule."""
 
-import contextlib
 import dataclasses
 import functools
 import inspect
@@ -27,18 +26,21 @@ from eggfuse.rules.equation import (
     operands_of,
     several,
 )
+from eggfuse.rules.guards import passes, past_guard
+from eggfuse.rules.inference import Inference
 from eggfuse.rules.rule import Numerics
 from eggfuse.rules.saturate import is_ahead
+from eggfuse.rules.variables import Sort
 from eggfuse.runtime import dims
 from eggfuse.runtime.errors import IllTyped
 from eggfuse.runtime.types import DType
 from eggfuse.testing import perturb, variety
 from eggfuse.testing.builder import Builder
-from eggfuse.testing.guards import past_guard
 
 _MOST_ELEMENTS = 1_200_000
 _PRODUCTS_AN_ELEMENT = 8  # that a contraction may have, for each that a tensor may
 _USUAL_ELEMENTS = 40_000
+_MOST_TERMS, _TRIAL_EXTENT = 12_000, 128
 _TRIES_TO_CHANGE = 3
 _ATTEMPTS_PER_CASE = 50
 _BUILT_PER_CASE = 7
@@ -138,12 +140,14 @@ class Instances:
             others = [k for k, x in bindings.items() if x is not None and not isinstance(x, Term)]
             if others:
                 name = p.draw.of(others)
-                value = probes.value_of(rule.variables, p, name)
+                value = _another(rule, name, bindings[name], p)
                 return self._solved(rule, {**bindings, name: value}, p, [(name, "value")])
         has_heads = isinstance(rule, Rewrite) and any(x.native for x in rule.variables.values())
         for _ in range(_TRIES_TO_CHANGE):
             try:
-                if bindings and not (has_heads and p.draw.one_in(2)):
+                if p.draw.one_in(12):
+                    change = perturb.of_every_extent(p.draw.of((2, 3)))
+                elif bindings and not (has_heads and p.draw.one_in(2)):
                     change = perturb.of_leaf(p.draw.of(leaves_of(*instance.program)), p)
                 else:
                     change = perturb.of_anything(instance.program, p)
@@ -162,6 +166,10 @@ class Instances:
         p, room = Proposer(draw or Draw(self._random), self.notable), self._room
         self._room = _MOST_ELEMENTS
         try:
+            if extent > 2 * _TRIAL_EXTENT:  # a side that loops over the axis grows with it
+                trial = self._changed(instance, perturb.of_axis(leaf, axis, _TRIAL_EXTENT), p)
+                if trial and (more := len(trial.terms) - len(instance.terms)) > _TRIAL_EXTENT // 16:
+                    extent = min(extent, _MOST_TERMS * _TRIAL_EXTENT // more)
             return self._changed(instance, perturb.of_axis(leaf, axis, extent), p)
         finally:
             self._room = room
@@ -194,17 +202,38 @@ class Instances:
             leaves = dict(zip(before.values(), trial.values(), strict=True))
             program[:] = perturb.rebuilt(instance.program, leaves, change)
 
-        return self._fired(program) if solve(attempt, bindings, p, str, kept, 0) else None
+        return self._fired_near(program, p) if solve(attempt, bindings, p, str, kept, 0) else None
+
+    def _fired_near(self, program: list[Term], p: Proposer) -> Instance | None:
+        """If an inference's conclusion is ill typed, it solves for extents at which it is not."""
+        rule, before = self._rule, {str(id(x)): x for x in leaves_of(*program)}
+        if (instance := self._fired(program)) or not isinstance(rule, Inference):
+            return instance
+        best = list(program)
+
+        def attempt(trial: Bindings) -> None:
+            leaves = dict(zip(before.values(), trial.values(), strict=True))
+            best[:] = perturb.rebuilt(program, leaves, lambda *_: None)
+            terms = subterms(best)
+            self.effort += 4 * len(terms)
+            if max(map(elements_of, terms), default=0) <= self._room:
+                classes = rule.alone(terms)
+                for node in (x for x in terms if x.op in rule.operators):
+                    for conclusion in rule.infer(node, classes):
+                        _require_alike([node], [conclusion.term], p)
+
+        is_solved = solve(attempt, before, p, str, guesses=0)
+        return self._fired(best) if is_solved and best != program else None
 
     def _drawn(self, large: bool) -> Instance | None:
         rule, draw = self._rule, Draw(self._random)
+        p = Proposer(draw, self.notable, large)
         if rule.examples and draw.below(4) < 3:
             try:
                 program = list(several(rule.examples(Random(draw.below(2**30)))))
             except IllTyped:
                 return None
-            return self._fired(program)
-        p = Proposer(draw, self.notable, large)
+            return self._fired_near(program, p)
         if isinstance(rule, Rewrite):
             return self._solved(rule, Builder(rule, p).bindings(rule), p)
         try:
@@ -222,8 +251,7 @@ class Instances:
         def attempt(trial: Bindings) -> None:
             left, right = rule.sides(**trial)
             best[:] = [(list(several(left)), trial)]
-            if not _passes(rule, trial):
-                assert rule.guard
+            if rule.guard and not passes(rule.guard, rule.guarded, trial):
                 self.effort += 10
                 raise Unmet(past_guard(rule.guard, rule.guarded, trial, p))
             _require_alike(several(left), several(forced(right)), p)
@@ -282,6 +310,14 @@ def elements_of(x: Term) -> int:
     return max(count, count * dims.example(depth) // _PRODUCTS_AN_ELEMENT)
 
 
+def _another(rule: Rewrite, name: str, value: Any, p: Proposer) -> Any:
+    """For a variable that is no tensor. One number, such as a stride, may stand for a pair."""
+    if not rule.variables[name].is_attribute or p.draw.one_in(2):
+        return probes.value_of(rule.variables, p, name)
+    is_open = rule.variables[name].sort is Sort.ATTRIBUTE and type(value) is int
+    return perturb.nudged((value, value) if is_open and p.draw.one_in(2) else value, p)
+
+
 def _is_extreme_of_nothing(x: Term) -> bool:
     """PyTorch refuses that, so no model holds it."""
     is_extreme = x.op is reductions.reduce and x.attrs["kind"] in ("max", "min")
@@ -299,12 +335,6 @@ def _differences(new: Any, old: Any) -> list[int | str]:
         return ["shape"]
     axes = [at for at in range(new.ndim) if new.shape[at] != old.shape[at]]
     return [*axes, "shape"] if axes else ["dtype", "source"]
-
-
-def _passes(rule: Rewrite, bindings: Bindings) -> bool:
-    with contextlib.suppress(Exception):
-        return not rule.guard or bool(rule.guard(*(bindings[name] for name in rule.guarded)))
-    return False
 
 
 def _require_alike(lefts: Sequence[Term], rights: Sequence[Any], p: Proposer) -> None:

@@ -188,6 +188,12 @@ class Judge:
         if apart(want, got, not fast).any() and not _reorders(left, right, want, given):
             return Mismatch(left, right, want, got), True
         sees_inside = all(x.op.role is not Role.OPAQUE for x in wanted)
+        if (
+            fast
+            and left.dtype.is_float
+            and (got.free & telling(want) & ~np.isfinite(value.low)).any()
+        ):
+            return Mismatch(left, right, want, value), True
         if fast or not sees_inside or (left.dtype.is_float and not leeway.rounds):
             return None, bool((telling(want) & telling(got)).any())
         # The right side's interval grows with its own cancellation, so its value is judged too.
@@ -214,7 +220,7 @@ class Judge:
         if not all(Derivation(self.rule, left, right, x, added).needs_check for x in derived):
             return False
         # A check sees these too, but a side that is undefined on ordinary values is a mistake.
-        is_given = not all(_is_finite(x, values) for x in written)
+        is_given = not all(_is_finite(x, values) and 0 not in x.shape for x in written)
         return is_given or any(_overflows(x, values) for x in added)
 
 

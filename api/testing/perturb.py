@@ -54,6 +54,17 @@ def of_axis(leaf: Term, axis: int, extent: int) -> Change:
     return lambda term, _: other if term is leaf else None
 
 
+def of_every_extent(extent: int) -> Change:
+    """A confusion of two axes is ill typed, and so does no harm, unless they are as long."""
+
+    def change(term: Term, _: list[Term]) -> Term | None:
+        if term.operands or "shape" not in term.attrs:
+            return None
+        return edited_leaf(term, "shape", tuple(n if n in (0, 1) else extent for n in term.shape))
+
+    return change
+
+
 def of_rank(rank: int) -> Change:
     def change(term: Term, _: list[Term]) -> Term | None:
         is_highest = not term.operands and "shape" in term.attrs and term.ndim == rank
@@ -105,7 +116,7 @@ def _of_attribute(chosen: Term, p: Proposer) -> Change:
     draw, attributes = p.draw, dict(chosen.attrs)
     name = "value" if chosen.op is sources.full else draw.of(list(attributes))
     if draw.below(2):
-        attributes[name] = _nudged(attributes[name], p)
+        attributes[name] = nudged(attributes[name], p)
     else:
         attributes[name] = p.attributes(chosen.op, [x.type for x in chosen.operands])[name]
     everywhere = draw.below(3) > 0
@@ -117,10 +128,10 @@ def _of_attribute(chosen: Term, p: Proposer) -> Change:
     return change
 
 
-def _nudged(value: Any, p: Proposer) -> Any:
+def nudged(value: Any, p: Proposer) -> Any:
     if isinstance(value, tuple) and value:
         at = p.draw.below(len(value))
-        return (*value[:at], _nudged(value[at], p), *value[at + 1 :])
+        return (*value[:at], nudged(value[at], p), *value[at + 1 :])
     if isinstance(value, bool):
         return not value
     return value + p.draw.of((1, -1, 2)) if isinstance(value, int | float) else value

@@ -212,12 +212,16 @@ class Check:
             if other and other.size[0] > 0 and other.size < judge.instance.size:
                 smaller = Judge(self._rule, other, self._underflow)
                 for each in (*plainer, *[flavour] * 10):
+                    if smaller.work > 5 * _EFFORT:
+                        break
                     if (trial := self._values.drawn(smaller, each)) and fails(smaller, trial):
                         failures.append((judge := smaller, arrays := trial))
                         flavour = each
                         break
                 work += smaller.work
-        tries = min(150, 3_000_000 // (judge.instance.size[0] or 1))
+        before = judge.work
+        fails(judge, arrays)
+        tries = min(150, 40 * _EFFORT // (judge.work - before))
         plainest = simplified(arrays, lambda x: fails(judge, x), tries)
         return described([(judge, plainest), *failures[::-1]])
 

@@ -147,8 +147,8 @@ def select(x: Term, dim: int, index: Dim) -> Term:
     return squeeze(narrow(x, dim, index, 1), dim)
 
 
-def flip(x: Term, axes: Sequence[int]) -> Term:
-    for axis in axes:
+def flip(x: Term, axes: int | Sequence[int], *more: int) -> Term:
+    for axis in (axes, *more) if isinstance(axes, int) else axes:
         if x.is_pattern:
             x = op.slice_(x, axis=axis)
         elif x.shape and x.shape[axis] not in (0, 1):

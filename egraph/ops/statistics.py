@@ -5,6 +5,7 @@ from typing import Any
 
 from eggfuse.egraph.operators import indexing, ordering
 from eggfuse.egraph.operators import reductions as op
+from eggfuse.egraph.operators.declare import require
 from eggfuse.egraph.ops.promotion import is_kind, promoted, to
 from eggfuse.egraph.ops.shapes import coordinate, expand, full, index_select, reshape
 from eggfuse.egraph.term import Term
@@ -93,6 +94,7 @@ argmax, argmin = _position_of(amax), _position_of(amin)
 
 
 def mean(x: Term, dim: Axes = None, keepdim: bool = False, *, dtype: Any = None) -> Term:
+    require(x.is_pattern or dtype is not None or x.dtype.is_float, "a mean needs floats")
     return promoted(lambda x: sum(x, dim, keepdim) / _count(x, dim), x, dtype=dtype)
 
 

@@ -8,14 +8,18 @@ from eggfuse.egraph.term import Term
 from eggfuse.rules.conditions import GROWTH, relative_sizes
 from eggfuse.rules.heads import Conv
 from eggfuse.rules.rewrite import Definer, Sides, rule
+from eggfuse.runtime import dims
 
 # The bounds on a filter's share of a tap or a channel, as multiples of the usual share.
 _LEAST_SHARE, _MOST_SHARE = 1 / 16, 32
+_FEWEST_CHANNELS = 16  # of fewer, all that a window at a corner reads may have small weights
+_HALVES_APART = 4  # a window counts for at most so many times its smaller half
 
 
 def _dense_3x3(w: Term, conv: Head) -> bool:
     plain = conv.groups == 1 and conv.stride == conv.dilation == (1, 1)
-    return plain and w.is_constant and w.shape[2:] == (winograd.TAPS, winograd.TAPS)
+    is_3x3 = w.shape[2:] == (winograd.TAPS, winograd.TAPS)
+    return plain and w.is_constant and is_3x3 and dims.at_most(_FEWEST_CHANNELS, w.shape[1])
 
 
 def _in_tiles(x: Term, w: Term, conv: Head, tile: int) -> Term:
@@ -25,16 +29,25 @@ def _in_tiles(x: Term, w: Term, conv: Head, tile: int) -> Term:
     return winograd.from_tiles(products, tile=tile, shape=conv(x, w).shape)
 
 
+def _by_half(sizes: Term) -> list[Term]:
+    half, channels = sizes.shape[1] // 2, sizes.shape[1]
+    return [sizes.narrow(1, 0, half).sum(1), sizes.narrow(1, half, channels - half).sum(1)]
+
+
 def _is_even(x: Term, w: Term, conv: Head, tile: int) -> Condition:
     """A result feels its whole tile, so no pixel there may be far larger than its own window.
 
     A pixel's size is a weighted sum of its channels' magnitudes. One sum mostly does for all the
     filters. If they differ too widely on a channel, it counts for more in a tile than in a window.
+    A window counts only as far as both halves of the channels bear it out: a lone large element
+    may meet a weight that is nearly zero.
     """
     shares = relative_sizes(w, 0)
     is_live = (shares.amax((1, 2, 3)) > 0).reshape((-1, 1))
     by_channel, by_tap = shares.mean((2, 3)), shares.mean(1).flatten(1)
-    has_every_tap = by_tap.where(is_live, 1).amin() >= _LEAST_SHARE
+    # A sparse image could meet only the zeros of a kernel, where the result must be zero.
+    is_dense = (w.ne(0).all((2, 3)) | w.eq(0).all((2, 3))).all()
+    has_every_tap = (by_tap.where(is_live, 1).amin() >= _LEAST_SHARE) & is_dense
     usual, floor = by_channel.mean(0), by_channel.amax(0) / _MOST_SHARE
     ceiling = by_channel.where(is_live, 1).amin(0) / _LEAST_SHARE
     most, least = usual.minimum(ceiling).maximum(floor), usual.maximum(floor).minimum(ceiling)
@@ -45,11 +58,12 @@ def _is_even(x: Term, w: Term, conv: Head, tile: int) -> Condition:
 
     spare = tuple((0, -n % tile if isinstance(n, int) else tile - 1) for n in conv(x, w).shape[2:])
     whole = tuple((a, b + more) for (a, b), (_, more) in zip(conv.padding, spare, strict=True))
-    high, low = ((x * each.reshape((-1, 1, 1))).abs().sum(1) for each in (most, least))
-    peaks = pooled(high, "max", tile + winograd.TAPS - 1, tile, whole)
+    high, low = (_by_half((x * each.reshape((-1, 1, 1))).abs()) for each in (most, least))
+    peaks = pooled(high[0] + high[1], "max", tile + winograd.TAPS - 1, tile, whole)
 
-    def holds(sizes: Term) -> Term:
-        windows = pooled(sizes, "sum", winograd.TAPS, 1, conv.padding)
+    def holds(halves: list[Term]) -> Term:
+        a, b = (pooled(each, "sum", winograd.TAPS, 1, conv.padding) for each in halves)
+        windows = (a + b).minimum(a.minimum(b) * _HALVES_APART)
         smallest = -pooled(-windows, "max", tile, tile, spare)
         return (peaks <= smallest * (GROWTH / winograd.TAPS**2)).all()
 

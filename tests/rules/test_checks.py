@@ -131,6 +131,19 @@ def test_differences_of_near_points_keep_their_digits():
     assert_as_accurate(fast, relative, a + 1e5, b + 1e5, w)
 
 
+def test_a_column_that_reads_one_channel_keeps_its_digits():
+    def relative(a, b, w):
+        return (a[:, None] - b[None]) @ w
+
+    a, b, w = randn(32, 96), randn(32, 96).flip(0) + 1, randn(96, 96)
+    fast = compiled(relative, a, b, w)
+    assert "distribute_over_pairs" in checks(fast)
+    a[0, 0], b[0, 0], w[1:, 0] = 1.0, 1.0 + 2**-22, 0
+    torch.testing.assert_close(
+        fast(a, b, w)[0, 0, 0], relative(a, b, w)[0, 0, 0], rtol=1e-5, atol=0
+    )
+
+
 def test_an_infinity_does_not_meet_the_zeros_of_a_merged_filter():
     model = Net(
         lambda m, x: m.wide(x) + m.point(x),

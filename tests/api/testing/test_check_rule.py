@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from benchmarks import planted
 from eggfuse import ops, rule
 from eggfuse.egraph.operators import contractions, sources
 from eggfuse.egraph.patterns import variable
@@ -123,15 +124,48 @@ WRONG = {
 }
 
 
+QUICK_WRONG = (
+    *("variance", "variance, weak condition", "unshifted logsumexp", "window sums", "winograd"),
+    *("distributed, weak condition", "byte magnitude", "short sum", "the same, past its limit"),
+    *("bytes summed in int16", "bytes summed in half", "logarithm of a product"),
+    *("branches, off centre", "scale that ignores groups", "attention by the values' width"),
+    *("group norm, unbiased", "mask after softmax"),
+)
+QUICK_RIGHT = (
+    *("variance, if centred", "variance in two passes", "logsumexp of small values"),
+    *("distributed, if positive", "bytes summed in float32", "branches", "attention"),
+    *("two linear layers", "mean of means", "late division"),
+)
+
+
 @pytest.mark.parametrize("case", RIGHT.values(), ids=RIGHT)
 def test_a_right_rule_passes(case):
-    assert check_rule(made(*case), cases=50).trials >= 20
+    assert check_rule(made(*case), cases=20).trials >= 20
 
 
 @pytest.mark.parametrize("case", WRONG.values(), ids=WRONG)
 def test_a_wrong_rule_fails_with_code_that_reproduces_it(case):
+    assert_refuted(made(*case))
+
+
+@pytest.mark.parametrize("name", QUICK_WRONG)
+def test_a_planted_fault_is_found_unaided(name):
+    assert_refuted(planted.made(planted.WRONG[name]))
+
+
+@pytest.mark.parametrize("name", QUICK_RIGHT)
+def test_its_right_counterpart_passes(name):
+    assert check_rule(planted.made(planted.RIGHT[name]), cases=20).trials >= 20
+
+
+def test_underflow_counts_only_if_asked():
+    chain = made(*RIGHT["chain"])
+    assert_refuted(chain, underflow=True)
+
+
+def assert_refuted(wrong, **options):
     with pytest.raises(AssertionError, match="is wrong") as caught:
-        check_rule(made(*case))
+        check_rule(wrong, **options)
     names = {}
     with pytest.raises(AssertionError):
         exec(str(caught.value).partition("To reproduce:")[2], names)

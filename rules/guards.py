@@ -19,30 +19,37 @@ _LONGEST = 2**20
 _DTYPES = tuple(each for each in DType if each is not DType.object)
 
 
-class _Number(int):
+class _Noting:
     """An extent or an attribute that notes each use of itself."""
 
     note: Callable[[Any], None]
+
+
+class _Whole(_Noting, int):
     __hash__ = int.__hash__
 
 
-def _noting(name: str) -> Callable[[_Number, Any], Any]:
-    def method(self: _Number, other: Any) -> Any:
+class _Real(_Noting, float):
+    __hash__ = float.__hash__
+
+
+def _noting(name: str) -> Callable[[_Noting, Any], Any]:
+    def method(self: Any, other: Any) -> Any:
         self.note(other)
-        if isinstance(other, _Number):
+        if isinstance(other, _Noting):
             other.note(self)
-        result = getattr(int, name)(self, other)
-        return _number(result, self.note) if type(result) is int else result
+        result = getattr(int if isinstance(self, int) else float, name)(self, other)
+        return _number(result, self.note) if type(result) in (int, float) else result
 
     return method
 
 
 for _name in ("eq", "ne", "lt", "le", "gt", "ge", "mod", "floordiv", "mul", "rmul", "add", "sub"):
-    setattr(_Number, f"__{_name}__", _noting(f"__{_name}__"))
+    setattr(_Noting, f"__{_name}__", _noting(f"__{_name}__"))
 
 
-def _number(value: int, note: Callable[[Any], None]) -> _Number:
-    made = _Number(value)
+def _number(value: float, note: Callable[[Any], None]) -> _Noting:
+    made = _Real(value) if isinstance(value, float) else _Whole(value)
     made.note = note
     return made
 
@@ -60,9 +67,16 @@ class _Tensor:
             return tuple(map(self._extent, range(self._leaf.ndim)))
         return getattr(self._leaf, name)
 
-    def _extent(self, axis: int) -> _Number:
+    def _extent(self, axis: int) -> _Noting:
         extent: Any = self._leaf.shape[axis]
         return _number(extent, lambda other: self._log.append((self._name, axis, other)))
+
+
+def passes(guard: Callable[..., Any], names: Sequence[str], bindings: Bindings) -> bool:
+    try:
+        return bool(guard(*(bindings[name] for name in names)))
+    except Exception:  # as it may on operands that it was not written for
+        return False
 
 
 def _watched(
@@ -71,14 +85,11 @@ def _watched(
     log: list[Reading] = []
 
     def stand_in(name: str, value: Any) -> Any:
-        if type(value) is int:
+        if type(value) in (int, float):
             return _number(value, lambda other: log.append((name, "value", other)))
         return _Tensor(name, value, log) if isinstance(value, Term) else value
 
-    try:
-        return bool(guard(*(stand_in(name, bindings[name]) for name in names))), log
-    except Exception:  # as it may on operands that it was not written for
-        return False, log
+    return passes(guard, names, {name: stand_in(name, bindings[name]) for name in names}), log
 
 
 def past_guard(
@@ -92,8 +103,8 @@ def past_guard(
     for name, part in last:
         others = [other for *read, other in log if read == [name, part]]
         for repair in p.draw.shuffled(list(_candidates(bindings, name, part, others, p))):
-            passes, further = _watched(guard, names, edited(bindings, repair))
-            if passes or len(further) > len(log):
+            is_past, further = _watched(guard, names, edited(bindings, repair))
+            if is_past or len(further) > len(log):
                 found.append(repair)
                 break
             if (tried := tried + 1) > _MOST_TRIED:
@@ -120,14 +131,15 @@ def _candidates(
             yield from with_rank(x, rank, p.extent) if rank != x.ndim else ()
         yield from ((Edit(x, part, each.shape),) for each in leaves if each.shape != x.shape)
     elif part == "value":
-        yield from ((Edit(name, part, n),) for n in _near(others, x))
+        yield from ((Edit(name, part, n),) for n in _near(others, x if abs(x) < _LONGEST else 1))
         yield from ((Edit(name, part, each),) for each in others if isinstance(each, tuple))
+        yield from ((Edit(name, part, float(each)),) for each in others if isinstance(each, float))
     else:
         yield from ((Edit(x, part, n),) for n in _near(others, x.shape[part]) if n >= 0)
 
 
-def _near(others: Sequence[Any], old: int) -> list[int]:
+def _near(others: Sequence[Any], old: float) -> list[int]:
     """The edges of comparisons with these, and their multiples."""
     numbers = [int(n) for n in others if isinstance(n, int | float) and abs(n) < _LONGEST]
-    edges = [edge for n in numbers for edge in (n, n + 1, n - 1, 2 * n, n // (old or 1))]
+    edges = [edge for n in numbers for edge in (n, n + 1, n - 1, 2 * n, n // (int(old) or 1))]
     return [n for n in dict.fromkeys(edges) if n != old]
