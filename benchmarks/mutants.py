@@ -1,8 +1,8 @@
 """Breaks the built-in rules mechanically, and counts the wrong ones that `check_rule` catches.
 
 A mutant is one edit to the source of a rule, its guard, or a function of its file that they call.
-One that `check_rule` passes is compared with the rule that it came from, on many more programs, and
-is given values wherever it says something new. `--show` prints those that hold there too.
+One that `check_rule` passes is compared with the rule that it came from, on other programs. Where
+it claims something new it is given values, and then goes to the prover. `--show` prints them all.
 """
 
 import argparse
@@ -25,6 +25,7 @@ from eggfuse.rules import BUILTIN, rewrite
 from eggfuse.rules.equation import UNSUITED, Equation, Rewrite
 from eggfuse.testing import check_rule
 from eggfuse.testing.instances import Instance, Instances
+from eggfuse.testing.proofs.prove import prove_alone
 from eggfuse.testing.rules import Check
 
 _OTHER_OPERATOR: dict[type, type] = {ast.Add: ast.Sub, ast.Sub: ast.Add, ast.Mult: ast.Add}
@@ -34,7 +35,7 @@ _ARRANGING = ("mT", "T")
 _MOST_NEW_CASES = 60
 _EFFORT_PER_ATTEMPT = 50
 _GOAL = 0.97
-_COLUMNS = ("refuted", "missed", "same claims", "new claims", "never fires", "raises")
+_COLUMNS = ("refuted", "missed", "proved", "same claims", "open", "never fires", "raises")
 
 
 class Mutant(NamedTuple):
@@ -152,7 +153,10 @@ def survivor(rule: Equation, mutant: Equation, attempts: int) -> str:
     outcome = verdict(search)
     if outcome != "passes":
         return "missed" if outcome == "refuted" else outcome
-    return "new claims" if new else "same claims"
+    if not new:
+        return "same claims"
+    proof = prove_alone(mutant, rank=2, cases=20, seed=1)
+    return "missed" if proof.counterexample else "proved" if proof else "open"
 
 
 def main() -> int:

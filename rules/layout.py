@@ -51,7 +51,7 @@ def _masked_attention(random: Random) -> list[Term]:
 
 
 def _small_convolution(random: Random) -> list[Term]:
-    channels = random.randint(2, 9)
+    channels = random.randint(16, 23)
     image = given("x", 1, channels, random.randint(5, 9), 8)
     return [image.conv2d(weight("w", random.randint(2, 9), channels, 3, 3), padding=1)]
 

@@ -174,10 +174,13 @@ class Instances:
         finally:
             self._room = room
 
-    def lowered(self, instance: Instance) -> Instance | None:
-        """Without the first axis of the operands that have the most."""
-        rank = max((x.ndim for x in leaves_of(*instance.program)), default=0)
-        return self._changed(instance, perturb.of_rank(rank), Proposer(Draw(self._random)))
+    def plainer(self, instance: Instance) -> Instance | None:
+        """In float32, or else without the first axis of the operands that have the most."""
+        p, leaves = Proposer(Draw(self._random)), leaves_of(*instance.program)
+        odd = [x.dtype for x in leaves if x.dtype is not DType.float32]
+        if odd and p.draw.one_in(2):
+            return self._changed(instance, perturb.of_dtype(p.draw.of(odd), DType.float32), p)
+        return self._changed(instance, perturb.of_rank(max((x.ndim for x in leaves), default=0)), p)
 
     def _changed(self, instance: Instance, change: perturb.Change, p: Proposer) -> Instance | None:
         is_open = instance.bindings is None

@@ -90,8 +90,7 @@ def of_leaf(leaf: Term, p: Proposer) -> Change:
     elif way == 5:
         op = sources.weight if op is sources.input_ else sources.input_
     else:
-        dtype, old_dtype = p.any_dtype(), dtype
-        return lambda term, operands: _retyped(term, operands, old_dtype, dtype)
+        return of_dtype(dtype, p.any_dtype())
     other = op(name=leaf.attrs["name"], dtype=dtype, shape=tuple(shape))
     return lambda term, _: other if term is leaf else None
 
@@ -106,9 +105,12 @@ def _resized(term: Term, operands: list[Term], old: int, new: int) -> Term | Non
     return term.op(*operands, **{**term.attrs, **sizes})
 
 
-def _retyped(term: Term, operands: list[Term], old: DType, new: DType) -> Term | None:
-    is_old = term.attrs.get("dtype") is old
-    return term.op(*operands, **{**term.attrs, "dtype": new}) if is_old else None
+def of_dtype(old: DType, new: DType) -> Change:
+    def change(term: Term, operands: list[Term]) -> Term | None:
+        is_old = term.attrs.get("dtype") is old
+        return term.op(*operands, **{**term.attrs, "dtype": new}) if is_old else None
+
+    return change
 
 
 def _of_attribute(chosen: Term, p: Proposer) -> Change:

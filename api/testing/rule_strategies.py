@@ -10,6 +10,7 @@ import torch
 from hypothesis import strategies as st
 
 from eggfuse.egraph.draws import Draw
+from eggfuse.egraph.term import Term
 from eggfuse.frontends.torch.tensors import to_tensor
 from eggfuse.rules.equation import Equation
 from eggfuse.rules.rule import Rule, each_rule
@@ -19,13 +20,12 @@ from eggfuse.testing.conditioning import Conditioner
 from eggfuse.testing.counterexamples import as_source, described
 from eggfuse.testing.instances import Instance, Instances, elements_of
 from eggfuse.testing.judging import Judge, flavours_of
-from eggfuse.testing.values import Flavour
+from eggfuse.testing.values import Flavour, fitted
 
 _STARTS = 60  # programs, from which the others are reached by changes
 _MOST_CHANGES = 3
 _LONGEST = 2200
 _MOST_ELEMENTS = 30_000  # in all its terms, so that a test stays within Hypothesis's deadline
-_STRIPES = 8
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -90,7 +90,7 @@ def rule_instances(rule: Any) -> st.SearchStrategy[RuleInstance]:
 def _instances_of(rule: Equation) -> st.SearchStrategy[RuleInstance]:
     """Few programs match a rule and pass its guard, so Hypothesis starts from some that do."""
     instances = Instances(rule, Random(0))
-    found = sorted(instances.varied(_STARTS), key=lambda x: (x.size[0] == 0, x.size))
+    found = sorted(instances.varied(_STARTS), key=lambda x: (not x.size[0], x.size[1] > 0, x.size))
     if not found:
         raise OptionError(
             f"Rule {rule.name} fired on no program. If it is right, give it examples=."
@@ -112,13 +112,16 @@ def _instances_of(rule: Equation) -> st.SearchStrategy[RuleInstance]:
 
     @st.composite
     def rule_instance(draw: st.DrawFn) -> RuleInstance:
-        judge = Judge(rule, draw(programs))
+        # Every case makes the same choices, so that the shrinker can change any one alone.
+        is_whole, judge = draw(st.integers(0, 3)) == 0, Judge(rule, draw(programs))
         flavour: Flavour = draw(st.sampled_from(flavours_of(rule)))
-        values = Conditioner(np.random.default_rng(draw(st.integers(0, 2**32))), instances.notable)
+        seed, choices = draw(st.integers(0, 2**32)), draw(st.binary(min_size=1, max_size=32))
+        stripes = [(choices[at:] + choices[:at]) for at in range(len(judge.leaves))]
+        if is_whole and judge.meets_conditions(whole := list(map(_whole, judge.leaves, stripes))):
+            return RuleInstance(judge, whole)
+        values = Conditioner(np.random.default_rng(seed), instances.notable)
         drawn = values.drawn(judge, flavour) or values.unconditioned(judge, flavour)
-        # As many choices for every program, so that a smaller one keeps the rest as they were.
-        stripes = draw(st.binary(min_size=4 * _STRIPES, max_size=4 * _STRIPES))
-        arrays = [_plainer(x, stripes[at % 4 :: 4]) for at, x in enumerate(drawn)]
+        arrays = list(map(_plainer, drawn, stripes))
         return RuleInstance(judge, arrays if judge.meets_conditions(arrays) else drawn)
 
     programs = st.builds(
@@ -133,6 +136,13 @@ def _instances_of(rule: Equation) -> st.SearchStrategy[RuleInstance]:
 
 def _is_small(instance: Instance) -> bool:
     return sum(map(elements_of, instance.terms)) <= _MOST_ELEMENTS
+
+
+def _whole(leaf: Term, choices: bytes) -> Array:
+    """Small numbers in a cycle: 0, -1, 1, -2 and so on. They suit any shape, and so shrink well."""
+    shape: Any = leaf.shape
+    cycle = [(n % 41 + 1) // 2 * (-1) ** (n % 41) for n in choices]
+    return fitted(np.resize(cycle, shape), leaf.dtype)
 
 
 def _plainer(array: Array, choices: bytes) -> Array:

@@ -20,7 +20,7 @@ from eggfuse.testing.counterexamples import described
 from eggfuse.testing.instances import Instance, Instances, unusual_first
 from eggfuse.testing.judging import Judge, flavours_of
 from eggfuse.testing.placements import check_placement
-from eggfuse.testing.values import Flavour, simplified
+from eggfuse.testing.values import Flavour, cropped, simplified
 
 _FEWEST_TRIALS = 20
 _ROOMY_CASES = 4
@@ -102,6 +102,7 @@ class Check:
         self._trials = self._work = 0
         self._tried: set[object] = set()
         self.flavours = flavours_of(rule)
+        self.flavours += (Flavour.EXTREME,) * 6 * (underflow and Flavour.EXTREME in self.flavours)
 
     def run(self, cases: int) -> Coverage:
         __tracebackhide__ = True
@@ -211,6 +212,12 @@ class Check:
             other = self._smaller(judge.instance, turn)
             if other and other.size[0] > 0 and other.size < judge.instance.size:
                 smaller = Judge(self._rule, other, self._underflow)
+                if len(arrays) == len(smaller.leaves) and all(x.size for x in arrays):
+                    pairs, share = zip(arrays, smaller.leaves, strict=True), self._choices.random()
+                    if fails(smaller, kept := [cropped(x, leaf.type, share) for x, leaf in pairs]):
+                        failures.append((judge := smaller, arrays := kept))
+                        work += smaller.work
+                        continue
                 for each in (*plainer, *[flavour] * 10):
                     if smaller.work > 5 * _EFFORT:
                         break
@@ -228,7 +235,7 @@ class Check:
     def _smaller(self, instance: Instance, turn: int) -> Instance | None:
         axes = [(x, at, n) for x in instance.leaves for at, n in enumerate(x.shape) if n != 1]
         if turn % 4 == 1:
-            return self._instances.lowered(instance)
+            return self._instances.plainer(instance)
         if turn % 2 or not axes:
             return self._instances.near(instance)
         leaf, axis, old = self._choices.choice(axes)

@@ -105,7 +105,8 @@ def _call(term: Term, operands: list[str]) -> str | None:
     if name in _INFIX:
         return f"({operands[0]} {_INFIX[name]} {operands[1]})"
     if name in _SPELLINGS:
-        return _SPELLINGS[name](*operands, **term.attrs)
+        is_widened = term.attrs.get("kind") in ("sum", "prod") and not term.dtype.is_float
+        return _SPELLINGS[name](*operands, **term.attrs) + f".to(torch.{term.dtype})" * is_widened
     if term.op is sources.opaque:
         use = term.attrs["call"].use
         if isinstance(use, int):

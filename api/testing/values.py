@@ -176,6 +176,13 @@ def fitted(found: Any, dtype: DType) -> Array:
     return np.asarray(found).astype(dtype.numpy)
 
 
+def cropped(array: Array, type: TensorType, share: float) -> Array:
+    """Its elements from that far along, as a tensor of that type."""
+    shape: Any = type.shape
+    with np.errstate(all="ignore"):
+        return np.resize(np.roll(array, -int(share * array.size)), shape).astype(type.dtype.numpy)
+
+
 def _largest(dtype: DType) -> float:
     if dtype.kind is Kind.INTEGER:
         return min(np.iinfo(dtype.numpy).max, 2**53)

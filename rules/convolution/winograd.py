@@ -10,8 +10,8 @@ from eggfuse.rules.heads import Conv
 from eggfuse.rules.rewrite import Definer, Sides, rule
 from eggfuse.runtime import dims
 
-# The bounds on a filter's share of a tap or a channel, as multiples of the usual share.
-_LEAST_SHARE, _MOST_SHARE = 1 / 16, 32
+# The bounds on a filter's share of a channel, and of a tap, as multiples of the usual share.
+_LEAST_SHARE, _MOST_SHARE, _LEAST_TAP = 1 / 16, 32, 1 / 4
 _FEWEST_CHANNELS = 16  # of fewer, all that a window at a corner reads may have small weights
 _HALVES_APART = 4  # a window counts for at most so many times its smaller half
 
@@ -47,7 +47,7 @@ def _is_even(x: Term, w: Term, conv: Head, tile: int) -> Condition:
     by_channel, by_tap = shares.mean((2, 3)), shares.mean(1).flatten(1)
     # A sparse image could meet only the zeros of a kernel, where the result must be zero.
     is_dense = (w.ne(0).all((2, 3)) | w.eq(0).all((2, 3))).all()
-    has_every_tap = (by_tap.where(is_live, 1).amin() >= _LEAST_SHARE) & is_dense
+    has_every_tap = (by_tap.where(is_live, 1).amin() >= _LEAST_TAP) & is_dense
     usual, floor = by_channel.mean(0), by_channel.amax(0) / _MOST_SHARE
     ceiling = by_channel.where(is_live, 1).amin(0) / _LEAST_SHARE
     most, least = usual.minimum(ceiling).maximum(floor), usual.maximum(floor).minimum(ceiling)

@@ -46,10 +46,13 @@ def test_an_instance_prints_as_the_code_that_it_runs(instance):
 
 
 def test_a_failure_shrinks_to_one_plain_element():
-    instance = find(rule_instances(not_relu), fails, settings=SEEDED)
+    def is_wrong(instance):
+        return (instance.right() > instance.left()).any()
+
+    instance = find(rule_instances(not_relu), is_wrong, settings=SEEDED)
     x = instance.inputs["x"]
-    assert x.dtype == torch.float32 and x.numel() == 1 and x.item() % 1 == 0
-    assert instance.left().item() == 0 and instance.right().item() == -x.item()
+    assert x.dtype == torch.float32 and x.flatten().tolist() == [-1]
+    assert fails(instance)
 
 
 def test_the_database_replays_a_failure_into_a_new_strategy():
