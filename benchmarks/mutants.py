@@ -127,7 +127,7 @@ def verdict(check: Callable[[], object]) -> str:
     return "passes"
 
 
-def claims(rule: Equation, instance: Instance) -> set[object]:
+def claims(rule: Equation, instance: Instance) -> set[tuple[object, ...]]:
     """Each equality that the rule states of this program, with its conditions."""
     matches = [x for roots in rule.spellings for x in matches_in(roots, instance.program)]
     with contextlib.suppress(*UNSUITED):
@@ -156,7 +156,11 @@ def survivor(rule: Equation, mutant: Equation, attempts: int) -> str:
     if not new:
         return "same claims"
     proof = prove_alone(mutant, rank=2, cases=20, seed=1)
-    return "missed" if proof.counterexample else "proved" if proof else "open"
+    if proof.counterexample:
+        return "missed"
+    # A proof over the reals says nothing of a condition.
+    is_reconditioned = any({*x.equalities} <= {c[0] for c in claims(rule, x)} for x in new)
+    return "proved" if proof and not is_reconditioned else "open"
 
 
 def main() -> int:

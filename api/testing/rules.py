@@ -162,8 +162,7 @@ class Check:
         __tracebackhide__ = True
         edges = [int(n) + more for n in self._instances.notable for more in (0, 1) if n > 64]
         lengths = [*_LENGTHS, *(n for n in edges if n <= _LONGEST)]
-        flavours = (Flavour.POSITIVE, Flavour.HUGE, Flavour.HUGE, Flavour.ORDINARY)
-        flavours = tuple(x if x in self.flavours else Flavour.SPREAD for x in flavours)  # type: ignore[assignment]
+        large = Flavour.HUGE if Flavour.HUGE in self.flavours else Flavour.SPREAD
         start, effort, turns = self._work, self._instances.effort, Counter[object]()
         for instance in itertools.islice(_by_dtype(drawn), 2 * cases):
             if self._work - start + self._instances.effort - effort > work:
@@ -174,7 +173,7 @@ class Check:
             longer = self._instances.resized(instance, leaf, axis, length)
             if longer and longer.equalities not in self._tried:
                 is_whole = any(not x.dtype.is_float for x in longer.leaves)
-                self.trial(longer, *flavours[: 3 if is_whole else 1], roughly=True)
+                self.trial(longer, Flavour.POSITIVE, *[large] * 2 * is_whole, roughly=True)
 
     def _long_axis(self, instance: Instance) -> tuple[Term, int]:
         """Mostly one that the result seems to lack, and so is summed."""

@@ -29,7 +29,6 @@ class Flavour(enum.Enum):
 
 
 FINITE = (Flavour.ORDINARY, Flavour.WHOLE, Flavour.POSITIVE, Flavour.SPREAD)
-VAST = (Flavour.EXTREME, Flavour.HUGE)
 
 
 def values(
