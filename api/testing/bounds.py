@@ -302,7 +302,7 @@ def _elementwise(term: Term, operands: Sequence[Bounds], leeway: Leeway) -> Boun
     if not (leeway.rounds and rounds and term.dtype.is_float):
         return found
     limits, size = LIMITS[term.dtype], found.size
-    if _centres(term):
+    if narrows or _centres(term):  # what a cast has flushed to zero was rounded too
         size = np.maximum(size, operands[0].size)
     if name in _CORRECTLY_ROUNDED:
         ulps, least = 1, float(limits.smallest_subnormal)
