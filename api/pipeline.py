@@ -122,5 +122,5 @@ def warn(message: str) -> None:
     callers = (
         each.f_globals.get("__name__", "") for each, _ in traceback.walk_stack(sys._getframe())
     )
-    ours = itertools.takewhile(lambda name: name.startswith(("eggfuse.", "torch.")), callers)
+    ours = itertools.takewhile(lambda name: name.partition(".")[0] in ("eggfuse", "torch"), callers)
     warnings.warn(message, stacklevel=len(list(ours)) + 1)

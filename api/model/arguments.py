@@ -225,7 +225,8 @@ class Arguments:
         A number is not among them, since it could need a new program in every call.
         """
         given, defaults, found = self.by_name(args, kwargs), self.signature.defaults, {}
-        for name in {**self.signature.arguments, **kwargs}:
+        optional = (name for name in given if name in kwargs or name in defaults)
+        for name in dict.fromkeys((*self.signature.arguments, *optional)):
             tree, value = self.signature.arguments.get(name), given.get(name, defaults.get(name))
             is_tensor = isinstance(value, torch.Tensor)
             if tree is None:

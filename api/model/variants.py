@@ -132,14 +132,11 @@ class Variants:
         usual = {name: x for name, x in given.items() if name not in changed}
         usual |= {name: x for name, x in example.items() if name not in usual}
         values = (*changed.values(), *map(example.get, changed))
-        if not any(isinstance(x, torch.Tensor) for x in values) and self.main.covers(
-            *_spelled(usual, len(call[0]))
-        ):
+        if not any(isinstance(x, torch.Tensor) for x in values) and self.main.covers((), usual):
             # At the example's sizes, a flag that changes nothing gives the main program's graph.
-            alike = {
-                name: x if name in changed else example.get(name, x) for name, x in given.items()
-            }
-            twin = compile(_spelled(alike, len(call[0])), shapes, self._reusable())
+            alike = [x if name in changed else example.get(name, x) for name, x in given.items()]
+            args, keywords = alike[: len(call[0])], zip(call[1], alike[len(call[0]) :], strict=True)
+            twin = compile((tuple(args), dict(keywords)), shapes, self._reusable())
             if twin.covers(*call):
                 return self._keep(twin, _OCCASIONS[OtherKeywords])
         return self._add(call, shapes, OtherKeywords(), compile)
@@ -186,8 +183,3 @@ class Variants:
             kept += [each] * (each is not self.main)
         self.others = kept[:_MOST_PROGRAMS]
         self.mains = [each for each in self.mains if each in self.others]
-
-
-def _spelled(named: dict[str, Any], positional: int) -> Call:
-    pairs = list(named.items())
-    return tuple(x for _, x in pairs[:positional]), dict(pairs[positional:])

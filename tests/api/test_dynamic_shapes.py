@@ -282,3 +282,18 @@ def test_an_exported_programs_assumptions_have_the_names_too():
     )
     with pytest.raises(eggfuse.InputError, match=r"assumes that .*batch.* args_1_dim0 = 6"):
         eggfuse.optimize(program)(randn(4), randn(6))
+
+
+def test_an_axis_may_be_counted_from_the_end():
+    fast = dynamic(torch.exp, randn(3, 1), ({-1: LENGTH},))
+    assert_agrees(fast, torch.exp, randn(3, 5))
+    with pytest.raises(eggfuse.InputError, match="dimension 1 must be from 0 to 300"):
+        fast(randn(3, 301))
+
+
+def test_a_size_that_a_weight_pins_is_constant_in_the_kernels(compiles):
+    model = Net(lambda m, x: (x[::2] + m.places).exp(), places=randn(25))
+    fast = dynamic(model, randn(50), (([Dim.AUTO],),))
+    assert fast._runner.compiled.imported.graph.outputs[0].shape == (25,)
+    assert_agrees(fast, model, randn(49))
+    assert len(compiles) == 1

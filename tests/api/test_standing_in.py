@@ -45,6 +45,17 @@ def test_an_optional_tensor_may_be_left_out_or_given():
             assert_agrees(fast, model, *args, **kwargs)
         with pytest.raises(eggfuse.InputError, match="x has the wrong shape"):
             fast(randn(5, 3), mask if example is None else None)
+    fast = eggfuse.optimize(model, x)
+    for args in [(x, mask), (x, None, True)]:
+        assert_agrees(fast, model, *args)
+
+
+@pytest.mark.filterwarnings("error:eggfuse leaves")
+def test_a_parent_may_itself_be_compiled():
+    model = nn.Sequential(nn.Linear(3, 3), nn.Tanh())
+    parent = nn.Sequential(eggfuse.optimize(model[0], randn(2, 3)), nn.Tanh())
+    parent.compile(backend="eggfuse")
+    assert_agrees(parent, model, randn(2, 3))
 
 
 @torch.no_grad()

@@ -64,8 +64,7 @@ def export(
     entries = marks.of_leaves([*args, *kwargs.values()], named)
     marked = list(map(marks.marks_of, leaves, entries))
     signature = _flat_signature(list(named), len(args))
-    if is_loose:
-        entries = _loosened(leaves, marked)
+    entries = _loosened(leaves, marked) if is_loose else list(map(_from_the_front, leaves, entries))
 
     def attempt(examples: list[Any]) -> ExportedProgram:
         args, kwargs = pytree.tree_unflatten(examples, structure)
@@ -108,6 +107,13 @@ def _flat_signature(names: Sequence[str], positional: int) -> inspect.Signature:
     return inspect.Signature(
         [kind(name, kind.POSITIONAL_OR_KEYWORD) for name in (*words, *names[positional:])]
     )
+
+
+def _from_the_front(x: Any, entry: Any) -> Any:
+    """Export forgets the range of an axis that is counted from the end."""
+    if not (isinstance(x, torch.Tensor) and isinstance(entry, dict)):
+        return entry
+    return {at % x.ndim if at in range(-x.ndim, 0) else at: dim for at, dim in entry.items()}
 
 
 def _axes(leaves: Sequence[Any], marked: Sequence[Marks]) -> Iterator[tuple[int, Any]]:

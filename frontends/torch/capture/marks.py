@@ -102,7 +102,8 @@ def of_leaves(arguments: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
 def marks_of(x: Any, shape: Any) -> Marks:
     if isinstance(x, torch.Tensor) and isinstance(shape, dict | tuple | list):
         axes = shape.items() if isinstance(shape, dict) else enumerate(shape)
-        return {axis: dim for axis, dim in axes if axis in range(x.ndim) and _may_vary(dim)}
+        valid = range(-x.ndim, x.ndim)
+        return {axis % x.ndim: dim for axis, dim in axes if axis in valid and _may_vary(dim)}
     return {0: shape} if type(x) is int and _may_vary(shape) else {}
 
 
