@@ -1,6 +1,7 @@
 """Checks ONNX files against ONNX Runtime, and times each beside its model imported from PyTorch.
 
 python -m benchmarks.onnx_models --models lenet xenova
+python -m benchmarks.onnx_models --models piper kokoro kokoro-int8   # beside ONNX Runtime
 """
 
 import argparse
@@ -11,7 +12,7 @@ from pathlib import Path
 import torch
 
 import eggfuse
-from benchmarks import method, peers, suite
+from benchmarks import method, peers, suite, voices
 
 _PUBLISHED = "xenova"  # Xenova/all-MiniLM-L6-v2: opset 11, with a symbolic batch and length
 
@@ -42,21 +43,30 @@ def measure(name: str, options: argparse.Namespace) -> tuple[float, list[str]]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     every = [*suite.SUITE, _PUBLISHED]
-    parser.add_argument("--models", nargs="+", default=every, choices=[*every, *suite.EXTRAS])
+    parser.add_argument(
+        "--models", nargs="+", default=every, choices=[*every, *suite.EXTRAS, *voices.FILES]
+    )
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=7, help="0 checks, and times nothing")
     parser.add_argument("--onnx", type=Path, default=Path("build/onnx"), help="for exported files")
     options = parser.parse_args()
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     header = ["Model", "Error", "Predicted ratio", "From ONNX, ms", "From PyTorch, ms", "Ratio"]
-    print(method.processor(), method.markdown(header, []), sep="\n")
-    errors = []
+    spoken = [name for name in options.models if name in voices.FILES]
+    others, matches = [name for name in options.models if name not in spoken], []
+    print(method.processor(), *[method.markdown(header, [])] * bool(others), sep="\n")
     with torch.no_grad():
-        for name in options.models:
+        for name in others:
             error, row = measure(name, options)
-            errors.append(error)
+            matches.append(error < method.ERROR_LIMIT)
             print(f"| {' | '.join(row)} |", flush=True)
-    return int(max(errors) >= method.ERROR_LIMIT)
+    if spoken:
+        print("", method.markdown(voices.HEADER, []), sep="\n")
+    for name in spoken:
+        is_close, row = voices.measure(name, options.threads, options.rounds)
+        matches.append(is_close)
+        print(f"| {' | '.join(row)} |", flush=True)
+    return int(not all(matches))
 
 
 if __name__ == "__main__":

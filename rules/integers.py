@@ -190,8 +190,34 @@ def scale_after_int8_weights(x: Term, w: Term, contract: Contraction) -> Sides:
     return contract(x, w), narrowed
 
 
+def _layers_in_blocks(random: Random) -> list[Term]:
+    blocks, size, columns = (random.randint(2, 5) for _ in range(3))
+    steps = ops.to(_weight("w", DType.int8, blocks, size, columns), DType.float32)
+    w = steps * _weight("scales", DType.float32, blocks, 1, columns)
+    return [given("x", 3, blocks * size) @ w.flatten(0, 1)]
+
+
+@rule(
+    family="narrow", numerics="rounding", when=lambda w: w.is_constant, examples=_layers_in_blocks
+)
+def scale_after_int8_blocks(x: Term, w: Term) -> Sides:
+    """A weight with a scale for each block of rows is read as int8, and each block's sum scaled."""
+
+    def narrowed() -> Term | None:
+        found = _integers(w.operands[0]) if w.op is indexing.reshape and w.ndim == 2 else None
+        if not found or found.zero or not found.scale or found.bytes.dtype is not DType.int8:
+            return None
+        blocks, *_, columns = found.bytes.shape
+        if found.scale.shape != (blocks, 1, columns) or columns != w.shape[1]:
+            return None
+        return narrow.grouped_matmul(x, found.bytes.reshape(w.shape), found.scale.squeeze(1))
+
+    return x @ w, narrowed
+
+
 RULES = (
     read_narrow,
+    scale_after_int8_blocks,
     scale_after_int8_weights,
     *map(_in_integers, (DType.uint8, DType.int8, DType.int16)),
 )
