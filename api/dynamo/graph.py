@@ -25,7 +25,10 @@ def _example(node: fx.Node) -> Any:
 
 def needs_pytorch(graph: fx.GraphModule) -> str | None:
     computed = [node for node in graph.graph.nodes if node.op != "placeholder"]
-    if any(getattr(x, "grad_fn", None) for x in pytree.tree_leaves(list(map(_example, computed)))):
+    values = [x for x in pytree.tree_leaves(list(map(_example, computed))) if torch.is_tensor(x)]
+    if any(map(torch._C._functorch.is_gradtrackingtensor, values)):
+        return "It takes a derivative with torch.func."
+    if any(x.grad_fn for x in values):
         return "It needs gradients. For inference, call the model under torch.no_grad()."
     if torch.is_autocast_enabled("cpu") or any(map(_starts_autocast, computed)):
         return "It runs under autocast."
@@ -162,5 +165,9 @@ class Model(nn.Module):
         inputs |= {place: getattr(self, weight_name(place)) for place in self.weights}
         inputs |= {place: _Float(value) for place, value in self.floats.items()}
         inputs |= {place: inputs[at].shape[axis] for place, (at, axis) in self.sizes.items()}
-        with fx.traceback.preserve_node_meta():  # so that messages name the user's lines
-            return fx.Interpreter(self.graph).run(*(inputs[place] for place in sorted(inputs)))
+        depth = torch._C._functorch.get_dynamic_layer_stack_depth()
+        try:
+            with fx.traceback.preserve_node_meta():  # so that messages name the user's lines
+                return fx.Interpreter(self.graph).run(*(inputs[place] for place in sorted(inputs)))
+        finally:  # a graph that fails inside a `vmap` has not left it
+            torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)

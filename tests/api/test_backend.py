@@ -222,3 +222,23 @@ def test_a_compiled_function_inside_a_transform():
     fast, x = compiled(lambda x: x.sin().sum(), options=None), randn(3, 4)
     assert_matches(torch.vmap(fast)(x), x.sin().sum(1))
     assert_matches(torch.func.grad(fast)(x), x.cos())
+
+
+def test_vmap_is_compiled_with_its_views_and_writes():
+    def row(x, shared):
+        x.mul_(2)
+        return (x.reshape(2, 2) @ shared).flatten().softmax(0)
+
+    def body(x, shared):
+        return torch.vmap(row, (0, None))(x, shared)
+
+    x, shared = randn(3, 4), randn(2, 2)
+    for fast in (compiled(body), eggfuse.optimize(body, (x, shared), strict=True)):
+        ours, theirs = x.clone(), x.clone()
+        assert_matches((fast(ours, shared), ours), (body(theirs, shared), theirs))
+
+
+@pytest.mark.parametrize("name", ["grad", "jvp", "jacrev"])
+def test_a_derivative_is_refused_as_one(name):
+    with pytest.raises(UnsupportedError, match="takes a derivative"):
+        eggfuse.optimize(MODES[name], randn(3, 4))

@@ -16,16 +16,24 @@ from eggfuse.runtime.errors import CaptureError
 _WRITABLE = (InputKind.USER_INPUT, InputKind.BUFFER)
 
 
+def is_mapped(graph: fx.Graph) -> bool:
+    """Whether the model uses `torch.vmap`."""
+    return any(getattr(node.target, "__name__", "") == "_add_batch_dim" for node in graph.nodes)
+
+
 def without_visible_writes(program: ExportedProgram) -> tuple[ExportedProgram, dict[Any, fx.Node]]:
     """A graph that can be read as pure, and the new value of each argument or buffer, by name.
 
     Functionalising takes longer than capture, so it is left for writes through views.
     """
-    last, specs = overwritten(program.graph_module), program.graph_signature.input_specs
-    pairs = zip(program.graph.find_nodes(op="placeholder"), specs, strict=True)
-    names = {x: spec.target or x.name for x, spec in pairs if x in last and spec.kind in _WRITABLE}
-    if not has_visible_write(program.graph_module, names):
-        return program, {name: last[node] for node, name in names.items()}
+    if not is_mapped(program.graph):  # which only functionalising turns into plain operators
+        last, specs = overwritten(program.graph_module), program.graph_signature.input_specs
+        pairs = zip(program.graph.find_nodes(op="placeholder"), specs, strict=True)
+        names = {
+            x: spec.target or x.name for x, spec in pairs if x in last and spec.kind in _WRITABLE
+        }
+        if not has_visible_write(program.graph_module, names):
+            return program, {name: last[node] for node, name in names.items()}
     hiding = set()  # operators whose writes show only once they are taken apart
     for node in filter(gathers_statistics, program.graph.nodes):
         refuse_in_a_layer(node, "A norm is in training mode. Call model.eval() first")

@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 
 from eggfuse.frontends.torch.capture import isolation, lines, strides
 from eggfuse.frontends.torch.capture.watcher import Line, Watcher
+from eggfuse.runtime.errors import UnsupportedError
 
 # These hand a tensor's values to Python. `item` is not among them: it can be traced.
 _READ_VALUES = frozenset(
@@ -80,6 +81,11 @@ class Substitution(TorchFunctionMode):
             if type(x) is slice:
                 return slice(*map(self.stand_in, (x.start, x.stop, x.step)))
             return x
+        if torch._C._functorch.is_gradtrackingtensor(x):
+            raise UnsupportedError(
+                f"The model takes a derivative with torch.func{lines.at(self._watcher.line())},"
+                " and only inference can be compiled"
+            )
         if not is_stand_in(x) and not torch._C._functorch.is_functorch_wrapped_tensor(x):
             self.touched[id(x)] = x
         if follows_moves and id(x) in self.moved:
@@ -156,6 +162,8 @@ def _max_pool1d(*args: Any, **kwargs: Any) -> torch.Tensor:
 
 
 def _storage(x: torch.Tensor) -> StorageWeakRef | None:
+    while torch._C._functorch.is_functorch_wrapped_tensor(x):
+        x = torch._C._functorch.get_unwrapped(x)
     return StorageWeakRef(x.untyped_storage()) if x.layout is torch.strided else None
 
 

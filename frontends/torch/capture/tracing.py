@@ -276,6 +276,7 @@ class _Call:
             yield
 
     def finish(self, program: ExportedProgram) -> Trace:
+        self._given |= {id(x) for node in program.graph.nodes for x in _under_vmap(node)}
         self._refuse_leaks()
         carried = set(map(id, self._carried_tensors))
         touched = [x for key, x in self._touched.items() if key not in carried]
@@ -315,6 +316,14 @@ class _Call:
             return
         if leaked() and gc.collect() >= 0 and (nodes := leaked()):
             raise lines.refusal("keeps the tensor that it makes", lines.line_of_node(nodes[-1]))
+
+
+def _under_vmap(node: fx.Node) -> Iterator[torch.Tensor]:
+    """The stand-ins that the graph keeps inside its batched values."""
+    for x in pytree.tree_leaves(node.meta.get("val")):
+        while isinstance(x, torch.Tensor) and torch._C._functorch.is_batchedtensor(x):
+            yield x
+            yield (x := torch._C._functorch.get_unwrapped(x))
 
 
 class _Abandoned(BaseException):
