@@ -15,7 +15,7 @@ from opt_einsum import paths
 from eggfuse.egraph import ops
 from eggfuse.egraph.indexed import Axis, Index, Indexed, atoms, extent, matmul, multiplied, unify
 from eggfuse.egraph.operators import sources
-from eggfuse.egraph.sum_product import Factor, Form, Kind, Product, is_literal
+from eggfuse.egraph.sum_product import Factor, Form, Kind, Product, is_literal, size_of
 from eggfuse.egraph.term import Term
 from eggfuse.runtime import dims
 from eggfuse.runtime.errors import IllTyped
@@ -55,12 +55,14 @@ class Network:
     has_zeros: bool = False  # an equality had to stay, as a tensor of ones and zeros
     masks: list[Indexed] = field(default_factory=list)  # the result is zero where one is false
     scatter: tuple[Axis, Indexed] | None = None  # an index of the result, and who adds to it where
+    gather: tuple[Axis, Indexed] | None = None  # a summed index that is kept, and then looked up
 
     @property
     def kept(self) -> set[Index]:
         """The indices that are left when all the operands are contracted."""
         picked, by = (self.scatter[0], self.scatter[1].indices) if self.scatter else ((), ())
-        return {*sum(self.axes, by)} - {*picked}
+        looked_up = (*self.gather[0], *self.gather[1].indices) if self.gather else ()
+        return {*sum(self.axes, by), *looked_up} - {*picked}
 
     @property
     def scales(self) -> list[Term]:
@@ -87,7 +89,7 @@ class Network:
                 return Operand(tensor.summed(kept), factors)
             ours, theirs = (self._indices(each) for each in part)
             a, b = made(part[0], kept | theirs), made(part[1], kept | ours)
-            like = self.axes if part is order else ()
+            like = self._wanted if part is order else ()
             tensor = _contracted(a.tensor, b.tensor, kept, like, as_matmul)
             steps.append(Step(a, b, Operand(tensor, a.factors | b.factors)))
             return steps[-1].result
@@ -97,9 +99,22 @@ class Network:
             result = result._replace(term=result.term * self.scales[-1])
         elif self.scalars:
             result = result._replace(term=_scaled(result.term, *self.scalars))
+        if self.gather:
+            result = result.gathered(*self.gather).summed(sum(self.axes, ()))
         result = result.scattered(*self.scatter) if self.scatter else result
         result = functools.reduce(Indexed.where, self.masks, result)
         return result.broadcast(self.axes), steps
+
+    @property
+    def _wanted(self) -> Sequence[Axis]:
+        """The axes of the last product. A lookup does best with whole rows, if they are long."""
+        if not self.gather:
+            return self.axes
+        picked, by = self.gather
+        held = {index for each in self.operands for index in each.tensor.indices}
+        row = tuple(x for x in sum(self.axes, ()) if x in held and x not in by.indices)
+        shared = [(x,) for x in by.indices if x in held]
+        return [*shared, picked, row] if dims.example(extent(row)) >= _LONG_ROW else ()
 
     def _indices(self, part: Order) -> set[Index]:
         if isinstance(part, int):
@@ -139,8 +154,11 @@ def _contracted(
     return matmul(b, a, kept, like) if next(free, None) in ours else matmul(a, b, kept, like)
 
 
-def network(form: Form, product: Product, dtype: DType) -> Network:
-    """Each product has indices of its own, since its equalities hold for no other."""
+def network(form: Form, product: Product, dtype: DType, late: bool = False) -> Network:
+    """Each product has indices of its own, since its equalities hold for no other.
+
+    If `late`, the lookup with the most positions is made after the others are contracted.
+    """
     twins: dict[Index, Index] = {}
 
     def own(axis: Iterable[Index]) -> Axis:
@@ -168,8 +186,10 @@ def network(form: Form, product: Product, dtype: DType) -> Network:
             tensors[factor], found.has_zeros = tensor._replace(term=tensor.term.to(dtype)), True
         elif factor.kind is Kind.DIVISOR and tensor.indices:
             tensors[factor] = tensor._replace(term=tensor.term.reciprocal())
+    if late:
+        picks = dict(sorted(picks.items(), key=lambda pick: -size_of(pick[0].term)))
     while picks:
-        _eliminate(*picks.popitem(), picks, tensors, unbound, found)
+        _eliminate(*picks.popitem(), picks, tensors, unbound, found, late)
     for factor, tensor in tensors.items():
         unbound -= {*tensor.indices}
         if tensor.indices:
@@ -193,6 +213,7 @@ def _eliminate(
     tensors: dict[Factor, Indexed],
     summed: set[Index],
     found: Network,
+    late: bool,
 ) -> None:
     """It becomes gathers if `picked` is summed, or else a scatter, or at worst stays."""
     by, size = tensors.pop(equality), extent(picked)
@@ -204,6 +225,10 @@ def _eliminate(
     free = {*picked}.difference(by.indices, *waiting.values())
     if len(free & summed) == len(picked):
         summed -= free
+        if late and equality.kind is Kind.LOOKUP and holders and not waiting:
+            summed -= {*by.indices}
+            found.gather = picked, by
+            return
         tensors.update({x: tensors[x].gathered(picked, by) for x in holders})
         if equality.kind is Kind.LOOKUP:
             return

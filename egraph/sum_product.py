@@ -23,6 +23,7 @@ from eggfuse.runtime.types import DType
 MOST_FACTORS = 20
 _MOST_PRODUCTS = 4  # in a sum
 _DEEPEST = 120
+_REPEATS = 4  # of each row of a table, from which on it may pay to multiply the table itself
 _POSITIONS = (DType.int32, DType.int64)
 
 VIEWS = (indexing.reshape, indexing.permute, indexing.broadcast)
@@ -92,7 +93,8 @@ def _linear_in(node: Term, facts: Sequence[Region]) -> Sequence[Region]:
     if op is elementwise.cast:
         return facts if facts[0].is_indicator else ()
     if op is indexing.gather:
-        return facts[:1] if facts[0].factors > 1 else ()
+        repeats = size_of(node) > _REPEATS * size_of(node.operands[0])
+        return facts[:1] if facts[0].factors > 1 or repeats else ()
     return facts if op is reduce and node.attrs["kind"] == "sum" else ()
 
 

@@ -50,6 +50,12 @@ def some_product(most: int) -> Callable[[Random], list[Term]]:
                     .to(x.dtype)
                     @ x
                 ),
+                lambda: (
+                    indexing.gather(
+                        new(2, columns), given("k", dims.example(rows), 9, dtype=DType.int64) % 2
+                    )
+                    * x[:, None]
+                ).sum(-1),
                 lambda: indexing.gather(x, picks, ops.coordinate((1, columns), 1)),
             ]
             return random.choice(ways)()

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from eggfuse.egraph import ops
 from eggfuse.egraph.analysis import Classes
-from eggfuse.egraph.contraction import network
+from eggfuse.egraph.contraction import Network, network
 from eggfuse.egraph.operators import indexing, ordering
 from eggfuse.egraph.operators.contractions import matmul
 from eggfuse.egraph.operators.elementwise import add, div, mul
@@ -16,6 +16,7 @@ from eggfuse.egraph.sum_product import (
     REGIONS,
     VIEWS,
     Form,
+    Kind,
     Region,
     expand,
     size_of,
@@ -66,7 +67,16 @@ def simplify_spelling(node: Term, classes: Classes) -> Iterator[Conclusion]:
 
 
 def _reordered(form: Form, node: Term, work: float, margin: float) -> Iterator[Conclusion]:
-    networks = [network(form, product, node.dtype) for product in form.products]
+    looks_up = any(x.kind is Kind.LOOKUP for product in form.products for x in product.factors)
+    for late in (False, True)[: 1 + looks_up]:
+        networks = [network(form, product, node.dtype, late) for product in form.products]
+        if not late or any(each.gather for each in networks):
+            yield from _in_other_orders(form, networks, node, work, margin)
+
+
+def _in_other_orders(
+    form: Form, networks: Sequence[Network], node: Term, work: float, margin: float
+) -> Iterator[Conclusion]:
     factors = [x for product in form.products for x in product.factors]
     written = {group - {x for x in factors if not x.tensor.indices} for group in form.groups}
     options = [spellings(form, each) for each in networks]

@@ -62,6 +62,12 @@ PAIRS = {
         [(1024, 128)],
         0,
     ),
+    "relative positions": (
+        lambda e, q, at: einsum("hid,ijd->hij", q, e[at]),
+        lambda e, q, at: (q @ e.T).gather(2, at.expand(8, -1, -1)),
+        [(33, 256), (8, 256, 256), ids(256 * 256, 33).view(256, 256)],
+        1,
+    ),
     "traces": (
         lambda x, s: einsum("bii->b", x @ s @ x.mT),
         lambda x, s: (x @ s * x).sum((1, 2)),
@@ -253,6 +259,15 @@ def test_dynamic_sizes_are_split_and_joined():
     fast = checked(written, *randn(3, 2, 3, 256, 8), dynamic_shapes=shapes)
     assert all(each.result.count("length") < 2 for each in fast.report.kernels)
     assert_agrees(fast, written, *randn(3, 5, 3, 7, 8))
+
+
+def test_a_product_with_rows_from_small_tables_is_made_with_the_tables():
+    def written(books, q, codes):
+        return q @ books[torch.arange(4), codes].flatten(1).T
+
+    args = randn(4, 16, 128), randn(64, 512), ids(4 * 4096, 16).view(4096, 4)
+    plain = planned(written, *args, disable="associate_right")
+    assert compiled(written, *args).report.predicted_seconds < plain.seconds / 4
 
 
 def test_a_position_out_of_range_picks_nothing():
