@@ -15,7 +15,7 @@ from eggfuse.egraph.operators.declare import (
 )
 from eggfuse.egraph.operators.reductions import COMBINE
 from eggfuse.egraph.term import Role
-from eggfuse.runtime import dims
+from eggfuse.runtime import capacity, dims
 from eggfuse.runtime.dims import Dim
 from eggfuse.runtime.types import Array, DType, TensorType
 
@@ -60,7 +60,9 @@ def argsort(x: TensorType, *, descending: bool, count: Dim) -> Typed:
     """Where the first `count` of each row come from, in a stable sort in which NaN is largest."""
     computable(x)
     require(len(x.shape) > 0, "needs an axis")
-    require(0 <= dims.example(count) <= dims.example(x.shape[-1]), "the count is out of range")
+    is_checked = capacity.measured_in(count, x.shape[-1])  # in each call: its example is made up
+    in_range = is_checked or 0 <= dims.example(count) <= dims.example(x.shape[-1])
+    require(bool(in_range), "the count is out of range")
     result = TensorType(DType.int64, (*x.shape[:-1], count))
     return result, {"descending": bool(descending), "count": count}
 

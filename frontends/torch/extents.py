@@ -19,6 +19,7 @@ from eggfuse.runtime.errors import IllTyped
 T = TypeVar("T")
 
 _MOST_PAIRS = 32
+_COUNTS = (*range(9), 100, 10**6)
 
 
 def agreeing(translate: Callable[[Any], T], operands: Any) -> tuple[T, list[Assumption]]:
@@ -52,10 +53,18 @@ def _alike(terms: Sequence[Term]) -> list[tuple[Dim, Dim]]:
     found: dict[frozenset[Dim], bool] = {}
     for one, other in itertools.combinations([*(x.shape[::-1] for x in terms), (1,)], 2):
         for (here, a), (there, b) in itertools.product(enumerate(one), enumerate(other)):
-            if a != b and dims.example(a) == dims.example(b) and not capacity.measured_in(a, b):
+            if a != b and _look_equal(a, b):
                 found[frozenset((a, b))] = found.get(frozenset((a, b)), False) or here == there
     ordered = (sorted(pair, key=_complexity) for pair in sorted(found, key=found.__getitem__))
     return [(a, b) for a, b in ordered]
+
+
+def _look_equal(a: Dim, b: Dim) -> bool:
+    """Measured sizes have made-up examples, so they must agree at every count that is tried."""
+    measured = capacity.measured_in(a, b)
+    counts = _COUNTS if measured else (0,)
+    values = ([dims.substitute(x, dict.fromkeys(measured, n)) for x in (a, b)] for n in counts)
+    return len(measured) < 2 and all(dims.example(x) == dims.example(y) for x, y in values)
 
 
 def _complexity(size: Dim) -> tuple[bool, int, str]:

@@ -223,9 +223,13 @@ class Importer:
             if found is None:
                 raise
             self.assumptions += found.assumptions
+            extents = [extent for each in operands for extent in each.shape]
             with self.sizes.own_symbols():
                 given = [values[each] for each in argument_nodes(node)]
-                result = self._inline(found.module, given, deeper)
+                try:
+                    result = self._inline(found.module, given, deeper)
+                except _Nested as nested:
+                    raise (error if capacity.measured_in(*extents) else nested) from None
         if target is not node.target and isinstance(result, Term) and expected:
             result = result.to(expected[0].dtype)
         self.sizes.learn(value, result)

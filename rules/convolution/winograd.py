@@ -10,8 +10,9 @@ from eggfuse.rules.heads import Conv
 from eggfuse.rules.rewrite import Definer, Sides, rule
 from eggfuse.runtime import dims
 
-# The bounds on a filter's share of a channel, and of a tap, as multiples of the usual share.
-_LEAST_SHARE, _MOST_SHARE, _LEAST_TAP = 1 / 16, 32, 1 / 4
+# The bounds on a filter's share of a tap or a channel, as multiples of the usual share.
+_LEAST_SHARE, _MOST_SHARE = 1 / 16, 32
+_FULL_TAP = 1 / 4  # a weaker tap makes a window count for less, in proportion
 _FEWEST_CHANNELS = 16  # of fewer, all that a window at a corner reads may have small weights
 _HALVES_APART = 4  # a window counts for at most so many times its smaller half
 
@@ -45,9 +46,13 @@ def _is_even(x: Term, w: Term, conv: Head, tile: int) -> Condition:
     shares = relative_sizes(w, 0)
     is_live = (shares.amax((1, 2, 3)) > 0).reshape((-1, 1))
     by_channel, by_tap = shares.mean((2, 3)), shares.mean(1).flatten(1)
-    # A sparse image could meet only the zeros of a kernel, where the result must be zero.
-    is_dense = (w.ne(0).all((2, 3)) | w.eq(0).all((2, 3))).all()
-    has_every_tap = (by_tap.where(is_live, 1).amin() >= _LEAST_TAP) & is_dense
+    # A sparse image could meet only a filter's zeros, if both halves of its channels have some.
+    is_whole = (w.ne(0).all((2, 3)) | w.eq(0).all((2, 3))).all(1)
+    first, second = _by_half(w.eq(0).sum((2, 3)))
+    is_dense = (is_whole | first.minimum(second).eq(0)).all()
+    weakest = by_tap.where(is_live, 1).amin()
+    has_every_tap = (weakest >= _LEAST_SHARE) & is_dense
+    growth = (weakest / _FULL_TAP).clamp(max=1) * (GROWTH / winograd.TAPS**2)
     usual, floor = by_channel.mean(0), by_channel.amax(0) / _MOST_SHARE
     ceiling = by_channel.where(is_live, 1).amin(0) / _LEAST_SHARE
     most, least = usual.minimum(ceiling).maximum(floor), usual.maximum(floor).minimum(ceiling)
@@ -65,7 +70,7 @@ def _is_even(x: Term, w: Term, conv: Head, tile: int) -> Condition:
         a, b = (pooled(each, "sum", winograd.TAPS, 1, conv.padding) for each in halves)
         windows = (a + b).minimum(a.minimum(b) * _HALVES_APART)
         smallest = -pooled(-windows, "max", tile, tile, spare)
-        return (peaks <= smallest * (GROWTH / winograd.TAPS**2)).all()
+        return (peaks <= smallest * growth).all()
 
     agree = (floor <= ceiling).all()
     return Condition((holds(high) & (agree & has_every_tap), holds(low) & has_every_tap))

@@ -60,6 +60,8 @@ PROGRAMS = {
         rows(x).var(0),
         F.cross_entropy(rows(x), rows(x).argmax(1)),
     ),
+    "gaps": lambda x: (t := rows(x))[1:] - t[:-1],
+    "best": lambda x: x[:, 1].topk(count(x)).values,
     "assigned": assigned,
     "unique": lambda x: torch.unique(whole(x), return_inverse=True, return_counts=True),
     "unique rows": lambda x: torch.unique(whole(x)[:, :2], dim=0, return_inverse=True),
@@ -93,7 +95,9 @@ def test_any_count_agrees_with_eager(name, tmp_path):
         assert_agrees(loaded, program, x)
 
 
-@pytest.mark.parametrize("name", ["layers", "reduced", "twice", "unique", "repeated", "slices"])
+@pytest.mark.parametrize(
+    "name", ["layers", "reduced", "twice", "unique", "repeated", "slices", "best"]
+)
 def test_with_a_dynamic_length(name):
     shapes = [{0: torch.export.Dim("n", min=4)}]
     fast = checked(PROGRAMS[name], with_positive(50, 20), dynamic_shapes=shapes)

@@ -24,8 +24,9 @@ _STANDARD = Path(sysconfig.get_path("stdlib"))
 _LIBRARIES = (TORCH, f"{Path(np.__file__).parent}/", "<frozen")
 _LAYERS = ("torch.nn", "torch.ao", "torch.distributions", "eggfuse.generation")
 NEEDS_VALUES = (
-    "its Python code depends on the values in a tensor, as in a branch on them. Use torch.where or"
-    ' torch.cond, or else torch.compile(model, backend="eggfuse").'
+    "its Python code depends on the values in a tensor, as in a branch on them, or on a size that"
+    " they decide, as len() and some of PyTorch's own functions do. Use torch.where, torch.cond or"
+    ' x.shape[0], or else torch.compile(model, backend="eggfuse").'
 )
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
 
