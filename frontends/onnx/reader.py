@@ -58,7 +58,6 @@ class Reader:
     def __init__(self, model: Model, known: Knowledge) -> None:
         self._model, self._known = model, known
         self.effects = known.effects
-        self._seen: set[Term] = set()  # whose measured sizes are known to fit
         self.origins: dict[Term, Origin] = {}
         self._nodes = 0
         self._explained: set[Failure] = set()
@@ -122,7 +121,7 @@ class Reader:
         name = node.name or next(iter(node.output), "")
         origin = scope.origin or Origin(node.op_type, name, f"node {name!r}")
         inputs = [_looked_up(x, scope) if x else None for x in node.input]
-        first, assumed = len(self.effects), len(self._known.assumptions)
+        number, first, assumed = self._nodes, len(self.effects), len(self._known.assumptions)
         try:
             results = self._results(node, inputs, scope, origin)
             if any(node.output[len(results) :]):
@@ -135,17 +134,20 @@ class Reader:
             raise _refusal(error, node, inputs, origin) from error
         scope.values.update(made)
         if self._known.measurer.mark():
-            self._check_sizes(terms, first, assumed)
+            given = set(flat(x.content or () for x in inputs if x))
+            own = [x for x in subterms(terms, down_to=given) if x not in given]
+            self._check_sizes(own if self._nodes == number else [], first, assumed)
         terms += self._explain_checks(first, origin)
         for term in subterms(terms, down_to=self.origins):
             self.origins.setdefault(term, origin)
 
-    def _check_sizes(self, results: list[Term], first: int, assumed: int) -> None:
-        """What the node needs of measured sizes becomes checks, after the steps that measure."""
+    def _check_sizes(self, terms: list[Term], first: int, assumed: int) -> None:
+        """What a node needs of measured sizes becomes checks, after the steps that measure.
+
+        The terms are its own. One with a body has none, since its body's nodes check theirs.
+        """
         own = self._known.assumptions[assumed:]
         self._known.assumptions[assumed:] = [x for x in own if not assumptions.is_on_data(x)]
-        terms = [x for x in subterms(results, down_to=self._seen) if x not in self._seen]
-        self._seen.update(terms)
         needs = [*filter(assumptions.is_on_data, own), *assumptions.of_terms(terms, measured=True)]
         effects = enumerate(self.effects[first:], first + 1)
         at = max((at for at, x in effects if isinstance(x, Term) and measured_by(x)), default=first)

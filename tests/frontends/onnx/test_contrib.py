@@ -329,3 +329,16 @@ def test_none_is_left_untested():
 def test_nothing_is_ignored(case, error, message):
     with pytest.raises(error, match=message):
         eggfuse.optimize(*case)
+
+
+def test_one_program_decodes_at_every_length():
+    def step(room):
+        parts = [Fed(normal(1, 1, n, seed=room)) for n in (32, 16, 16)]
+        past = [Fed(normal(1, 1, room, 16, seed=at), 1, 1, "past") for at in range(2)]
+        given = *parts, *past, Fed(i32([room])), Fed(i32(room + 1))
+        return node("GroupQueryAttention", *given, num_heads=2, kv_num_heads=1, outputs="y,k,v")
+
+    fast = eggfuse.optimize(*step(3))
+    for proto, inputs in map(step, (1, 3, 200)):
+        assert_matches(fast(*inputs), proto, *inputs)
+    assert len(fast._programs) == 1
