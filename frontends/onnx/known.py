@@ -25,6 +25,7 @@ from eggfuse.runtime.dims import Dim, Expr, Symbol, Undecided
 from eggfuse.runtime.types import Array, DType, dtype_of
 
 _DEEPEST = 8
+_MOST_LONG, _SHORT = 2, 4
 NO_LIMIT = 2**62  # exporters write the largest int64 for "to the end"
 
 
@@ -118,20 +119,24 @@ class Knowledge:
 
     def sizes(self, term: Term, signed: bool = False) -> list[Dim]:
         """Its elements, measured where they depend on data. Only `signed` ones may be negative."""
-        if not self.is_measured(term):
-            return list(self.needed(term).reshape(-1).tolist())
-        return [self._element(x, signed) for x in scalars(term.to(DType.int64), self.folded)]
+        if self.is_measured(term):
+            parts = scalars(term.to(DType.int64), self.folded)
+            # Room is laid out for their product, so many are compiled in or taken as short.
+            are_many = sum(map(self.is_measured, parts)) > _MOST_LONG
+            if not (are_many and self.can_know(term)):
+                return [self._element(x, signed, _SHORT if are_many else None) for x in parts]
+        return list(self.needed(term).reshape(-1).tolist())
 
-    def _element(self, x: Term, signed: bool) -> Dim:
+    def _element(self, x: Term, signed: bool, typical: int | None) -> Dim:
         if not self.is_measured(x):
             return self.sizes(x)[0]
         if signed and least(x) < 0:
-            return self.count(x) - self.count(-x)
-        return self.measure(x, None)
+            return self.count(x, typical) - self.count(-x, typical)
+        return self.measure(x, None, typical)
 
-    def count(self, x: Term, most: Dim | None = None, typical: int | None = None) -> Dim:
+    def count(self, x: Term, typical: int | None = None) -> Dim:
         """An int64 as a size, or 0 if it is negative."""
-        return self.measure(x if least(x) >= 0 else x.maximum(0), most, typical)
+        return self.measure(x if least(x) >= 0 else x.maximum(0), None, typical)
 
     def measure(self, count: Term, most: Dim | None, typical: int | None = None) -> Dim:
         (count,) = scalars(count, self.folded)

@@ -34,6 +34,7 @@ BODIES = {
     "filled": "s = Concat<axis=0>(k, v3)  z = ConstantOfShape(s)  y = Add(z, f2)",
     "expanded": "s = Concat<axis=0>(k, v1, v1)  y = Expand(x, s)",
     "tiled": "s = Concat<axis=0>(v1, k)  y = Tile(x, s)",
+    "many axes": "s = Concat<axis=0>(k, k, k, k, k)  y = ConstantOfShape(s)",
     "padded": "d = Sub(k, v2)  s = Concat<axis=0>(v1, d, k, v0)  y = Pad(x, s, f3)",
     "top": "y, z = TopK<axis=0>(x, k)",
     "split": """s = Shape<end=1>(x)  d = Sub(s, k)  l = Concat<axis=0>(k, d)
@@ -57,7 +58,7 @@ def test_one_program_serves_any_data(name):
     proto = built(f"{COUNTED}  {BODIES[name]}")
     fast, x = eggfuse.optimize(proto), normal(9, 4)
     empty = [] if name in ("reshaped", "loop") else [-np.abs(x)]  # ONNX Runtime loses their shapes
-    for each in (x, np.abs(normal(40, 4)), np.abs(x[:1]), *empty):
+    for each in (x, np.abs(normal(20, 4)), np.abs(x[:1]), *empty):
         assert_matches(fast(each), proto, each)
     assert len(fast._programs) == 1
 
