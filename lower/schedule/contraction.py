@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from eggfuse.egraph.formula import Apply, Node, Read, Reduce
-from eggfuse.egraph.operators import indexing, reductions
-from eggfuse.egraph.term import Term
+from eggfuse.egraph.operators import reductions
 from eggfuse.extract.plan import Kernel
 from eggfuse.lower.ir import primitives
 from eggfuse.lower.ir.builder import lane
@@ -22,6 +21,7 @@ from eggfuse.lower.schedule import blocking, outline, products
 from eggfuse.lower.schedule.addresses import place
 from eggfuse.lower.schedule.blocking import Blocking
 from eggfuse.lower.schedule.evaluator import Evaluator, Point
+from eggfuse.lower.schedule.panels import Panels
 from eggfuse.lower.schedule.products import Packing, Product
 from eggfuse.lower.schedule.schedule import Schedule, Setting
 from eggfuse.lower.schedule.signature import Signature
@@ -30,7 +30,6 @@ from eggfuse.runtime.abi import CACHE_LINE
 from eggfuse.runtime.dims import Dim
 
 _UNROLLED_EPILOGUE_CYCLES = 6
-_STREAMS = 4
 
 
 class _Step(NamedTuple):
@@ -129,24 +128,16 @@ class _Writer:
         self.point, batches = product.batch.at(batch), (*product.outer.shape, product.batch.extent)
         chosen = (self.evaluator.index(dims.of(each), {}) for each in product.outer)
         self.batch = dims.flatten((*chosen, batch), batches)  # of the weights
-        self.batches = dims.product(batches)
         self.first_tile, self.first_panel = (
             row_block * blocks.tiles_down,
             column_block * blocks.tiles_across,
         )
-        self.panels = dims.ceildiv(product.columns.extent, self.width)
         self.depth = product.depth.extent // blocks.passes
         self.counts = [nest.extent for nest in product.steps]
         self.counts[0] //= blocks.passes
         # Rows of a power of two would share cache sets.
         self.pitch = self.depth + CACHE_LINE // product.left_dtype.size
         block_rows = self.height * blocks.tiles_down
-        # A lone tile waits on memory, which serves a few long streams faster than one.
-        self.strip = self.width
-        if product.rows.size <= self.height:
-            across = blocks.tile.vectors
-            counts = [count for count in range(1, across + 1) if across % count == 0]
-            self.strip //= min(counts, key=lambda count: abs(math.log(count / _STREAMS)))
         if blocks.left is Packing.SCRATCH:
             self.lefts = signature.scratch(product.left_dtype, block_rows * self.pitch)
         if blocks.left is Packing.AHEAD:
@@ -155,24 +146,13 @@ class _Writer:
             panels = len(product.rights) * self.depth * self.width
             self.rights = signature.scratch(self.dtype, panels)
         if blocks.right is Packing.AHEAD:
-            self.rights = signature.operand(self._packed(product.right, self.strip))
-        if product.scale:
-            self.scales = signature.operand(self._packed(product.scale, self.width))
+            self.panels = Panels(signature, product, blocks, self.batch, dims.product(batches))
         block_size = block_rows * self.width * blocks.tiles_across
         if blocks.passes > 1:
             self.partial = signature.scratch(self.dtype, block_size)
         self.adds = product.sum.kind == "sum"
         compensates = self.adds and is_long(self.dtype, blocks.passes, REDUCTION_BLOCK)
         self.lost = signature.scratch(self.dtype, block_size) if compensates else None
-
-    def _packed(self, weight: Node, strip: int) -> Term:
-        """As `[stream, batch, panel, word, column, step in the word]`."""
-        matrix = self.product.weight_matrix(weight, self.product.columns)
-        if spare := dims.example(-self.product.columns.extent % self.width):
-            matrix = indexing.pad(matrix, padding=((0, spare),))
-        (batches, depth, columns), group = matrix.shape, self.product.group
-        across = columns // self.width, self.width // strip, strip
-        return matrix.reshape((batches, depth // group, group, *across)).permute((4, 0, 3, 1, 5, 2))
 
     def task(self) -> None:
         b, product, blocks = self.b, self.product, self.blocks
@@ -330,11 +310,9 @@ class _Writer:
         zeros = [[b.constant(0, self.dtype, width) for width in lanes]] * len(rows)
         self._spill(totals, zeros)
         for done, point in self._outer_steps(part):
-            group = self._panel(panel) * product.depth.extent + part * self.depth + done
-            start = group // self.counts[-1] * self.width
             for row, line in enumerate(summed([(done, point)])):
                 for vector, value in enumerate(line):
-                    scale = self._weights(self.scales, start + vector * product.lanes)
+                    scale = self.panels.scales(panel, part * self.depth + done, vector)
                     at = self._in_tile(row, vector, value)
                     b.store(totals, at, b.op("fmuladd", value, scale, b.load(totals, at)))
         return [
@@ -392,19 +370,6 @@ class _Writer:
                         total.set(b.select(is_taken, added, total.get()))
         return [[total.get() for total in line] for line in totals]
 
-    def _panel(self, panel: Dim) -> Dim:
-        """Its place among all the batches' panels."""
-        return self.batch * self.panels + panel
-
-    def _weights(self, packed: Value, start: Dim) -> Value:
-        """One vector of them, as the multiplying instruction takes it."""
-        b, product, dot = self.b, self.product, self.product.dot
-        stored = b.load(packed, start + lane(product.lanes * product.group))
-        wide = primitives.cast(
-            b, stored, dot.right if dot else self.dtype, product.estimator.machine
-        )
-        return dots.reinterpret(b, wide, dots.WORD) if dot else wide
-
     def _factors(
         self,
         words: Callable[[], Iterable[tuple[Dim, int]]],
@@ -420,12 +385,6 @@ class _Writer:
         offsets = [start + lane(width) for start, width in zip(starts, lanes, strict=True)]
         stride = product.left_stride() if self.blocks.left is Packing.DIRECT else 1
         assert stride is not None
-        depth, strip = product.depth.extent, self.strip
-        if packing is Packing.AHEAD:
-            weights = b.offset(
-                self.rights, (self._panel(panel) * depth + part * self.depth) * strip
-            )
-            stream = self.batches * self.panels * depth * strip
         places = []
         if product.pairing or packing is Packing.DIRECT:
             places = [product.columns.at(panel * self.width + at) for at in offsets]
@@ -442,22 +401,14 @@ class _Writer:
                 elif packing is Packing.SCRATCH:
                     columns = [b.load(self.rights, step * self.width + at) for at in offsets]
                 else:
-                    columns = [
-                        self._weights(weights, number * stream + step * strip + at * group)
-                        for number, at in (divmod(start, strip) for start in starts)
-                    ]
-                    if leads and strip == self.width:
-                        self._prefetch(weights, tile - self.first_tile, step, leads * group)
+                    passed = part * self.depth
+                    columns = self.panels.columns(panel, passed + step, len(lanes))
+                    if leads:
+                        own = tile - self.first_tile
+                        self.panels.prefetch(panel, own, passed, step, leads * group)
                 scalars = map(b.load, pointers, itertools.repeat(word * stride))
                 points = [{**point(word), **product.rows.at(x)} for x in rows if product.pairing]
                 yield _Step(scalars, columns, step, points, places)
-
-    def _prefetch(self, panel: Value, tile: Dim, step: Dim, steps: int) -> None:
-        """The block's tiles share out fetching the next panel, so memory works while they do."""
-        share = math.ceil(self.width / self.blocks.tiles_down)
-        ahead = self.product.depth.extent * self.width + (tile * self.depth + step) * share
-        for line in range(0, steps * share, CACHE_LINE // panel.dtype.size):
-            self.b.prefetch(self.b.offset(panel, ahead + line), level=2)
 
     def _prefetch_epilogue(self, rows: Sequence[Dim], panel: Dim, columns: Dim) -> None:
         """The tile's places in the result, and in a residual, arrive while it is being summed."""
