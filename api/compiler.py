@@ -43,9 +43,10 @@ def optimize(
         rules: Rules to add to the built-in ones.
         disable: Names of rules, or of families of them, to leave out.
         numerics: How far rules may move a result: "exact", "rounding" or "fast".
-        precision: The narrowest type that a layer may take: "bf16", "fp16", "int8-weights" or
-            "int8". None keeps the model's own types.
-        calibration: A list of typical argument tuples. With "int8" it fixes the scales.
+        precision: The narrowest type that a layer may take: "bf16", "fp16", "int8-weights",
+            "int4-weights" or "int8". None keeps the model's own types.
+        calibration: A list of typical argument tuples. With "int8" it fixes the scales, and with
+            "int8-weights" or "int4-weights" it guides the rounding.
         max_error: Keeps the most sensitive layers wide, until the outputs are within this share
             of their size on the calibration data.
         dynamic_shapes: Which sizes may vary from call to call, as in `torch.export`.

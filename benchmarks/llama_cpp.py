@@ -7,10 +7,24 @@ from pathlib import Path
 from typing import Any
 
 import gguf
+import numpy as np
 
 # The type of llama.cpp's matrices that stands beside each of eggfuse's precisions.
-COUNTERPARTS = {None: "F32", "bf16": "BF16", "fp16": "F16", "int8-weights": "Q8_0", "int8": "Q8_0"}
+COUNTERPARTS = {
+    None: "F32",
+    "bf16": "BF16",
+    "fp16": "F16",
+    "int8-weights": "Q8_0",
+    "int4-weights": "Q4_0",
+    "int8": "Q8_0",
+}
 _ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "qwen3": gguf.MODEL_ARCH.QWEN3}
+
+
+def rounded(weights: np.ndarray, kind: str) -> np.ndarray:
+    """What a matrix of that type holds, in float32."""
+    stored = gguf.GGMLQuantizationType[kind]
+    return np.asarray(gguf.quants.dequantize(gguf.quants.quantize(weights, stored), stored))
 
 
 def write(model: Any, kind: str, path: Path) -> None:

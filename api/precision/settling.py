@@ -13,7 +13,7 @@ from eggfuse.egraph import interpreter
 from eggfuse.egraph.alternatives import Alternatives, Condition
 from eggfuse.egraph.graph import Graph, Origin
 from eggfuse.egraph.patterns import Match
-from eggfuse.egraph.quantise import float_contractions
+from eggfuse.egraph.quantise import float_contractions, layers
 from eggfuse.egraph.quantise.rewrite import with_terms
 from eggfuse.egraph.term import Role, Term, replace
 from eggfuse.extract.plan import CostModel, Plan, Stored
@@ -71,6 +71,10 @@ def float_rules(imported: ImportedGraph, options: Options) -> list[Rule]:
         if target.int8:
             # With no fusion, every operator that folds into a weight saves a whole kernel.
             return rule in folding.RULES or rule in added
+        if rule is folding.fold_input_scale and layers.has_groups(options.precision or ""):
+            # A norm's gains are often small where its values are large. Folded into a group, they
+            # would leave those channels' weights hardly any bits.
+            return False
         return rule not in own or rule.family not in _AFTER_NARROWING
 
     return [

@@ -13,14 +13,22 @@ from typing import Any
 
 import numpy as np
 
-from eggfuse.egraph.operators import contractions
+from eggfuse.egraph.operators import contractions, elementwise
 from eggfuse.egraph.operators.declare import Typed, operator, require
 from eggfuse.egraph.operators.elementwise import cast
 from eggfuse.egraph.operators.reductions import reduce
+from eggfuse.egraph.operators.sources import full
 from eggfuse.egraph.term import Operator, Role, Term
+from eggfuse.runtime import dims
 from eggfuse.runtime.types import Array, DType, Kind, TensorType
 
 SHORT_LIMIT = 128
+NIBBLE_MASK, NIBBLE_ZERO = 15, 8  # a 4-bit weight is the low half of a byte, less this zero point
+
+# The most inputs in a group that is rounded to each type, for its integer sum to be short.
+MOST_ROUNDED = {DType.int8: 32, DType.int16: 256}
+_SCALES = (DType.int8, DType.float16, DType.bfloat16, DType.float32)
+_LEAST_STEP = float(np.finfo(np.float32).tiny)
 
 
 def _widened(x: Term, dtype: DType) -> Term:
@@ -68,26 +76,62 @@ def depth_axis(product: Term) -> int:
     return 1 if product.op in CONVOLUTIONS else product.operands[1].ndim - 2
 
 
-def _grouped(x: Term, w: Term, scales: Term) -> Term:
+def _grouped(x: Term, w: Term, scales: Term, bits: int, inputs: DType) -> Term:
+    def literal(value: float, like: Term) -> Term:
+        return full(value=value, dtype=like.dtype, shape=())
+
     groups, columns = scales.shape
     size = w.shape[0] // groups
-    weights = _widened(w.reshape((groups, size, columns)), x.dtype)
-    weights = weights * _widened(scales.unsqueeze(1), x.dtype)
-    products = x.reshape((*x.shape[:-1], groups, size, 1)) * weights
-    return reduce(products, kind="sum", axes=(-3, -2), keep=False)
+    w, x = w.reshape((groups, size, columns)), x.reshape((*x.shape[:-1], groups, size, 1))
+    if bits == 4:
+        w = elementwise.bitwise_and(w, literal(NIBBLE_MASK, w))
+        w = elementwise.sub(w, literal(NIBBLE_ZERO, w))
+    if inputs is not x.dtype:
+        peak = reduce(abs(x), kind="max", axes=(-2,), keep=True)
+        step = elementwise.maximum(peak * _unit(inputs), literal(_LEAST_STEP, x))
+        whole = elementwise.round_(x * elementwise.div(literal(1, x), step))
+        x = _widened(cast(whole, dtype=inputs), x.dtype) * step
+    weights = _widened(w, x.dtype) * _widened(scales.unsqueeze(1), x.dtype)
+    return reduce(x * weights, kind="sum", axes=(-3, -2), keep=False)
 
 
-def _grouped_meaning(x: Array, w: Array, scales: Array) -> Array:
-    return np.asarray(x @ (w * scales.astype(x.dtype).repeat(len(w) // len(scales), 0)))
+def _unit(dtype: DType) -> float:
+    return float(np.float32(1 / np.iinfo(dtype.numpy).max))
+
+
+def _grouped_meaning(x: Array, w: Array, scales: Array, bits: int, inputs: DType) -> Array:
+    size = len(w) // len(scales)
+    if bits == 4:
+        w = (w & NIBBLE_MASK) - NIBBLE_ZERO
+    if inputs is not DType.float32:
+        groups = x.reshape(-1, size)
+        step = np.maximum(np.abs(groups).max(1, keepdims=True) * _unit(inputs), _LEAST_STEP)
+        x = (np.rint(groups * (1 / step)) * step).reshape(x.shape)
+    return np.asarray(x @ (w * scales.astype(x.dtype).repeat(size, 0)))
 
 
 @operator(Role.CONTRACTION, 3, meaning=_grouped_meaning, definition=_grouped)
-def grouped_matmul(x: TensorType, w: TensorType, scales: TensorType) -> Typed:
-    """`x @ w`, where each run of rows of the int8 matrix `w` is multiplied by a row of `scales`."""
+def grouped_matmul(
+    x: TensorType,
+    w: TensorType,
+    scales: TensorType,
+    *,
+    bits: int = 8,
+    inputs: DType = DType.float32,
+) -> Typed:
+    """`x @ w`, where each run of rows of the int8 matrix `w` is multiplied by a row of `scales`.
+
+    Only so many `bits` of each weight count, and a kernel stores no others. If `inputs` is an
+    integer type, each run of `x` is first rounded to that, with a scale of its own.
+    """
     require(x.dtype is DType.float32 and w.dtype is DType.int8, "takes float32 and int8")
-    require(scales.dtype.is_float and scales.dtype.size <= 4, "the scales are too wide")
+    require(scales.dtype in _SCALES, f"takes no {scales.dtype} scales")
     require(len(w.shape) == len(scales.shape) == 2, "the weights and scales must be matrices")
     (groups, columns), depth = scales.shape, w.shape[0]
     whole = groups != 0 and depth != 0 and depth % groups == 0
     require(whole and columns == w.shape[1], "the scales do not fit the weights")
-    return contractions.matmul.infer(x, w._replace(dtype=x.dtype))
+    require(bits in (4, 8), "takes weights of 4 or 8 bits")
+    is_short = inputs is x.dtype or dims.at_most(depth // groups, MOST_ROUNDED.get(inputs, 0))
+    require(is_short, f"cannot round such groups to {inputs}")
+    result, _ = contractions.matmul.infer(x, w._replace(dtype=x.dtype))
+    return result, {"bits": bits, "inputs": inputs}

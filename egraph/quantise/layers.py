@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from eggfuse.egraph import ops
 from eggfuse.egraph.operators import contractions, elementwise, indexing, narrow, reductions
+from eggfuse.egraph.quantise import groups
 from eggfuse.egraph.quantise.affine import LEVELS, Affine, least, to_integers
 from eggfuse.egraph.quantise.forms import LARGEST
 from eggfuse.egraph.quantise.structure import channel_axis
@@ -18,7 +19,6 @@ from eggfuse.runtime.types import DType
 
 _FLOAT = DType.float32
 _SMALLEST_SCALE = 1e-30
-_GROUPS = (64, 32)
 _FP16_EXPONENT = 14  # of each channel's largest weight, as it is stored
 _WORD_BYTES = 4  # that a dot-product instruction takes from each operand
 
@@ -44,6 +44,7 @@ class Form(NamedTuple):
     scales: str
     build: Callable[[Term, Term, Fixed | None], Affine | None]
     takes: DType | None = None
+    grouping: groups.Grouping | None = None
 
 
 def _is_conv(product: Term) -> bool:
@@ -149,22 +150,27 @@ def _fp16_weights(product: Term, x: Term, fixed: Fixed | None) -> Affine:
     return Affine(((sums, _by_output(product, step)),))
 
 
-def _int8_weights(product: Term, x: Term, fixed: Fixed | None) -> Affine:
+def _has_groups(product: Term) -> bool:
+    return not _is_conv(product) and product.operands[1].ndim == 2
+
+
+def _int8_weights(product: Term, x: Term, fixed: Fixed | None) -> Affine | None:
+    if _has_groups(product):
+        return None
     rounded, step = _int8(product, product.operands[1])
     return Affine(((_multiply(product, x, rounded, _FLOAT), _by_output(product, step)),))
 
 
-def _int8_groups(product: Term, x: Term, fixed: Fixed | None) -> Affine | None:
-    w = product.operands[1]
-    size = next((each for each in _GROUPS if w.shape[0] % each == 0), None)
-    if _is_conv(product) or w.ndim != 2 or size is None or w.shape[0] == size:
-        return None
-    groups = w.reshape((-1, size, w.shape[1]))
-    largest = ops.clamp(_over_depth(product, abs(groups), "max"), _SMALLEST_SCALE)
-    # Even rounded down, this keeps the largest weight below half a unit more than the limit.
-    scales = ops.to(largest / (LARGEST - 0.25), DType.bfloat16)
-    rounded = ops.to(elementwise.round_(groups / ops.to(scales, _FLOAT)), DType.int8)
-    return Affine.of(narrow.grouped_matmul(x, rounded.reshape(w.shape), scales.squeeze(1)))
+def in_groups(grouping: groups.Grouping, given: groups.Rounded | None = None) -> Form:
+    """Unless they are `given`, the weights are rounded to the nearest."""
+
+    def build(product: Term, x: Term, fixed: Fixed | None) -> Affine | None:
+        if not _has_groups(product):
+            return None
+        return groups.product(x, given or groups.nearest(product.operands[1], grouping), grouping)
+
+    scales = "a scale for each group" + ", rounded by calibration" * bool(given)
+    return Form(f"int{grouping.bits} weights", scales, build, grouping=grouping)
 
 
 def _filled_depth(product: Term) -> int:
@@ -236,13 +242,17 @@ BY_CALIBRATION = tuple(
 )
 FOR_SHALLOW_LAYERS = Form("int8 inputs", "fixed scales", _float_weights, DType.uint8)
 
+_BY_CHANNEL = Form("int8 weights", "a scale for each channel", _int8_weights)
+
 # The forms that each precision allows without calibration, the more accurate first.
 FORMS = {
     "bf16": (Form("bf16 weights", "", _bf16_weights), Form("bf16", "", _bf16)),
     "fp16": (Form("fp16 weights", "", _fp16_weights),),
-    "int8-weights": (
-        Form("int8 weights", "a scale for each group", _int8_groups),
-        Form("int8 weights", "a scale for each channel", _int8_weights),
-    ),
+    "int8-weights": (*map(in_groups, groups.INT8), _BY_CHANNEL),
+    "int4-weights": (*map(in_groups, groups.INT4), _BY_CHANNEL),
     "int8": BY_ROWS,
 }
+
+
+def has_groups(precision: str) -> bool:
+    return any(form.grouping for form in FORMS.get(precision, ()))

@@ -1,13 +1,10 @@
-"""Rounds a layer's weights, with the finest scales that the target can undo.
-
-Weights are rounded one input at a time, and each one's error is made up for by the weights of
-correlated inputs that are still to be rounded (the method of GPTQ and LDLQ).
-"""
+"""Rounds a layer's weights, with the finest scales that the target can undo."""
 
 from typing import NamedTuple
 
 import numpy as np
 
+from eggfuse.egraph.quantise.feedback import rounded_in_turn
 from eggfuse.egraph.quantise.forms import LARGEST, Scheme
 from eggfuse.runtime.types import Array
 
@@ -72,19 +69,12 @@ def _compensated(exact: Array, inputs: Array) -> Array:
         padded = np.pad(x, ((0, 0), (0, 0), (0, blocks * size - depth))).transpose(0, 2, 1)
         return np.ascontiguousarray(padded, np.float32).reshape(groups * blocks, size, -1)
 
-    samples = in_blocks(inputs.transpose(1, 0, 2))[:, ::-1].copy()
+    samples = in_blocks(inputs.transpose(1, 0, 2))
     moments = (samples @ samples.transpose(0, 2, 1)).astype(np.float64)
     # Correlations from few samples are mostly chance.
     damping = (_DAMPING + size / len(inputs) / 4) * moments.trace(0, 1, 2) / size + 1
-    factor = np.linalg.cholesky(moments + damping[:, None, None] * np.eye(size))[:, ::-1, ::-1]
-    feedback = factor / factor.diagonal(0, 1, 2)[:, None, :]
-    feedback = np.ascontiguousarray(feedback.transpose(0, 2, 1), np.float32)
-    errors = in_blocks(exact)
-    rounded = np.empty_like(errors)
-    for place in range(size):
-        owed = (feedback[:, place, None, :place] @ errors[:, :place])[:, 0]
-        rounded[:, place] = np.rint(errors[:, place] + owed).clip(-LARGEST, LARGEST)
-        errors[:, place] -= rounded[:, place]
+    moments += damping[:, None, None] * np.eye(size)
+    rounded = rounded_in_turn(in_blocks(exact), moments, -LARGEST, LARGEST)
     return rounded.reshape(groups, -1, outputs)[:, :depth].transpose(0, 2, 1)
 
 

@@ -29,6 +29,8 @@ class Dot(NamedTuple):
     slots: float = 1  # how many float32 multiply-adds could issue in the time of one word
     registers: int = 0  # beside those of its operands
     short: int = 0  # how many products it adds in 16 bits, which the weights must allow
+    # Makes int32 of its sums, if they are kept in 16 bits. They must then be of 8 words at most.
+    finish: Callable[[Builder, Value], Value] | None = None
 
     @property
     def words(self) -> int:
@@ -80,6 +82,19 @@ def _pmaddubsw(b: Builder, total: Value, words: Words) -> Value:
     return _pmaddwd(b, total, [(sums, b.constant(1, DType.int16, sums.lanes))])
 
 
+def _pmaddubsw_alone(b: Builder, total: Value, words: Words) -> Value:
+    pairs = _add_pairs(b, *words[0], DType.int8)
+    return reinterpret(b, b.op("add", reinterpret(b, total, DType.int16), pairs), WORD)
+
+
+def _add_halves(b: Builder, total: Value) -> Value:
+    return _add_pairs(b, total, b.constant(1, DType.int16, 2 * total.lanes), DType.int16)
+
+
+def _swapped(emit: Emit) -> Emit:
+    return lambda b, total, words: emit(b, total, [(right, left) for left, right in words])
+
+
 def _sdot(b: Builder, total: Value, words: Words) -> Value:
     operands = (reinterpret(b, each, DType.int8) for each in reversed(words[0]))
     return b.pure("call", total.type, total, *operands, detail="llvm.aarch64.neon.sdot.v4i32.v16i8")
@@ -99,11 +114,19 @@ DOTS = (
     Dot("pmaddwd", _S16, _S16, _X86, _pmaddwd, 1.1, 1),
     Dot("vdpbf16ps", _BF16, _BF16, {64: ("avx512bf16",)}, _x86("avx512bf16.dpbf16ps")),
 )
+# For signed bytes times weights from 0 to 15.
+NIBBLE_DOTS = (
+    Dot("vpdpbusd", _S8, _S8, _VNNI, _swapped(_x86("avx512.vpdpbusd"))),
+    Dot("sdot", _S8, _S8, {16: ("dotprod",)}, _sdot),
+    Dot("pmaddubsw", _S8, _S8, _X86, _swapped(_pmaddubsw_alone), 1.1, 1, finish=_add_halves),
+)
 
 
-def find(machine: Machine, total: DType, left: DType, right: DType, short: int) -> Dot | None:
+def find(
+    machine: Machine, total: DType, left: DType, right: DType, short: int, nibbles: bool = False
+) -> Dot | None:
     """The best that this machine has for elements of these types."""
-    for dot in DOTS:
+    for dot in NIBBLE_DOTS if nibbles else DOTS:
         features = dot.needs.get(machine.lanes() * WORD.size, ())
         if (
             any(all(map(machine.has, each.split())) for each in features)

@@ -43,6 +43,8 @@ def multiply(
                 ]
                 total.set(emit(b, total.get(), pairs))
     results = summation.results()
+    if dot and dot.finish:
+        results = [dot.finish(b, each) for each in results]
     return [results[line] for line in lines]
 
 

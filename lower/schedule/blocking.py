@@ -71,7 +71,7 @@ class _Model:
             columns.size,
             product.depth.size,
         )
-        self.left_size, self.right_size = product.left_dtype.size, product.right_dtype.size
+        self.left_size, self.right_size = product.left_dtype.size, product.right_size
         self.right_size *= len(product.rights)
         self.result_size = formula.root.dtype.size
         self.rows_are_even = (
@@ -124,6 +124,8 @@ class _Model:
         self.right_bytes = estimator.bytes_read(
             formula.below(*product.rights, *filter(None, [product.scale]))
         )
+        if product.nibbles:
+            self.right_bytes = 0, self.right_bytes[1] - elements / 2
         inside = set(formula.below(product.sum))
         others = estimator.bytes_read([node for node in formula.nodes if node not in inside])
         self.hops = product.rows_lead and bool(batch)  # the batches lie between the rows
@@ -150,7 +152,7 @@ class _Model:
         )
         each += 2 * tile.rows * tile.vectors * (passes - 1)
         if product.scale:
-            each += entries * tile.vectors * (tile.rows + 1)
+            each += entries * tile.vectors * (tile.rows * (1.5 if product.left_scale else 1) + 1)
         summing = step_cycles * self.k / product.group
         arithmetic = self.batches * (summing + down * across * each) + self.epilogue
         stride = product.left_stride() if left is Packing.DIRECT else None

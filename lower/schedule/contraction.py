@@ -21,6 +21,7 @@ from eggfuse.lower.schedule import blocking, outline, products
 from eggfuse.lower.schedule.addresses import place
 from eggfuse.lower.schedule.blocking import Blocking
 from eggfuse.lower.schedule.evaluator import Evaluator, Point
+from eggfuse.lower.schedule.groups import RowScales
 from eggfuse.lower.schedule.panels import Panels
 from eggfuse.lower.schedule.products import Packing, Product
 from eggfuse.lower.schedule.schedule import Schedule, Setting
@@ -64,7 +65,7 @@ def propose(kernel: Kernel, setting: Setting) -> Schedule | None:
     if product.dot:
         method += f", by {product.dot.name}"
     elif product.right_dtype is not product.sum.dtype:
-        method += f", {product.right_dtype} widened in registers"
+        method += f", {'int4' if product.nibbles else product.right_dtype} widened in registers"
 
     def emit(signature: Signature) -> None:
         if product.rows_lead:
@@ -80,8 +81,9 @@ def propose(kernel: Kernel, setting: Setting) -> Schedule | None:
         return _outline(product, blocks, dims.product(grid))
 
     fills_tiles = min(product.rows.size, product.columns.size, product.depth.size) >= 16
-    fills_tiles &= not product.pairing
-    return Schedule(blocks.cycles, method, dims.product(grid), emit, nest, decisive=fills_tiles)
+    # No other generator would store 4-bit weights two to a byte.
+    decisive = (fills_tiles and not product.pairing) or product.nibbles
+    return Schedule(blocks.cycles, method, dims.product(grid), emit, nest, decisive=decisive)
 
 
 def _outline(product: Product, blocks: Blocking, tasks: Dim) -> list[str]:
@@ -147,6 +149,8 @@ class _Writer:
             self.rights = signature.scratch(self.dtype, panels)
         if blocks.right is Packing.AHEAD:
             self.panels = Panels(signature, product, blocks, self.batch, dims.product(batches))
+        if product.left_scale:
+            self.row_scales = RowScales(self.evaluator, product, block_rows, self.depth)
         block_size = block_rows * self.width * blocks.tiles_across
         if blocks.passes > 1:
             self.partial = signature.scratch(self.dtype, block_size)
@@ -199,12 +203,17 @@ class _Writer:
             first, dims.minimum(first + self.height * self.blocks.tiles_down, extent), extent - 1
         ) as row:
             for done, point in self._outer_steps(part):
-                for step in vectors.sweep(b, self.counts[-1], [product.lanes]):
-                    value = self.evaluator.value(
-                        product.left, {**point(step), **product.rows.at(row)}
-                    )
-                    at = (row - first) * self.pitch + done + step
-                    b.store(self.lefts, at, b.convert(value, product.left_dtype))
+                start, values = (row - first) * self.pitch + done, []
+                # A group is rounded in whole vectors of the narrow type.
+                is_group = bool(product.left_scale)
+                width = product.lanes * (product.group if is_group else 1)
+                for step in vectors.sweep(b, self.counts[-1], [width], is_group):
+                    at = {**point(step), **product.rows.at(row)}
+                    values.append(self.evaluator.value(product.left, at))
+                    b.store(self.lefts, start + step, b.convert(values[-1], product.left_dtype))
+                if is_group:
+                    at = {**point(0), **product.rows.at(row)}
+                    self.row_scales.keep(row - first, done, at, values)
 
     def _pack_right(self, right: Node, part: Dim, panel: Dim, columns: Dim) -> None:
         b, product = self.b, self.product
@@ -286,7 +295,8 @@ class _Writer:
 
         def summed(outer: Iterable[tuple[Dim, Callable[[Dim], Point]]]) -> list[list[Value]]:
             depth = self.counts[-1] if product.scale else self.depth
-            summation = Summation(b, self.dtype, depth // product.group * self.adds)
+            dtype = product.dot.total if product.dot else self.dtype
+            summation = Summation(b, dtype, depth // product.group * self.adds)
             shared = self._taken(rows[0], part) // product.group
 
             def words() -> Iterator[tuple[Dim, int]]:
@@ -311,6 +321,9 @@ class _Writer:
         self._spill(totals, zeros)
         for done, point in self._outer_steps(part):
             for row, line in enumerate(summed([(done, point)])):
+                if product.left_scale:
+                    own = rows[row] - self.first_tile * self.height
+                    line = self.row_scales.applied(own, done, line)
                 for vector, value in enumerate(line):
                     scale = self.panels.scales(panel, part * self.depth + done, vector)
                     at = self._in_tile(row, vector, value)

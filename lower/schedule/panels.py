@@ -2,8 +2,8 @@
 
 import math
 
-from eggfuse.egraph.formula import Node
-from eggfuse.egraph.operators import indexing
+from eggfuse.egraph import ops
+from eggfuse.egraph.operators import elementwise, indexing, narrow
 from eggfuse.egraph.term import Term
 from eggfuse.lower.ir import primitives
 from eggfuse.lower.ir.builder import lane
@@ -15,8 +15,10 @@ from eggfuse.lower.schedule.signature import Signature
 from eggfuse.runtime import dims
 from eggfuse.runtime.abi import CACHE_LINE
 from eggfuse.runtime.dims import Dim
+from eggfuse.runtime.types import DType
 
 _STREAMS = 4
+_EACH_BYTE = 0x01010101
 
 
 class Panels:
@@ -35,26 +37,31 @@ class Panels:
             across = blocks.tile.vectors
             counts = [count for count in range(1, across + 1) if across % count == 0]
             self._strip //= min(counts, key=lambda count: abs(math.log(count / _STREAMS)))
-        self._weights = signature.operand(self._packed(product.right, self._strip))
+        matrix = product.weight_matrix(product.right, product.columns)
+        matrix = _two_to_a_byte(matrix, product.group) if product.nibbles else matrix
+        self._depth, self._per_element = matrix.shape[1], 1 + product.nibbles
+        self._weights = signature.operand(self._packed(matrix, self._strip, product.group))
         if product.scale:
-            self._scales = signature.operand(self._packed(product.scale, self._width))
+            matrix = product.weight_matrix(product.scale, product.columns)
+            self._scales = signature.operand(self._packed(matrix, self._width, 1))
 
     def columns(self, panel: Dim, step: Dim, vectors: int) -> list[Value]:
         """The panel's first `vectors` at that step, as the multiplying instruction takes them."""
-        product, strip = self._product, self._strip
-        stream = self._count * product.depth.extent * strip
+        b, product, strip = self._b, self._product, self._strip
+        stream, first = self._count * self._depth * strip, self._place(panel, step)
+        counting = lane(product.lanes * product.group)
         starts = (divmod(vector * product.lanes, strip) for vector in range(vectors))
-        first = self._place(panel, step)
-        return [
-            self._widened(self._weights, first + number * stream + at * product.group)
-            for number, at in starts
-        ]
+        places = [first + number * stream + at * product.group + counting for number, at in starts]
+        stored = (b.load(self._weights, at, fixed=product.nibbles) for at in places)
+        return [self._widened(each, step) for each in stored]
 
     def scales(self, panel: Dim, step: Dim, vector: int) -> Value:
         """Of the group that begins at that step."""
         product = self._product
         group = ((self._first + panel) * product.depth.extent + step) // product.steps[-1].extent
-        return self._widened(self._scales, group * self._width + vector * product.lanes)
+        at = group * self._width + vector * product.lanes + lane(product.lanes)
+        stored = self._b.load(self._scales, at)
+        return primitives.cast(self._b, stored, product.sum.dtype, product.estimator.machine)
 
     def prefetch(self, panel: Dim, tile: Dim, passed: Dim, step: Dim, steps: int) -> None:
         """The block's tiles share out fetching the next panel, so memory works while they do.
@@ -64,28 +71,48 @@ class Panels:
         if self._strip != self._width:
             return
         b, depth = self._b, self._product.depth.extent // self._blocks.passes
-        share = math.ceil(self._width / self._blocks.tiles_down)
+        share = math.ceil(self._width / self._per_element / self._blocks.tiles_down)
         ahead = self._place(panel + 1, passed) + (tile * depth + step) * share
         for line in range(0, steps * share, CACHE_LINE // self._weights.dtype.size):
             b.prefetch(b.offset(self._weights, ahead + line), level=2)
 
     def _place(self, panel: Dim, step: Dim) -> Dim:
-        """In the first stream."""
-        return ((self._first + panel) * self._product.depth.extent + step) * self._strip
+        """Of the word that holds this step, in the first stream."""
+        group = self._product.group
+        stored = step // (2 * group) * group if self._product.nibbles else step
+        return ((self._first + panel) * self._depth + stored) * self._strip
 
-    def _packed(self, weight: Node, strip: int) -> Term:
+    def _packed(self, matrix: Term, strip: int, group: int) -> Term:
         """As `[stream, batch, panel, word, column, step in the word]`."""
-        product = self._product
-        matrix = product.weight_matrix(weight, product.columns)
-        if spare := dims.example(-product.columns.extent % self._width):
+        if spare := dims.example(-matrix.shape[-1] % self._width):
             matrix = indexing.pad(matrix, padding=((0, spare),))
-        (batches, depth, columns), group = matrix.shape, product.group
+        batches, depth, columns = matrix.shape
         across = columns // self._width, self._width // strip, strip
         return matrix.reshape((batches, depth // group, group, *across)).permute((4, 0, 3, 1, 5, 2))
 
-    def _widened(self, packed: Value, start: Dim) -> Value:
+    def _widened(self, stored: Value, step: Dim) -> Value:
         b, product, dot = self._b, self._product, self._product.dot
-        stored = b.load(packed, start + lane(product.lanes * product.group))
+        if product.nibbles:
+            # A dot product takes the nibbles as they are, and its sums make up for the zero point.
+            words = dots.reinterpret(b, stored, dots.WORD) if dot else b.convert(stored, dots.WORD)
+            bits = step // product.group % 2 * 4
+            shift = bits if isinstance(bits, int) else b.convert(b.index(bits), dots.WORD)
+            mask = narrow.NIBBLE_MASK * (_EACH_BYTE if dot else 1)
+            stored = b.op("and", b.op("shift_right", words, shift), mask)
+            if dot:
+                return stored
+            stored = b.op("sub", stored, narrow.NIBBLE_ZERO)
         dtype = dot.right if dot else product.sum.dtype
         wide = primitives.cast(b, stored, dtype, product.estimator.machine)
         return dots.reinterpret(b, wide, dots.WORD) if dot else wide
+
+
+def _two_to_a_byte(matrix: Term, group: int) -> Term:
+    """Each word of `group` steps takes the next into the high halves of its bytes."""
+    if spare := dims.example(-matrix.shape[1] % (2 * group)):
+        matrix = indexing.pad(matrix, padding=((0, spare), (0, 0)))
+    batches, depth, columns = matrix.shape
+    pairs = matrix.reshape((batches, depth // (2 * group), 2, group, columns))
+    low = elementwise.bitwise_and(pairs.select(2, 0), ops.to(narrow.NIBBLE_MASK, DType.int8))
+    high = pairs.select(2, 1) * (narrow.NIBBLE_MASK + 1)
+    return elementwise.bitwise_or(low, high).reshape((batches, depth // 2, columns))

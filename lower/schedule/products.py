@@ -4,7 +4,8 @@ Nothing here knows matmul or convolution. A product is a sum of one factor that 
 result's innermost axis (the columns) times one that does not (the rows).
 
 A weight of a narrow type is packed as it is, and widened in registers. Where both factors are
-narrow, a dot-product instruction takes several steps at once.
+narrow, a dot-product instruction takes several steps at once. Either may have a scale for each
+group of steps, which then multiplies that group's sum.
 
 Any other short function of each pair of a row and a column, reduced in any way, takes the same
 tiles: distances, for example.
@@ -14,7 +15,7 @@ import enum
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from eggfuse.egraph.formula import Apply, Choice, Node, Read, Reduce, extent
+from eggfuse.egraph.formula import Apply, Choice, Literal, Node, Read, Reduce, extent
 from eggfuse.egraph.operators import elementwise, indexing, narrow, reductions
 from eggfuse.egraph.term import Term, in_order, subterms
 from eggfuse.extract.plan import Kernel
@@ -35,6 +36,7 @@ _INTEGER_SLOTS = 3  # a multiplication and an addition, in 32 bits
 # What widening one vector takes from the multiply-adds.
 _WIDENING_SLOTS = {DType.float16: 0.25, DType.bfloat16: 0.75}
 _INTEGER_WIDENING_SLOTS = 0.75
+_NIBBLE_SLOTS = 0.75  # to take them out of their bytes
 _MOST_PAIR_SLOTS = 12  # a longer function is bound by its arithmetic in any loop
 _MOST_RIGHTS = 3
 _TEMPORARIES = 2
@@ -73,6 +75,17 @@ class Product:
     scale: Node | None  # a weight that multiplies each sum over the innermost steps
     last: Dim | None  # the last step that a row takes, if that grows with the row
     pairing: Pairing | None = None  # then `left` and `right` are the first of each side
+    left_scale: Node | None = None  # as `scale`, for a left factor that is rounded to integers
+
+    @property
+    def nibbles(self) -> bool:
+        """Whether the right factor is a 4-bit weight, which is packed two words to a word."""
+        return bool(_under_nibble(self.right)) and self.right_packings() == [Packing.AHEAD]
+
+    @property
+    def right_size(self) -> float:
+        """Of an element, in bytes, as the tile reads it."""
+        return self.right_dtype.size / (1 + self.nibbles)
 
     @property
     def rights(self) -> tuple[Node, ...]:
@@ -101,12 +114,13 @@ class Product:
             return tiles.StepCost(self.pairing.slots, 0, _TEMPORARIES, count, count)
         dot, stored, total = self.dot, self.right_dtype, self.sum.dtype
         widening = _WIDENING_SLOTS.get(stored, _INTEGER_WIDENING_SLOTS)
+        widening *= stored is not (dot.right if dot else total)
         return tiles.StepCost(
             dot.slots if dot else 1 if total.is_float else _INTEGER_SLOTS,
-            widening * (stored is not (dot.right if dot else total)),
-            dot.registers if dot else 0,
-            stored.size * self.group / total.size,
-            dot.words if dot else 1,
+            widening + _NIBBLE_SLOTS * self.nibbles,
+            (dot.registers if dot else 0) + self.nibbles,
+            self.right_size * self.group / total.size,
+            2 if self.nibbles else dot.words if dot else 1,
         )
 
     @property
@@ -235,7 +249,7 @@ def find(kernel: Kernel, setting: Setting, transposed: bool = False) -> Product 
     steps, dot = _steps(estimator.addresses, total, left, right, scale), None
     if scale and not set(scale.free).isdisjoint(steps[-1]):
         return None
-    last = None
+    last = left_scale = None
     if isinstance(domain := total.operands[0], Choice):
         if scale or len(total.variables) != 1 or len(domain.guards) != 1:
             return None
@@ -248,6 +262,12 @@ def find(kernel: Kernel, setting: Setting, transposed: bool = False) -> Product 
         short = _short_sums(kernel, weight, steps[-1][-1])
         dot = dots.find(setting.machine, total.dtype, _narrow(left).dtype, weight.dtype, short)
         dot = dot if dot and steps[-1].extent % dot.group == 0 else None
+    elif weight and scale and (rounded := _rounded(left, steps[-1])):
+        nibbles = bool(_under_nibble(right))
+        dtypes = _narrow(rounded[0]).dtype, weight.dtype
+        dot = dots.find(setting.machine, DType.int32, *dtypes, 0, nibbles)
+        dot = dot if dot and steps[-1].extent % (dot.group * (1 + nibbles)) == 0 else None
+        left, left_scale = rounded if dot else (left, None)
     return Product(
         estimator,
         total,
@@ -263,6 +283,7 @@ def find(kernel: Kernel, setting: Setting, transposed: bool = False) -> Product 
         dot=dot,
         scale=scale,
         last=last,
+        left_scale=left_scale,
     )
 
 
@@ -362,6 +383,33 @@ def _without_scale(addresses: Addresses, right: Node) -> tuple[Node, Node | None
     return right, None
 
 
+def _rounded(left: Node, group: Nest) -> tuple[Node, Node] | None:
+    """The integers that it is made of, and their scale, if a group's sum of them is short."""
+    if isinstance(left, Apply) and left.op is elementwise.mul:
+        whole, scale = left.operands
+        most = narrow.MOST_ROUNDED.get(_narrow(whole).dtype, 0)
+        if set(scale.free).isdisjoint(group) and 1 < group.size <= most:
+            return whole, scale
+    return None
+
+
+def _under_nibble(factor: Node) -> Node | None:
+    """The byte whose low half it takes as a 4-bit weight."""
+    node = _narrow(factor)
+    if node is factor or node.dtype is not DType.int8 or not factor.dtype.is_float:
+        return None
+    for op, literal in (
+        (elementwise.sub, narrow.NIBBLE_ZERO),
+        (elementwise.bitwise_and, narrow.NIBBLE_MASK),
+    ):
+        if not isinstance(node, Apply) or node.op is not op:
+            return None
+        node, other = node.operands
+        if not isinstance(other, Literal) or other.value != literal:
+            return None
+    return node
+
+
 def _short_sums(kernel: Kernel, weight: Read, innermost: Symbol) -> int:
     """What was promised of the weight, if neighbouring steps meet the sets that it names."""
     for term in subterms([kernel.body]):
@@ -374,7 +422,7 @@ def _short_sums(kernel: Kernel, weight: Read, innermost: Symbol) -> int:
 
 def _plain_weight(addresses: Addresses, factor: Node) -> Read | None:
     """The weight that a factor is, or that it widens, if that can be packed ahead."""
-    node = _narrow(factor)
+    node = _under_nibble(factor) or _narrow(factor)
     if not isinstance(node, Read) or not addresses.is_packable(node) or node.guards:
         return None
     linear = all(

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import eggfuse
+from eggfuse.egraph.quantise import compensation
 from eggfuse.targets.cpu import Cpu, host
 from support.accelerators import similarity
 from support.models import Net, batch_norm
@@ -16,6 +17,7 @@ ERRORS = {
     "bf16": (5e-4, 6e-3),
     "fp16": (5e-5, 8e-4),
     "int8-weights": (1e-3, 1e-2),
+    "int4-weights": (2e-2, 0.15),
     "int8": (2e-3, 3e-2),
 }
 
@@ -150,6 +152,53 @@ def test_max_error_keeps_the_sensitive_layer_wide():
     assert "kept wide by max_error" in fast.explain()
 
 
+def correlated(rows, mixing):
+    return torch.randn(rows, len(mixing)) @ mixing + 0.05 * torch.randn(rows, mixing.shape[1])
+
+
+@pytest.mark.parametrize("precision", ["int4-weights", "int8-weights"])
+def test_calibration_makes_up_for_rounding_in_groups(precision):
+    model, mixing = mlp()[3:4], torch.randn(40, 192)
+    x, batches = correlated(50, mixing), [(correlated(50, mixing),) for _ in range(12)]
+    plain, fast = (optimize(model, x, precision=precision, calibration=c) for c in (None, batches))
+    assert error(fast(x), model(x)) < 0.6 * error(plain(x), model(x))
+    assert fast.report.quantised[0].error == pytest.approx(error(fast(x), model(x)), rel=0.2)
+
+
+@pytest.mark.parametrize("size", [1, 0, 1e-25, 1e25])
+def test_one_row_of_calibration_does_no_harm(size):
+    model, x = mlp()[5:], torch.randn(1, 99)
+    seen = torch.randn(1, 99).relu() * size
+    fast = optimize(model, x, precision="int4-weights", calibration=[(seen,)])
+    assert types(fast) == ["int4 weights"]
+    rows = torch.randn(20, 1, 99)
+    assert error(torch.stack([fast(row) for row in rows]), model(rows)) < 0.07
+
+
+def test_a_deep_layer_is_compensated_in_blocks(monkeypatch):
+    monkeypatch.setattr(compensation, "_BLOCK", 40)
+    model, mixing = mlp()[5:], torch.randn(8, 99)
+    x = correlated(400, mixing)
+    fast = optimize(model, x, precision="int4-weights", calibration=[(correlated(400, mixing),)])
+    assert error(fast(x), model(x)) < 0.04
+
+
+def test_a_norm_s_gains_stay_out_of_the_groups():
+    model, x = nn.Sequential(nn.RMSNorm(128), nn.Linear(128, 99, bias=False)), torch.randn(1, 128)
+    model.requires_grad_(False)[0].weight[::8], x[:, ::8] = 0.01, 100 * x[:, ::8]
+    assert error(optimize(model, x, precision="int4-weights")(x), model(x)) < 0.1
+
+
+def test_max_error_and_convolutions_with_four_bits():
+    layers = nn.Conv2d(32, 8, 3), nn.Flatten(), nn.Linear(72, 64), nn.Tanh(), nn.Linear(64, 40)
+    model, x = nn.Sequential(*layers).requires_grad_(False), torch.randn(1, 32, 5, 5)
+    options = {"precision": "int4-weights", "calibration": like(x)}
+    assert types(optimize(model, x, **options)) == ["int8 weights", "int4 weights", "int4 weights"]
+    fast = optimize(model, x, **options, max_error=0.02)
+    assert "float32" in types(fast)
+    assert all(error(fast(*batch), model(*batch)) < 0.02 for batch in options["calibration"])
+
+
 def test_dynamic_shapes_and_saving(tmp_path):
     model, shapes = mlp(), ({0: torch.export.Dim("rows", max=64)},)
     x = torch.randn(9, 128)
@@ -175,7 +224,10 @@ def test_the_disk_cache_tells_precisions_apart(monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [
-        ({"precision": "int4"}, 'Unknown precision.*"bf16", "fp16", "int8-weights", "int8"'),
+        (
+            {"precision": "int4"},
+            'Unknown precision.*"bf16", "fp16", "int8-weights", "int4-weights"',
+        ),
         ({"precision": "int8", "calibration": []}, "calibration is empty"),
         ({"calibration": like(torch.ones(1, 128))}, "only for a low precision"),
         ({"precision": "int8", "max_error": 0.1}, "max_error needs"),
@@ -185,8 +237,9 @@ def test_the_disk_cache_tells_precisions_apart(monkeypatch, tmp_path):
             r"calibration\[0\] is not like",
         ),
         *(
-            ({"precision": "int8", "calibration": [(torch.full((1, 128), bad),)]}, "not finite")
+            ({"precision": each, "calibration": [(torch.full((1, 128), bad),)]}, "not finite")
             for bad in (torch.nan, torch.inf, -torch.inf)
+            for each in ("int8", "int4-weights")
         ),
     ],
 )

@@ -3,6 +3,8 @@
 import dataclasses
 
 from eggfuse import targets
+from eggfuse.lower.ir.primitives import cast
+from eggfuse.lower.micro import dots
 from eggfuse.targets.cpu import Cpu, host
 
 
@@ -20,3 +22,21 @@ def _cpus():
 
 
 CPUS = _cpus()
+
+
+def stand_in(dot):
+    """The instruction as its manual defines it, in operations that any CPU has."""
+
+    def emit(b, total, pairs):
+        ((left, right),) = pairs
+        x, w = (
+            cast(b, dots.reinterpret(b, words, dtype), dot.total, CPUS["portable"].machine)
+            for words, dtype in ((left, dot.left), (right, dot.right))
+        )
+        products = b.op("mul", x, w)
+        for first in range(dot.group):
+            picked = b.shuffle(products, products, range(first, products.lanes, dot.group))
+            total = b.op("add", total, picked)
+        return total
+
+    return dot._replace(emit=emit, needs={64: ("ssse3", "neon")}, slots=0.5)

@@ -9,7 +9,7 @@ import numpy as np
 from eggfuse.cache import cached
 from eggfuse.egraph import interpreter
 from eggfuse.egraph.graph import Graph
-from eggfuse.egraph.quantise import LayerError, mixed
+from eggfuse.egraph.quantise import LayerError, compensation, mixed
 from eggfuse.egraph.quantise.layers import Form
 from eggfuse.egraph.term import Term
 from eggfuse.extract.plan import CostModel
@@ -86,6 +86,9 @@ def _with_forms(
     is_static = bool(batches) and options.precision == "int8"
     calibration = mixed.calibrate(settled, batches) if is_static else mixed.UNCALIBRATED
     forms = cheapest_forms(settled, options.precision, calibration, rules, costs)
+    if batches and any(form.grouping for form in forms.values()):
+        forms, added = compensation.calibrated(settled, forms, batches)
+        calibration = calibration._replace(weights=added)
     sensitive: list[Term] = []
     if options.max_error is not None:
         batches = [{**batch, **calibration.weights} for batch in batches]

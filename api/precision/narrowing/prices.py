@@ -41,14 +41,19 @@ def cheapest_forms(
     """Layers that are best left in float32 are left out."""
     rules = [rule for rule in rules if rule.family not in ("merge", "narrow")]
     forms, static = layers.FORMS[precision], layers.BY_CALIBRATION
-    if precision == "int8":  # which bytes suit the machine is the same for every layer
-        probe = _input("x", DType.float32, _PROBE) @ _weight("w", _PROBE)
+    # Which integers suit the machine is the same for every layer, and for any number of rows.
+    probe = _input("x", DType.float32, _PROBE) @ _weight("w", _PROBE)
+    if grouped := tuple(form for form in forms if form.grouping):
+        kind = _Kind(probe, grouped, None, False)
+        chosen = _cheapest([kind], rules, costs).get(kind, grouped[0])
+        forms = (chosen, *(form for form in forms if not form.grouping))
+    if precision == "int8":
         kind = _Kind(probe, static, 0, False)
         best = static.index(_cheapest([kind], rules, costs).get(kind, static[0]))
         forms, static = (forms[best],), (static[best], layers.FOR_SHALLOW_LAYERS)
     kinds = {layer: _kind(layer, forms, static, calibration) for layer in mixed.layers_of(graph)}
-    chosen = _cheapest(list(dict.fromkeys(kinds.values())), rules, costs)
-    return {layer: chosen[kind] for layer, kind in kinds.items() if kind in chosen}
+    cheapest = _cheapest(list(dict.fromkeys(kinds.values())), rules, costs)
+    return {layer: cheapest[kind] for layer, kind in kinds.items() if kind in cheapest}
 
 
 def _cheapest(kinds: Sequence[_Kind], rules: Sequence[Rule], costs: CostModel) -> dict[_Kind, Form]:

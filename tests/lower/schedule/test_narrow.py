@@ -17,13 +17,12 @@ from eggfuse.egraph.term import subterms
 from eggfuse.lower.ir import llvm
 from eggfuse.lower.ir.builder import Builder, lane
 from eggfuse.lower.ir.code import MAIN, Type
-from eggfuse.lower.ir.primitives import cast
 from eggfuse.lower.micro import dots
 from eggfuse.rules.samples import given, weight
 from eggfuse.runtime.types import DType
 from eggfuse.targets.cpu import host
 from support.emulation import emulated
-from support.machines import CPUS, reshaped
+from support.machines import CPUS, reshaped, stand_in
 from support.models import Net, assert_matches, checked
 
 
@@ -74,24 +73,6 @@ def test_half_weights_are_read_as_they_are(dtype):
     assert kernel.operators == ("narrow_matmul",)
 
 
-def stand_in(dot):
-    """The instruction as its manual defines it, in operations that any CPU has."""
-
-    def emit(b, total, pairs):
-        ((left, right),) = pairs
-        x, w = (
-            cast(b, dots.reinterpret(b, words, dtype), dot.total, CPUS["portable"].machine)
-            for words, dtype in ((left, dot.left), (right, dot.right))
-        )
-        products = b.op("mul", x, w)
-        for first in range(dot.group):
-            picked = b.shuffle(products, products, range(first, products.lanes, dot.group))
-            total = b.op("add", total, picked)
-        return total
-
-    return dot._replace(emit=emit, needs={64: ("ssse3", "neon")}, slots=0.5)
-
-
 @pytest.mark.parametrize("name", ["vpdpbusd", "vpdpwssd", "sdot", "vdpbf16ps"])
 def test_operands_are_packed_as_each_instruction_takes_them(name, monkeypatch):
     monkeypatch.setattr(dots, "DOTS", [stand_in(dot) for dot in dots.DOTS if dot.name == name])
@@ -105,6 +86,7 @@ def test_operands_are_packed_as_each_instruction_takes_them(name, monkeypatch):
     [
         ("x86-64-v4", "avx512vnni", "vpdpbusd", (DType.uint8, DType.int8)),
         ("x86-64-v3", "avxvnni", "vpdpbusd", (DType.uint8, DType.int8)),
+        ("x86-64-v3", "avxvnni", "vpdpbusd", (DType.int8, DType.int8)),
         ("x86-64-v4", "avx512vnni", "vpdpwssd", (DType.int8, DType.int8)),
         ("x86-64-v4", "avx512bf16", "vdpbf16ps", (DType.bfloat16, DType.bfloat16)),
     ],
@@ -114,13 +96,15 @@ def test_each_x86_instruction_is_selected_with_its_operands_in_order(
 ):
     machine = targets.get(level, features=[feature]).machine
     total = DType.float32 if operands[0].is_float else DType.int32
-    dot, b = dots.find(machine, total, *operands, short=0), Builder("dot")
+    nibbles = name == "vpdpbusd" and operands[0] is DType.int8
+    dot, b = dots.find(machine, total, *operands, 0, nibbles), Builder("dot")
     pointers = [b.parameter(Type(dtype, 1, MAIN)) for dtype in (total, dots.WORD, dots.WORD)]
     at = lane(machine.lanes())
     total, *words = (b.load(each, at) for each in pointers)
     b.store(pointers[0], at, dot.emit(b, total, [words]))
-    # The signed operand, which the third argument points to, is the one that may be in memory.
-    assert re.search(rf"{name}\s+\(%rdx\), %[yz]mm", llvm.assembly([b.function()], machine))
+    # Only the signed operand may be in memory. That is the weight, unless it has 4 bits.
+    signed = "rsi" if nibbles else "rdx"
+    assert re.search(rf"{name}\s+\(%{signed}\), %[yz]mm", llvm.assembly([b.function()], machine))
 
 
 def test_arm_dot_products_under_an_emulator():

@@ -183,13 +183,16 @@ def test_what_is_saved_has_the_weights_as_they_are_now(reloaded):
     assert torch.equal(before(x), want), "its file was replaced, not rewritten"
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16", "int8-weights", "int8"])
-def test_low_precision_survives_in_a_smaller_file(reloaded, precision, tmp_path):
+@pytest.mark.parametrize(
+    ("precision", "share"),
+    [("bf16", 0.6), ("fp16", 0.6), ("int8-weights", 0.3), ("int4-weights", 0.15), ("int8", 0.3)],
+)
+def test_low_precision_survives_in_a_smaller_file(reloaded, precision, share, tmp_path):
     layer, x = nn.Linear(1024, 1024), randn(1, 1024)
     options = {"calibration": [(x,)]} if precision == "int8" else {}
     fast = eggfuse.optimize(layer, x, precision=precision, threads=1, **options)
     assert torch.equal(reloaded(fast)(x), fast(x))
-    assert (tmp_path / "model.egf").stat().st_size < 0.6 * layer.weight.nbytes
+    assert (tmp_path / "model.egf").stat().st_size < share * layer.weight.nbytes
 
 
 @pytest.mark.parametrize("name", ["gemmini", "vta"])

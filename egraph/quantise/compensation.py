@@ -1,0 +1,124 @@
+"""Rounds grouped weights so as to keep each layer's outputs on the calibration data."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from eggfuse.egraph import interpreter, ops
+from eggfuse.egraph.graph import Graph
+from eggfuse.egraph.operators import elementwise, indexing, narrow, sources
+from eggfuse.egraph.quantise import groups, layers
+from eggfuse.egraph.quantise.feedback import rounded_in_turn
+from eggfuse.egraph.quantise.groups import Grouping, Rounded, Scales
+from eggfuse.egraph.quantise.layers import Form
+from eggfuse.egraph.term import Term
+from eggfuse.runtime.errors import InputError
+from eggfuse.runtime.types import Array, DType, dtype_of
+
+_BLOCK = 4096  # the most inputs whose correlations are used together, which bounds the memory
+_DAMPING = 0.01
+_CHANCE = 0.25
+_PRIOR_ROWS = 4  # of equal, independent inputs, which are added to those that were seen
+
+
+class Moments(NamedTuple):
+    """Sums of products of a layer's inputs, for each block of them."""
+
+    blocks: list[Array]
+    rows: int
+
+
+def calibrated(
+    graph: Graph, forms: Mapping[Term, Form], batches: Sequence[Mapping[Term, Array]]
+) -> tuple[dict[Term, Form], dict[Term, Array]]:
+    """The forms with their weights fixed, and those weights' values.
+
+    The batches advance together, a layer at a time, so only one layer's moments are ever held.
+    """
+    fixed, added = dict(forms), dict[Term, Array]()
+    grouped = {layer: form.grouping for layer, form in forms.items() if form.grouping}
+    runs = [interpreter.evaluate([x.operands[0] for x in grouped], batch) for batch in batches]
+
+    def constant(array: Array) -> Term:
+        if dtype_of(array).is_half:  # which not every importer can hold
+            return ops.to(constant(array.astype(np.float32)), dtype_of(array))
+        term = sources.weight(name=f"groups:{len(added)}", dtype=dtype_of(array), shape=array.shape)
+        added[term] = array
+        return term
+
+    def inputs(layer: Term) -> Iterator[Array]:
+        for number, run in enumerate(runs):
+            if not np.isfinite(x := next(run)).all():
+                raise InputError(
+                    f"On calibration[{number}], the input of {graph.origins.get(layer, layer.op)}"
+                    " is not finite, so it cannot guide the rounding of its weights"
+                )
+            yield x
+
+    for layer, grouping in grouped.items():
+        moments = moments_of(inputs(layer))
+        (w,) = interpreter.evaluate([layer.operands[1]], batches[0])
+        if not np.isfinite(w).all() or not any(each.any() for each in moments.blocks):
+            continue  # as an expert that no token chose
+        whole, scales = compensated(w, moments, grouping)
+        if grouping.bits == 4:  # until the kernels' own are packed, and beside them
+            low, high = np.split(whole + narrow.NIBBLE_ZERO, 2)
+            both = constant(low | high << 4)
+            high_half = elementwise.shift_right(both, ops.to(4, DType.int8))
+            weights = indexing.concat(both, high_half, axis=0)
+        else:
+            weights = constant(whole)
+        given = Rounded(weights, Scales(*map(constant, scales)))
+        fixed[layer] = layers.in_groups(grouping, given)
+    return fixed, added
+
+
+def moments_of(inputs: Iterator[Array]) -> Moments:
+    blocks: list[Array] = []
+    rows = 0
+    for x in inputs:
+        x = x.reshape(-1, x.shape[-1])
+        parts = [x[:, at : at + _BLOCK] for at in range(0, x.shape[1], _BLOCK)]
+        blocks = blocks or [np.zeros((part.shape[1],) * 2) for part in parts]
+        for total, part in zip(blocks, parts, strict=True):
+            # Squares may leave float32's range. Both factors are one array, for half the work.
+            peak = float(np.abs(part).max(initial=0)) or 1
+            part = part / peak
+            total += (part.T @ part).astype(np.float64) * peak**2
+        rows += len(x)
+    return Moments(blocks, rows)
+
+
+def _damped(moments: Moments) -> list[Array]:
+    """Scaled for the mean power to be 1. Correlations from few rows are mostly chance."""
+    mean = np.concatenate([each.diagonal() for each in moments.blocks]).mean()
+    found = []
+    for block in moments.blocks:
+        powers, doubt = block.diagonal() / mean, _CHANCE * len(block) / moments.rows
+        floor = _DAMPING + _PRIOR_ROWS / moments.rows
+        found.append(block / mean + np.diag(powers * doubt + floor * (1 + doubt)))
+    return found
+
+
+def compensated(w: Array, moments: Moments, grouping: Grouping) -> tuple[Array, list[Array]]:
+    """The weights as whole numbers, padded to whole groups, and the values of their `Scales`."""
+    blocks = _damped(moments)
+    powers = np.concatenate([each.diagonal() for each in blocks])
+    given = {
+        sources.weight(name=name, dtype=DType.float32, shape=values.shape): values
+        for name, values in (("w", w), ("powers", powers[:, None].astype(np.float32)))
+    }
+    size = grouping.size_for(next(iter(given)))
+    split, importance = (groups.split(each, size) for each in given)
+    scales = groups.scales_for(split, grouping, importance)
+    units, *values = interpreter.evaluate([scales.units, *filter(None, scales)], given)
+    whole = np.zeros((len(units) * size, w.shape[1]), np.int8)
+    for number, block in enumerate(blocks):
+        # The strongest inputs go first, while there are most others to make up for them.
+        order = np.argsort(-block.diagonal(), kind="stable")
+        places = number * _BLOCK + order
+        whole[places] = rounded_in_turn(
+            w[places], block[np.ix_(order, order)], *grouping.limits, units[places // size, 0]
+        )
+    return whole, values

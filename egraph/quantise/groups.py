@@ -1,0 +1,112 @@
+"""Integer weights with a scale for each group of a layer's inputs."""
+
+from typing import NamedTuple
+
+from eggfuse.egraph import ops
+from eggfuse.egraph.operators import elementwise, indexing, narrow
+from eggfuse.egraph.quantise.affine import Affine
+from eggfuse.egraph.quantise.forms import LARGEST
+from eggfuse.egraph.term import Term
+from eggfuse.runtime import dims
+from eggfuse.runtime.types import DType
+
+_FLOAT = DType.float32
+_SMALLEST_SCALE = 1e-30
+_LEAST_GROUP = 32
+_REACHES = (7, 7.5, 8, 8.5, 9)  # in units, that are tried for a group's largest weight
+_WHOLE_WORDS = 8  # steps that fill a word with nibbles
+
+
+class Grouping(NamedTuple):
+    bits: int
+    size: int
+    inputs: DType  # what each group of them is rounded to as the layer runs
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        return (
+            (-narrow.NIBBLE_ZERO, narrow.NIBBLE_ZERO - 1) if self.bits == 4 else (-LARGEST, LARGEST)
+        )
+
+    def size_for(self, w: Term) -> int:
+        """The groups are equal, so the last may need padding."""
+        depth = dims.example(w.shape[0])
+        size = _LEAST_GROUP if depth % self.size == _LEAST_GROUP else self.size
+        return min(size, depth + -depth % _WHOLE_WORDS)
+
+
+# Inputs that are rounded at all get twice the weights' bits, so that their error hardly counts.
+INT8 = Grouping(8, 64, _FLOAT), Grouping(8, 64, DType.int16)
+INT4 = Grouping(4, 32, _FLOAT), Grouping(4, 32, DType.int8)
+
+
+class Scales(NamedTuple):
+    """What one unit of a weight is worth: its group's scale, times any that its channel has."""
+
+    of_groups: Term  # as `[group, 1, output]`
+    of_channels: Term | None = None
+
+    @property
+    def units(self) -> Term:
+        own = ops.to(self.of_groups, _FLOAT)
+        return own * self.of_channels if self.of_channels else own
+
+
+class Rounded(NamedTuple):
+    weights: Term  # as `grouped_matmul` takes them
+    scales: Scales
+
+
+def _padded(x: Term, axis: int, extent: dims.Dim) -> Term:
+    padding = ((0, extent - x.shape[axis]), *[(0, 0)] * (-1 - axis))
+    return x if extent == x.shape[axis] else indexing.pad(x, padding=padding)
+
+
+def split(w: Term, size: int) -> Term:
+    """As `[group, input, output]`."""
+    count = dims.ceildiv(w.shape[0], size)
+    return _padded(w, -2, count * size).reshape((count, size, w.shape[1]))
+
+
+def _whole(groups: Term, units: Term, grouping: Grouping) -> Term:
+    inverses = ops.where(abs(units) < _SMALLEST_SCALE, 0.0, ops.reciprocal(units))
+    return ops.clamp(elementwise.round_(groups * inverses), *grouping.limits)
+
+
+def scales_for(groups: Term, grouping: Grouping, importance: Term | None = None) -> Scales:
+    """`importance` is what an error in each input's weights counts for."""
+    high, low = groups.amax(1, True), groups.amin(1, True)
+    if grouping.bits == 8:
+        # Even rounded down, this keeps the largest weight below half a unit more than the limit.
+        return Scales(ops.to(ops.maximum(high, -low) / (LARGEST - 0.25), DType.bfloat16))
+    # There is one more level below zero than above, and the weight furthest from zero gets it.
+    furthest = ops.where(high > -low, high, low)
+    best: tuple[Term, Term] | None = None
+    for levels in _REACHES if importance else (narrow.NIBBLE_ZERO,):
+        whole = _whole(groups, furthest / -levels, grouping)
+        weighted = whole * importance if importance else whole
+        agreement, power = ((weighted * each).sum(1, True) for each in (groups, whole))
+        # By least squares. The error is a constant less the square of `fit`.
+        power = ops.clamp(power, _SMALLEST_SCALE)
+        units, fit = agreement / power, abs(agreement) / power.sqrt()
+        if best:
+            units, fit = ops.where(fit > best[1], units, best[0]), ops.maximum(fit, best[1])
+        best = units, fit
+    assert best
+    # A byte for each group is a sixteenth of its weights.
+    step = ops.clamp(abs(best[0]).amax(0), _SMALLEST_SCALE) / LARGEST
+    return Scales(ops.to(elementwise.round_(best[0] / step), DType.int8), step)
+
+
+def nearest(w: Term, grouping: Grouping) -> Rounded:
+    groups = split(w, grouping.size_for(w))
+    scales = scales_for(groups, grouping)
+    whole = ops.to(_whole(groups, scales.units, grouping), DType.int8).flatten(0, 1)
+    return Rounded(whole + narrow.NIBBLE_ZERO if grouping.bits == 4 else whole, scales)
+
+
+def product(x: Term, rounded: Rounded, grouping: Grouping) -> Affine:
+    w, (of_groups, of_channels) = rounded
+    x = _padded(x, -1, w.shape[0])
+    attributes = {"bits": grouping.bits, "inputs": grouping.inputs}
+    return Affine(((narrow.grouped_matmul(x, w, of_groups.squeeze(1), **attributes), of_channels),))
