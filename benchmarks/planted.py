@@ -170,7 +170,55 @@ def matrices(w: Any, a: Any, b: Any) -> Any:
     return w.ndim == a.ndim == b.ndim == 2
 
 
+def moved_stride(across: int) -> Case:
+    """With `across=0` the sides have one shape only at a few widths, and differ at fewer."""
+
+    def sides(x: Any, a: Any, b: Any, s: tuple, t: tuple) -> Any:
+        early = F.conv2d(x, a, None, (s[0] * t[0], s[1] * t[across]))
+        return F.conv2d(F.conv2d(x, a, None, s), b, None, t), F.conv2d(early, b)
+
+    return case("exact", sides, lambda b: b.shape[2:] == (1, 1))
+
+
+def by_shift(most: int) -> Case:
+    def sides(x: Any, k: int) -> Any:
+        return x // 2**k, x >> k
+
+    return case("exact", sides, lambda x, k: not floats(x) and 0 <= k <= most)
+
+
+def joined_shifts(below: int) -> Case:
+    def sides(x: Any, a: int, b: int) -> Any:
+        return (x >> a) >> b, x >> ((a + b) % 64)
+
+    return case("exact", sides, lambda a, b: 0 <= a < below and 0 <= b < below)
+
+
+def narrowed_index(rows: int) -> Case:
+    return case(
+        "exact",
+        lambda table, i: (table[i], table[i.to(int16).long()]),
+        lambda table: table.shape[0] < rows,
+    )
+
+
+def wrong_at_width(dozens: int) -> Case:
+    return case(
+        "exact", lambda x: (x * 2, x + x if divmod(x.shape[-1], 6) != (2 * dozens, 0) else x)
+    )
+
+
 WRONG = {
+    "stride moved to the wrong axis": moved_stride(0),
+    "shift by the sign's bit": by_shift(7),
+    "shifts that wrap": joined_shifts(40),
+    "index narrowed too far": narrowed_index(100_000),
+    "at rank 6": case("exact", lambda x: (x.flip(-1), x.flip(min(x.ndim - 1, 4)))),
+    **{f"at width {12 * dozens}": wrong_at_width(dozens) for dozens in (1, 2, 4)},
+    "einsum of the wrong axes": case(
+        "rounding",
+        lambda a, b: (torch.einsum("bij,bkj->bik", a, b), torch.einsum("bij,bjk->bik", a, b)),
+    ),
     # Inaccurate, though equal as real numbers.
     "variance": variance(None),
     "variance, weak condition": variance(1e7),
@@ -284,6 +332,13 @@ WRONG = {
 }
 
 RIGHT = {
+    "stride moved": moved_stride(1),
+    "shift": by_shift(6),
+    "shifts": joined_shifts(32),
+    "index narrowed": narrowed_index(1000),
+    "quotient of itself": case(
+        "exact", lambda x: (x // x, x * 0 + 1), lambda x: x.dtype in (int8, int32)
+    ),
     "variance, if centred": variance(4),
     "logsumexp of small values": log_sum_exp(20),
     "folded norm": folded_norm("fast"),

@@ -57,6 +57,14 @@ def with_rank(x: Term, rank: int, extent: Callable[[], int]) -> list[Repair]:
     return found
 
 
+def with_shape(x: Term, shape: Sequence[Any], extent: Callable[[], int]) -> list[Repair]:
+    if not x.operands:
+        return [(Edit(x, "shape", tuple(shape)),)]
+    if x.ndim != len(shape):
+        return with_rank(x, len(shape), extent)
+    return next((with_extent(x, at, n) for at, n in enumerate(shape) if x.shape[at] != n), [])
+
+
 def with_dtype(x: Term, dtype: DType) -> list[Repair]:
     return [tuple(Edit(leaf, "dtype", dtype) for leaf in leaves_of(x) if "name" in leaf.attrs)]
 

@@ -6,8 +6,9 @@ from typing import Any
 
 from eggfuse.egraph.operators import sources
 from eggfuse.egraph.proposals import Proposer
-from eggfuse.egraph.repairs import Edit, Repair, repairs, with_rank
-from eggfuse.egraph.term import Misfit, Term
+from eggfuse.egraph.repairs import Edit, Repair, repairs, with_rank, with_shape
+from eggfuse.egraph.term import Misfit, Misshapen, Term
+from eggfuse.runtime.errors import IllTyped
 
 Bindings = Mapping[str, Any]  # each a leaf, or anything that is no term
 Part = tuple[str, int | str]  # a variable's name, and an edit's part
@@ -84,7 +85,7 @@ def solve(
             repair, before = _guess(bindings, p, redrawn), (bindings, reached)
         try:
             bindings = edited(bindings, repair)
-        except (OverflowError, ValueError):  # a literal's value may not suit a dtype
+        except (IllTyped, OverflowError, ValueError):  # a value may not suit a dtype, or an axis
             return None
     return None
 
@@ -98,6 +99,8 @@ def _frames(error: Exception) -> Iterable[Any]:
 def _repairs(error: Exception, p: Proposer) -> Sequence[Repair]:
     if isinstance(error, Unmet):
         return error.repairs
+    if isinstance(error, Misshapen):
+        return with_shape(*error.wanted, p.extent)
     if isinstance(error, Misfit):
         with contextlib.suppress(TypeError, ValueError, LookupError, ZeroDivisionError):
             return repairs(error, p.extent)  # which assumes that the attributes make sense

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from eggfuse.egraph.syntax import TorchSyntax
-from eggfuse.runtime.dims import Expr, Shape
+from eggfuse.runtime.dims import Dim, Expr, Shape
 from eggfuse.runtime.errors import IllTyped
 from eggfuse.runtime.types import DType, TensorType
 
@@ -46,6 +46,27 @@ class Misfit(IllTyped):
 
     __slots__ = ("use",)  # so that it is not pickled
     use: tuple[Operator, tuple[Term, ...], Attributes]
+
+
+class Misshapen(IllTyped):
+    """One of PyTorch's functions needs another shape of an operand."""
+
+    __slots__ = ("wanted",)
+    wanted: tuple[Term, Shape]
+
+
+def require_shape(x: Term, shape: Iterable[Dim], what: str) -> None:
+    """A symbolic size may be spelled in several ways, so only numbers are compared."""
+    shape = tuple(shape)
+    pairs = zip(x.shape, shape, strict=False)
+    if x.ndim != len(shape) or any(m != n for m, n in pairs if not _any_symbolic(m, n)):
+        error = Misshapen(f"{what} is {x.type}, where PyTorch needs a shape like {list(shape)}")
+        error.wanted = x, shape
+        raise error
+
+
+def _any_symbolic(*extents: Dim) -> bool:
+    return any(isinstance(each, Expr) for each in extents)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -22,7 +22,7 @@ from eggfuse.egraph.patterns import Head, HeadVariable
 from eggfuse.egraph.proposals import Proposer
 from eggfuse.egraph.solving import Bindings, Unmet, edited_leaf, solve
 from eggfuse.egraph.syntax import UnknownOperator
-from eggfuse.egraph.term import Misfit, Term, flat, in_order, pattern, subterms
+from eggfuse.egraph.term import Misfit, Misshapen, Term, flat, in_order, pattern, subterms
 from eggfuse.rules.equation import Patterns, Sides, confirms, forced, parameters_of, several
 from eggfuse.rules.guards import passes, past_guard
 from eggfuse.rules.variables import Sort, Variables
@@ -219,6 +219,9 @@ def unread(sides: Callable[..., Sides], variables: Variables, found: Sequence[Pr
                 except Misfit as misfit:
                     if any(misfit.use[:2] == (x.op, x.operands) for x in terms):
                         names.discard(name)  # as `groups` is, which suits no other filters
+                    continue
+                except Misshapen as error:
+                    names -= {name} if error.wanted[0] in terms else set()  # as a norm's shape is
                     continue
                 except Exception:
                     continue

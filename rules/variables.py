@@ -110,10 +110,14 @@ def guesses(match: Match, variables: Variables) -> Iterator[dict[str, Any]]:
     literals = [x.attrs["value"] for x in match.terms.values() if x.op is sources.full]
     computed = [each for value in dict.fromkeys(literals) for each in _sources_of(value)]
     computed += _SPELLED_OUT
+    # A norm is told the extents of its axes.
+    reducing = [x for x in match.terms.values() if "axes" in x.attrs]
+    extents = [tuple(x.operands[0].shape[axis] for axis in x.attrs["axes"]) for x in reducing]
     options = []
     for name in names:
         is_number = variables[name].sort in (Sort.INT, Sort.FLOAT)
         likely = [direct[name], *pool] if name in direct else pool + computed * is_number
+        likely += extents
         forms = (form for x in likely for form in _forms(x))
         fitting = (form for x in forms for form in _as_sort(x, variables[name].sort))
         options.append(list({repr(each): each for each in fitting}.values()))

@@ -32,7 +32,7 @@ from eggfuse.search import planned, rewrites, rewritten
 
 class Diagnosis(str):
     """An explanation. Its `verdict` is one of "used", "left out", "never matched",
-    "guard declined", "types differ", "constant" and "cost more".
+    "guard declined", "types differ", "constant", "cost the same" and "cost more".
     """
 
     verdict: str
@@ -115,8 +115,12 @@ def _by_cost(
     prices = Rule(name=rule.name, family=rule.family, costs=rule.costs)
     rest = dataclasses.replace(settings, selection=Selection((*others, prices), {}))
 
-    def price(graph: Graph, is_wide: bool) -> float:
-        return planned(subject.in_precision(rest, graph).graph if is_wide else graph, rest).seconds
+    placing = (x for x in others if not isinstance(x, Equation) or x in settings.target.rules)
+    bare = dataclasses.replace(settings, selection=Selection((*placing, prices), {}))
+
+    def price(graph: Graph, is_wide: bool, options: Options = rest) -> float:
+        narrowed = subject.in_precision(options, graph).graph if is_wide else graph
+        return planned(narrowed, options).seconds
 
     counts = [each.applied[rule.name] for each in searches]
     whens = (" before quantising", " after quantising") if len(counts) > 1 else ("",)
@@ -132,17 +136,23 @@ def _by_cost(
         figures = f"{_time(plan.seconds)}, against {_time(without)} without it"
         return Diagnosis.of(rule, "used", f"{matched}, and the plan is predicted at {figures}.")
     detail = f"{matched}, but no plan with its right side is cheaper than {_time(plan.seconds)}"
+    verdict = "cost more"
     for left, right in itertools.islice(rewrites(graph, search, rule.name).items(), 1):
         try:
-            seconds = price(rewritten(graph, {left: right}), is_early)
+            seconds = price(changed := rewritten(graph, {left: right}), is_early)
             checks = (x for each in search.alternatives.checks.values() for x in each)
-            takes = _time(seconds) + ", not counting its check" * any(
-                x.rule == rule.name for x in checks
-            )
+            is_checked = any(x.rule == rule.name for x in checks)
+            takes = _time(seconds) + ", not counting its check" * is_checked
+            if _time(seconds) == _time(plan.seconds):
+                before, after = (price(each, is_early, bare) for each in (graph, changed))
+                if after <= before or _time(after) == _time(before):
+                    verdict = "cost the same"
+                else:
+                    takes = f"{_time(after)} as it stands, so other rules rewrite it again"
         except UnsupportedError:
             takes = "for ever: the target has no kernel for it"
         detail += f". Rewritten {_place(search.alternatives, left)}, it takes {takes}"
-    return Diagnosis.of(rule, "cost more", detail + ".")
+    return Diagnosis.of(rule, verdict, detail + ".")
 
 
 def _by_matches(rule: Equation, searches: Sequence[Alternatives]) -> Diagnosis:

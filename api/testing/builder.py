@@ -1,9 +1,11 @@
 """Builds a rule's pattern bottom up, from proposed operands and attributes."""
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 from eggfuse.egraph import ops
+from eggfuse.egraph.draws import Draw
 from eggfuse.egraph.operators import sources
 from eggfuse.egraph.operators.declare import require
 from eggfuse.egraph.patterns import ANY_OF, Head, is_variable
@@ -11,15 +13,43 @@ from eggfuse.egraph.proposals import Proposer
 from eggfuse.egraph.term import Operator, Term, subterms
 from eggfuse.rules import probes
 from eggfuse.rules.equation import Equation, Patterns, Rewrite
-from eggfuse.rules.variables import Sort, bind_attribute
+from eggfuse.rules.variables import Sort, Variables, bind_attribute
 from eggfuse.runtime.errors import IllTyped
 from eggfuse.runtime.types import DType, TensorType
+
+_BY_AXIS = {"stride": (2, 1, 3), "dilat": (1, 2, 3), "pad": (0, 1, 2), "kernel": (2, 3, 1)}
+
+
+class Uneven(Proposer):
+    """It often treats image axes differently, since a confusion of two shows only then."""
+
+    def __init__(
+        self, draw: Draw, notable: Sequence[float], large: bool = False, rank: int | None = None
+    ) -> None:
+        super().__init__(draw, notable, large)
+        if rank is not None:  # a high one, which leaves room only for short axes
+            self.rank = rank
+            self._extents = list(draw.of(((2,), (2, 3), (2, 2, 1)) if rank < 8 else ((2,),)))
+
+    def each(self, count: int, *options: int) -> tuple[int, ...]:
+        if self.draw.one_in(3):
+            distinct = self.draw.shuffled(list(dict.fromkeys(options)))
+            return tuple(distinct[axis % len(distinct)] for axis in range(count))
+        return super().each(count, *options)
+
+    def attribute_for(self, variables: Variables, name: str) -> Any:
+        """For a variable that is no tensor. Its name may say that it has a value for each axis."""
+        options = next((x for start, x in _BY_AXIS.items() if start in name), None)
+        sort = variables[name].sort
+        if sort in (Sort.TUPLE, Sort.ATTRIBUTE) and self.draw.one_in(2 if options else 4):
+            return self.each(2, *options or (2, 3, 1))
+        return probes.value_of(variables, self, name)
 
 
 class Builder:
     """Each operator types the variables that it meets first."""
 
-    def __init__(self, rule: Equation, proposer: Proposer) -> None:
+    def __init__(self, rule: Equation, proposer: Uneven) -> None:
         self._rule, self._p, self._draw = rule, proposer, proposer.draw
         self._variables = rule.variables if isinstance(rule, Rewrite) else {}
         self._bindings: dict[str, Any] = {}
@@ -42,7 +72,7 @@ class Builder:
             if is_optional and name not in used:
                 self._bindings[name] = None
             elif sort is not Sort.TENSOR:
-                self._bindings[name] = probes.value_of(rule.variables, self._p, name)
+                self._bindings[name] = self._p.attribute_for(rule.variables, name)
             elif way == 2 and self._leaves:  # repairs will add the axes that it needs
                 self._bindings[name] = self._leaf(name, TensorType(self._p.dtype, self._p.shape(1)))
             else:

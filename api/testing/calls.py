@@ -89,14 +89,34 @@ class Operand:
         return Mask(everywhere[0], low if everywhere[0] == high else high, True)
 
     def drawn(self, random: np.random.Generator, flavour: Flavour) -> Array:
-        """Ordinary floats are of the example's scale."""
+        """Ordinary floats are of the example's scale, and a mask stays a mask."""
         if self.dtype is None:
             return self.value
+        if self.mask:
+            return self.masked(values(random, DType.bool, self.value.shape, flavour))
         found = values(random, self.dtype, self.value.shape, flavour)
         if flavour is not Flavour.ORDINARY or not self.dtype.is_float:
             return found
         mean, deviation = self.spread
         return fitted(found.astype(np.float64) * deviation + mean, self.dtype)
+
+    def masked(self, hides: Array) -> Array:
+        assert self.mask
+        if self.mask.shows_in_every_row and hides.size:
+            hides[..., 0] = False
+        return np.asarray(np.where(hides, self.mask.hidden, self.mask.shown), self.value.dtype)
+
+    def is_valid(self, value: Array, keeps_span: bool) -> bool:
+        """Whether a mask is still one, and integers are still in their span."""
+        if mask := self.mask:
+            shows = value == np.asarray(mask.shown, value.dtype)
+            has_rows = not (mask.shows_in_every_row and value.size) or shows.any(-1).all()
+            return bool(
+                has_rows and (shows | (value == np.asarray(mask.hidden, value.dtype))).all()
+            )
+        if not (keeps_span and self.span and value.size):
+            return True
+        return bool(self.span[0] <= value.min() and value.max() <= self.span[1])
 
     def in_span(self, random: np.random.Generator) -> Array:
         low, high = self.span or (0, 0)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from eggfuse.runtime.types import Array, Kind, dtype_of
+from eggfuse.testing import domain
 from eggfuse.testing.judging import Judge
 from eggfuse.testing.values import Flavour, fitted, together
 
@@ -35,7 +36,9 @@ class Conditioner:
         self._worked: list[tuple[list[int], float]] = []
 
     def unconditioned(self, judge: Judge, flavour: Flavour) -> list[Array]:
-        return together(self._random, [x.type for x in judge.leaves], flavour, self._notable)
+        arrays = together(self._random, [x.type for x in judge.leaves], flavour, self._notable)
+        given = dict(zip(judge.leaves, arrays, strict=True))
+        return list(domain.within(judge.fallible, given, self._random).values())
 
     def drawn(self, judge: Judge, flavour: Flavour) -> list[Array] | None:
         arrays = self.unconditioned(judge, flavour)

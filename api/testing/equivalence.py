@@ -150,7 +150,9 @@ class _Pair:
         keeps_span = self._watched.indexes or turn % 2 == 0
         return call.holding(
             [
-                x.in_span(random) if x.span and keeps_span else x.drawn(random, flavour)
+                x.in_span(random)
+                if x.span and keeps_span and not x.mask
+                else x.drawn(random, flavour)
                 for x in call.operands
             ]
         )
@@ -213,7 +215,7 @@ class _Pair:
         if not result.is_floating_point():
             return want.freed(np.any([each != reference for each in others], 0))
         if self._numerics is Numerics.exact and self._watched.keeps_signs:
-            return want.widened(self._tolerated(want)) if self._tolerance else want
+            return _widened(want, self._tolerated(want), result) if self._tolerance else want
         with np.errstate(all="ignore"):
             same = [(x == reference) | (np.isnan(x) & np.isnan(reference)) for x in others]
             reach = np.where(same, 0, np.abs(np.stack(others) - reference)).max(0)
@@ -223,7 +225,7 @@ class _Pair:
         slack = _MARGIN * (reach + (np.median(moved) if moved.size else 0))
         if self._numerics is Numerics.fast:
             unsure |= ~np.isfinite(reference)
-        return want.widened(slack + self._tolerated(want)).freed(unsure)
+        return _widened(want, slack + self._tolerated(want), result).freed(unsure)
 
     def _tolerated(self, want: Bounds) -> Array:
         tolerance, size = self._tolerance, np.nan_to_num(want.size, posinf=0)
@@ -262,12 +264,9 @@ class _Pair:
         size = sum(x.size for x in arrays) + sum(x.numel() for x in weights)
 
         def fails(trial: list[Array]) -> bool:
-            in_range = not self._watched.indexes or all(
-                x.span[0] <= y.min() and y.max() <= x.span[1]
-                for x, y in zip(call.operands, trial, strict=True)
-                if x.span
-            )
-            return in_range and bool(self.difference(call.holding(trial)))
+            pairs = zip(call.operands, trial, strict=True)
+            are_valid = all(x.is_valid(y, self._watched.indexes) for x, y in pairs)
+            return are_valid and bool(self.difference(call.holding(trial)))
 
         return call.holding(simplified(arrays, fails, min(_SHRINKING_WORK // (size + 1), 100)))
 
@@ -280,6 +279,15 @@ def _copied(x: Any) -> Any:
 
 def _bounds(x: torch.Tensor) -> Bounds:
     return Bounds.at(tensors.to_array(torch.view_as_real(x) if x.is_complex() else x))
+
+
+def _widened(want: Bounds, slack: Array, like: torch.Tensor) -> Bounds:
+    """What may be past the largest number of its dtype may be infinite."""
+    with np.errstate(all="ignore"):
+        wide = want.widened(slack)
+    largest = torch.finfo(like.dtype).max
+    low = np.where(wide.low < -largest, -np.inf, wide.low)
+    return Bounds(low, np.where(wide.high > largest, np.inf, wide.high))
 
 
 def _is_tame(array: Array) -> bool:

@@ -117,15 +117,9 @@ def _values(x: Operand, elements: Elements | None, special: bool) -> st.SearchSt
         return st.just(x.value)
     if elements is not None:
         return _arrays(dtype, shape, elements)
-    if mask := x.mask:
-
-        def masked(hides: Array) -> Array:
-            if mask.shows_in_every_row:
-                hides[..., 0] = False
-            return np.asarray(np.where(hides, mask.hidden, mask.shown), dtype.numpy)
-
+    if x.mask:
         bools = _arrays(DType.bool, shape, st.booleans(), lambda r: r.random(shape) < r.random())
-        return bools.map(masked)
+        return bools.map(x.masked)
     if not dtype.is_float:
         return _arrays(dtype, shape, st.integers(*x.span or (0, 0)), x.in_span)
     mean, deviation = x.spread

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from random import Random
@@ -13,8 +14,8 @@ from eggfuse.egraph.matching import matches_in
 from eggfuse.egraph.operators import reductions, sources
 from eggfuse.egraph.patterns import Match, is_variable
 from eggfuse.egraph.proposals import Proposer
-from eggfuse.egraph.repairs import equated, leaves_of, with_dtype, with_rank
-from eggfuse.egraph.solving import Bindings, Part, Unmet, solve
+from eggfuse.egraph.repairs import Edit, Repair, equated, leaves_of, with_dtype, with_rank
+from eggfuse.egraph.solving import Bindings, Part, Unmet, edited, solve
 from eggfuse.egraph.term import Role, Term, flat, subterms
 from eggfuse.rules import probes
 from eggfuse.rules.equation import (
@@ -35,7 +36,8 @@ from eggfuse.runtime import dims
 from eggfuse.runtime.errors import IllTyped
 from eggfuse.runtime.types import DType
 from eggfuse.testing import perturb, variety
-from eggfuse.testing.builder import Builder
+from eggfuse.testing.builder import Builder, Uneven
+from eggfuse.testing.mentions import mentioned_by
 
 _MOST_ELEMENTS = 1_200_000
 _PRODUCTS_AN_ELEMENT = 8  # that a contraction may have, for each that a tensor may
@@ -46,6 +48,8 @@ _ATTEMPTS_PER_CASE = 50
 _BUILT_PER_CASE = 7
 _EFFORT_PER_CASE = 3000
 _WEIGHT_OF_NEW = 6
+_HIGH_RANKS, _HIGHEST_NAMED_RANK = (5, 6, 5, 6, 7), 12
+_LONGEST_COINCIDENCE, _COINCIDENCES_A_PROGRAM = 24, 3
 
 
 class Instance(NamedTuple):
@@ -79,12 +83,17 @@ class Instances:
     def __init__(self, rule: Equation, random: Random) -> None:
         self._rule, self._random = rule, random
         self.notable: list[float] = []
+        self.named: list[int] = []  # the whole numbers in its code, and in its helpers'
+        self.idle = 0  # programs on which its two sides were one term
         self.built = 0  # programs that were well typed, whether or not the rule fired
         self.effort = 0  # in operators applied, roughly: a budget that every run spends alike
         self._room = _USUAL_ELEMENTS
         if isinstance(rule, Rewrite):
             self.notable = probes.numbers_in(rule.sides, rule.guard, rule.condition)
+            self.named = sorted(x for x in mentioned_by(rule.sides, rule.guard) if type(x) is int)
             self._rule = dataclasses.replace(rule, sides=self._counted(rule))
+        named = [n + more for n in self.named if 4 < n <= _HIGHEST_NAMED_RANK for more in (0, 1)]
+        self._high_ranks, self._draws = itertools.cycle((*_HIGH_RANKS, *named)), 0
 
     def _counted(self, rule: Rewrite) -> Callable[..., Any]:
         """A match whose attributes cannot be confirmed builds the sides hundreds of times."""
@@ -134,7 +143,7 @@ class Instances:
 
         A guard that lets too much through shows just beside what it is meant to.
         """
-        p = Proposer(draw or Draw(self._random), self.notable)
+        p = Uneven(draw or Draw(self._random), self.notable)
         rule, bindings = self._rule, instance.bindings
         if bindings and isinstance(rule, Rewrite) and p.draw.one_in(3):
             others = [k for k, x in bindings.items() if x is not None and not isinstance(x, Term)]
@@ -181,6 +190,22 @@ class Instances:
         if odd and p.draw.one_in(2):
             return self._changed(instance, perturb.of_dtype(p.draw.of(odd), DType.float32), p)
         return self._changed(instance, perturb.of_rank(max((x.ndim for x in leaves), default=0)), p)
+
+    def retyped(self, instance: Instance, dtype: DType) -> Instance | None:
+        """With that dtype in place of its first operand's."""
+        old, p = instance.leaves[0].dtype, Proposer(Draw(self._random))
+        found = (
+            instance if old is dtype else self._changed(instance, perturb.of_dtype(old, dtype), p)
+        )
+        return found if found and any(x.dtype is dtype for x in found.leaves) else None
+
+    def bound(self, rule: Rewrite, bindings: Bindings) -> Instance | None:
+        """With just these values for its variables."""
+        try:
+            left, _ = rule.sides(**bindings)
+        except Exception:  # a guess at an attribute may raise anything
+            return None
+        return self._fired(list(several(left)), bindings)
 
     def _changed(self, instance: Instance, change: perturb.Change, p: Proposer) -> Instance | None:
         is_open = instance.bindings is None
@@ -230,7 +255,9 @@ class Instances:
 
     def _drawn(self, large: bool) -> Instance | None:
         rule, draw = self._rule, Draw(self._random)
-        p = Proposer(draw, self.notable, large)
+        self._draws += 1
+        is_high = self._draws % 8 == 0 and not large
+        p = Uneven(draw, self.notable, large, next(self._high_ranks) if is_high else None)
         if rule.examples and draw.below(4) < 3:
             try:
                 program = list(several(rule.examples(Random(draw.below(2**30)))))
@@ -257,8 +284,14 @@ class Instances:
             if rule.guard and not passes(rule.guard, rule.guarded, trial):
                 self.effort += 10
                 raise Unmet(past_guard(rule.guard, rule.guarded, trial, p))
-            _require_alike(several(left), several(forced(right)), p)
+            try:
+                _require_alike(several(left), several(forced(right)), p)
+            except Unmet as unmet:
+                may_search = unmet.repairs and next(searches) < _COINCIDENCES_A_PROGRAM
+                found = _coincidence(rule, trial, unmet.repairs) if may_search else ()
+                raise Unmet(found or unmet.repairs) from None
 
+        searches = itertools.count()
         redrawn = functools.partial(probes.value_of, rule.variables, p)
         solve(attempt, bindings, p, redrawn, kept, guesses=2)
         # Even if it failed: a match binds attributes in forms of its own, and mistakes must show.
@@ -282,11 +315,13 @@ class Instances:
         if rule.numerics is Numerics.fast and any(map(_binds_an_infinity, matches)):
             return None
         try:
-            derived = [x for x in rule.derivations(matches, []) if x[0][0] is not x[0][1]]
+            claimed = list(rule.derivations(matches, []))
         except UNSUITED:
             if isinstance(rule, Rewrite):
                 return None
             raise
+        derived = [x for x in claimed if x[0][0] is not x[0][1]]
+        self.idle += bool(claimed) and not derived
         pairs = tuple(dict.fromkeys(pair for pair, _ in derived))
         made = subterms(right for _, right in pairs)
         self.effort += len(terms) * (len(rule.spellings) + 2) + 3 * len(made)
@@ -313,10 +348,10 @@ def elements_of(x: Term) -> int:
     return max(count, count * dims.example(depth) // _PRODUCTS_AN_ELEMENT)
 
 
-def _another(rule: Rewrite, name: str, value: Any, p: Proposer) -> Any:
+def _another(rule: Rewrite, name: str, value: Any, p: Uneven) -> Any:
     """For a variable that is no tensor. One number, such as a stride, may stand for a pair."""
     if not rule.variables[name].is_attribute or p.draw.one_in(2):
-        return probes.value_of(rule.variables, p, name)
+        return p.attribute_for(rule.variables, name)
     is_open = rule.variables[name].sort is Sort.ATTRIBUTE and type(value) is int
     return perturb.nudged((value, value) if is_open and p.draw.one_in(2) else value, p)
 
@@ -351,6 +386,32 @@ def _require_alike(lefts: Sequence[Term], rights: Sequence[Any], p: Proposer) ->
         if a.ndim != b.ndim:
             raise Unmet(with_rank(a, b.ndim, p.extent) + with_rank(b, a.ndim, p.extent))
         raise Unmet(next(filter(None, (equated((a, at), (b, at)) for at in range(a.ndim))), ()))
+
+
+def _coincidence(rule: Rewrite, bindings: Bindings, repairs: Sequence[Repair]) -> list[Repair]:
+    """The longest extent at which an axis of the two sides agrees, if they grow at unlike rates.
+
+    A rule declines where the types differ. So a wrong stride or step does harm only at the few
+    sizes that round to one length, and it shows only if that length is above 1.
+    """
+
+    def disagreements(repair: Repair) -> float:
+        try:
+            left, right = rule.sides(**edited(bindings, repair))
+            pairs = zip(several(left), several(forced(right)), strict=True)
+            return sum(m != n for a, b in pairs for m, n in zip(a.shape, b.shape, strict=True))
+        except Exception:  # an extent may not suit it
+            return math.inf
+
+    (leaf, axis, _), *_ = repairs[0]
+    if not isinstance(axis, int):
+        return []
+    before = disagreements(())
+    if not before <= disagreements(repairs[0]) < math.inf:
+        return []  # the plain repair helps, or asks for others
+    extents = range(_LONGEST_COINCIDENCE, 0, -1)
+    found = ((Edit(leaf, axis, n),) for n in extents)
+    return list(itertools.islice((x for x in found if disagreements(x) < before), 1))
 
 
 def _is_as_built(match: Match, bindings: Bindings | None) -> bool:

@@ -17,6 +17,7 @@ from eggfuse.rules.equation import Equality, Equation
 from eggfuse.rules.rule import Numerics
 from eggfuse.runtime.errors import RuleError
 from eggfuse.runtime.types import Array, DType
+from eggfuse.testing import domain
 from eggfuse.testing.bounds import (
     LIMITS,
     Bounds,
@@ -70,6 +71,7 @@ class Judge:
     def __init__(self, rule: Equation, instance: Instance, underflow: bool = False) -> None:
         self.rule, self.instance, self._underflow = rule, instance, underflow
         self.leaves, self._terms = instance.leaves, instance.terms
+        self.fallible = domain.fallible(rule, [left for left, _ in instance.equalities])
         self.work = 0  # in operators on small tensors
         self.trials = 0  # sets of values on which a difference would have shown
         # How a custom operator orders its sums cannot be seen, so it is allowed to round.
@@ -105,9 +107,15 @@ class Judge:
         self.work += sum(1 + np.size(each) // _PLAIN_ELEMENTS for each in found.values())
         return found
 
+    def raises(self, arrays: Sequence[Array]) -> bool:
+        """Whether the left side would, in PyTorch. So does a compiled program, with either side."""
+        return any(domain.refused(self.fallible, dict(zip(self.leaves, arrays, strict=True))))
+
     def meets_conditions(self, arrays: Sequence[Array]) -> bool:
         """Whether the rule claims anything of these values."""
-        return any(self._is_claimed(each, arrays) for each in self.instance.equalities)
+        return not self.raises(arrays) and any(
+            self._is_claimed(each, arrays) for each in self.instance.equalities
+        )
 
     @property
     def has_conditions(self) -> bool:
@@ -133,6 +141,8 @@ class Judge:
         return any(all(map(holds, each)) for each in self._conditions[equality])
 
     def _mismatch(self, arrays: Sequence[Array], roughly: bool) -> Mismatch | None:
+        if self.raises(arrays):
+            return None
         values, tells = self.evaluated(arrays), False
         given: dict[Term, Bounds] = {}
         for left, right in self.instance.equalities:

@@ -10,11 +10,12 @@ import numpy as np
 
 from eggfuse.egraph.term import Term
 from eggfuse.lower.target import Target
-from eggfuse.rules.equation import Equation
+from eggfuse.rules.equation import Equation, Rewrite
 from eggfuse.rules.rule import Rule, each_rule
 from eggfuse.runtime import dims
 from eggfuse.runtime.errors import OptionError, RuleError
 from eggfuse.runtime.types import Array, DType
+from eggfuse.testing import sweeps
 from eggfuse.testing.conditioning import Conditioner
 from eggfuse.testing.counterexamples import described
 from eggfuse.testing.instances import Instance, Instances, unusual_first
@@ -102,7 +103,7 @@ class Check:
         self._trials = self._work = 0
         self._tried: set[object] = set()
         self.flavours = flavours_of(rule)
-        self.flavours += (Flavour.EXTREME,) * 6 * (underflow and Flavour.EXTREME in self.flavours)
+        self.flavours += (Flavour.EXTREME,) * 12 * (underflow and Flavour.EXTREME in self.flavours)
 
     def run(self, cases: int) -> Coverage:
         __tracebackhide__ = True
@@ -112,18 +113,46 @@ class Check:
             drawn = self._glance(found, scale // 4, cases)
             self._vary_values(drawn, cases, scale * _WORK // 2)
             self._lengthen(drawn, cases // 2, scale * _WORK // 2)
+            self._sweep(sweeps.at_each_size(instances, drawn), cases * _WORK // 2, Flavour.ORDINARY)
+            if isinstance(self._rule, Rewrite):
+                edges = sweeps.at_the_edges(self._rule, instances, drawn)
+                self._sweep(edges, cases * _WORK // 2, Flavour.SPREAD, *self._largest)
             more = self._glance(found, scale, 0)
             self._vary_values(more, cases, scale * _WORK // 2)
         except RuleError as error:
             raise AssertionError(str(error)) from error
         if self._trials < min(_FEWEST_TRIALS, cases):
-            raise AssertionError(
-                f"Rule {self._rule.name} was not tested: too few valid cases. Of {instances.built}"
-                f" well-typed left sides, {len(self._tried)} passed its guard with a right side of"
-                f" the same type, and {self._trials} trials met its condition, if it has one, and"
-                " had results to compare. If the rule is right, give it examples=."
-            )
+            raise AssertionError(self._untested())
         return Coverage(len(self._tried), self._trials)
+
+    def _untested(self) -> str:
+        name, built, idle = self._rule.name, self._instances.built, self._instances.idle
+        if idle and not self._tried:
+            return (
+                f"Rule {name} was not tested, as it changes nothing: its two sides were the same"
+                f" term in each of the {idle} programs on which it fired. If they differ in"
+                " others, give it examples=."
+            )
+        same = f" {idle} gave a right side that was the same term," * bool(idle)
+        return (
+            f"Rule {name} was not tested: too few valid cases. Of {built} well-typed left sides,"
+            f"{same} {len(self._tried)} passed its guard with another right side of the same type,"
+            f" and {self._trials} trials met its condition, if it has one, and had results to"
+            " compare. If the rule is right, give it examples=."
+        )
+
+    @property
+    def _largest(self) -> tuple[Flavour, ...]:
+        return tuple(x for x in (Flavour.HUGE, Flavour.EXTREME) if x in self.flavours)
+
+    def _sweep(self, found: Iterator[Instance | None], work: int, *flavours: Flavour) -> None:
+        __tracebackhide__ = True
+        most = self._work + self._instances.effort + work
+        for instance in found:
+            if instance and instance.equalities not in self._tried:
+                self.trial(instance, *flavours, roughly=True)
+            if self._work + self._instances.effort > most:
+                break
 
     def _glance(self, found: Iterator[Instance], share: int, least: int) -> list[Instance]:
         """Most faults of shapes and attributes are gross, so many programs get one trial each."""

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from eggfuse.egraph.operators import sources
-from eggfuse.egraph.term import Role, Term, flat, in_order, spell_call
+from eggfuse.egraph.operators import indexing, sources
+from eggfuse.egraph.term import Role, Term, flat, in_order, spell_call, subterms
 from eggfuse.frontends.torch import custom
 from eggfuse.runtime.types import Array
+from eggfuse.testing.domain import refused
 from eggfuse.testing.values import as_code
 
 PRELUDE = ("from math import inf, nan", "import torch", "import torch.nn.functional as F")
@@ -119,6 +120,13 @@ def _call(term: Term, operands: list[str]) -> str | None:
     return None
 
 
+def _is_in_range(lookup: Term, arrays: Mapping[Term, Array]) -> bool:
+    """An array may be only the pattern that fills its tensor, and then that is not known."""
+    read = [x for x in subterms(lookup.operands[1:]) if x.op in (sources.input_, sources.weight)]
+    is_known = all(x in arrays and arrays[x].shape == x.shape for x in read)
+    return is_known and not any(refused([lookup], arrays))
+
+
 def source(results: Mapping[str, Term], arrays: Mapping[Term, Array]) -> list[str]:
     """Lines that give each of `results` its value, after `PRELUDE`."""
     defined: dict[Term, Term] = {}
@@ -139,6 +147,8 @@ def source(results: Mapping[str, Term], arrays: Mapping[Term, Array]) -> list[st
             lines.append(f"{name} = {as_code(arrays[term])}" + "  # a weight" * term.is_constant)
             continue
         code = operands[0] if term in defined else _call(term, operands)
+        if term.op is indexing.gather and _is_in_range(term, arrays):
+            code = f"{operands[0]}[{', '.join(operands[1:])}]"
         spelled[term] = code or spell_call(term, operands)
         if term.operands and (readers[term] > 1 or len(spelled[term]) > 70):
             lines.append(f"t{len(lines)} = {spelled[term]}")

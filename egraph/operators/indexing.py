@@ -48,6 +48,7 @@ def permute(x: TensorType, *, order: Sequence[int]) -> Typed:
 @operator(Role.VIEW, 1, meaning=lambda x, shape: np.broadcast_to(x, shape))
 def broadcast(x: TensorType, *, shape: Shape) -> Typed:
     shape = tuple(shape)
+    require(all(_possible(0, extent) for extent in shape), "an extent is negative")
     require(broadcast_shapes(x.shape, shape) == shape, f"does not expand to {shape}")
     return TensorType(x.dtype, shape), {"shape": shape}
 

@@ -6,15 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from eggfuse.egraph.operators.declare import Traced, Typed, operator
+from eggfuse.egraph.operators.declare import Traced, Typed, operator, require
 from eggfuse.egraph.term import Role, Stage
 from eggfuse.runtime.dims import Dim, Expr, Shape
 from eggfuse.runtime.types import Array, DType, TensorType
 
 
+def _typed(dtype: DType, shape: Shape) -> TensorType:
+    require(not any(isinstance(n, int) and n < 0 for n in shape), "an extent is negative")
+    return TensorType(dtype, tuple(shape))
+
+
 @operator(Role.SOURCE, 0, stage=Stage.CALL)
 def input_(*, name: str, dtype: DType, shape: Shape) -> Typed:
-    return TensorType(dtype, tuple(shape)), {"name": name, "dtype": dtype, "shape": tuple(shape)}
+    return _typed(dtype, shape), {"name": name, "dtype": dtype, "shape": tuple(shape)}
 
 
 # A seed and the number of the call. No graph lists it among its inputs: the runtime supplies it.
@@ -38,12 +43,12 @@ def full(*, value: Any, dtype: DType, shape: Shape) -> Typed:
     """One value, which may be a symbolic size, everywhere."""
     if not isinstance(value, Expr | Traced):
         value = _scalar(value, dtype).item()
-    return TensorType(dtype, tuple(shape)), {"value": value, "dtype": dtype, "shape": tuple(shape)}
+    return _typed(dtype, shape), {"value": value, "dtype": dtype, "shape": tuple(shape)}
 
 
 @operator(Role.MOVE, 0, meaning=lambda length: np.arange(length, dtype=np.int64))
 def iota(*, length: Dim) -> Typed:
-    return TensorType(DType.int64, (length,)), {"length": length}
+    return _typed(DType.int64, (length,)), {"length": length}
 
 
 @dataclass(frozen=True, eq=False)

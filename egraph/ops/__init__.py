@@ -5,6 +5,7 @@ So a rule written as the model was written matches it, broadcasting and promotio
 
 # fmt: off
 from eggfuse.egraph import syntax  # noqa: I001
+from eggfuse.egraph.ops.einsum import einsum
 from eggfuse.egraph.ops.layers import (
     adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d, addmm, avg_pool1d, avg_pool2d,
     avg_pool3d, conv1d, conv2d, conv3d, linear, matmul, max_pool1d, max_pool2d, max_pool3d,
@@ -46,8 +47,8 @@ __all__ = [  # noqa: RUF022
     "atan2", "atanh", "avg_pool1d", "avg_pool2d", "avg_pool3d", "batch_norm", "bitwise_and",
     "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "cat",
     "ceil", "clamp", "conv1d", "conv2d", "conv3d", "copysign", "cos", "cosh", "cumprod", "cumsum",
-    "div", "elu", "embedding", "eq", "erf", "erfc", "exp", "exp2", "expand", "expm1", "flatten",
-    "flip", "floor", "floor_divide", "fmod", "full", "full_like", "gather", "ge", "gelu",
+    "div", "einsum", "elu", "embedding", "eq", "erf", "erfc", "exp", "exp2", "expand", "expm1",
+    "flatten", "flip", "floor", "floor_divide", "fmod", "full", "full_like", "gather", "ge", "gelu",
     "group_norm", "gt", "hardsigmoid", "hardswish", "hardtanh", "hypot", "index_select", "isinf",
     "isnan", "layer_norm", "le", "leaky_relu", "lgamma", "linear", "log", "log10", "log1p", "log2",
     "log_softmax", "logical_and", "logical_not", "logical_or", "logical_xor", "lt", "masked_fill",

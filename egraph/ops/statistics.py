@@ -8,7 +8,7 @@ from eggfuse.egraph.operators import reductions as op
 from eggfuse.egraph.operators.declare import require
 from eggfuse.egraph.ops.promotion import is_kind, promoted, to
 from eggfuse.egraph.ops.shapes import coordinate, expand, full, index_select, reshape
-from eggfuse.egraph.term import Term
+from eggfuse.egraph.term import Term, require_shape
 from eggfuse.runtime import capacity, dims
 from eggfuse.runtime.dims import Dim
 from eggfuse.runtime.types import DType, Kind
@@ -174,8 +174,22 @@ def _per_channel(values: Term | None, x: Term) -> Term | None:
     return reshape(to(values, x.dtype), (-1, *[1] * (x.ndim - 2)))
 
 
-def _last_axes(shape: Any) -> tuple[int, ...]:
-    return tuple(range(-len(shape), 0)) if isinstance(shape, Sequence) else (-1,)
+def _last_axes(x: Term, shape: Any, *parameters: Term | None) -> tuple[int, ...]:
+    """Those of a norm over that shape, which its weight and bias must have too."""
+    shape = tuple(shape) if isinstance(shape, Sequence) else (shape,)
+    if not x.is_pattern:
+        others = [each for each in shape if not isinstance(each, int | dims.Expr)]
+        require(bool(shape) and not others, "a norm needs the extents of its axes, as integers")
+        require_shape(x, (*x.shape[: -len(shape)], *shape), "the input of a norm")
+        for each in filter(None, parameters):
+            require_shape(each, shape, "the weight or bias of a norm")
+    return tuple(range(-len(shape), 0))
+
+
+def _require_channels(x: Term, *parameters: Term | None) -> None:
+    require_shape(x, (2,) * (2 - x.ndim) + x.shape, "the input of a norm")
+    for each in filter(None, parameters):
+        require_shape(each, x.shape[1:2], "what a norm has for each channel")
 
 
 def layer_norm(
@@ -185,16 +199,26 @@ def layer_norm(
     bias: Term | None = None,
     eps: float = 1e-5,
 ) -> Term:
-    axes = _last_axes(normalized_shape)
+    return layer_norm_over(x, _last_axes(x, normalized_shape, weight, bias), weight, bias, eps)
+
+
+def layer_norm_over(
+    x: Term, axes: Sequence[int], weight: Term | None, bias: Term | None, eps: float
+) -> Term:
+    """The weight and the bias broadcast, as ONNX's do."""
     return promoted(lambda x: _affine(op.normalize(x, axes=axes, eps=eps), weight, bias), x)
 
 
 def rms_norm(
     x: Term, normalized_shape: Sequence[Dim], weight: Term | None = None, eps: float | None = None
 ) -> Term:
+    return rms_norm_over(x, _last_axes(x, normalized_shape, weight), weight, eps)
+
+
+def rms_norm_over(x: Term, axes: Sequence[int], weight: Term | None, eps: float | None) -> Term:
     def compute(x: Term) -> Term:
         smallest = 2.0 ** (-52 if not x.is_pattern and x.dtype is DType.float64 else -23)
-        power = mean(x * x, _last_axes(normalized_shape), True)
+        power = mean(x * x, axes, True)
         return _affine(x * (power + (smallest if eps is None else eps)).rsqrt(), weight, None)
 
     return promoted(compute, x)
@@ -207,6 +231,12 @@ def group_norm(
     bias: Term | None = None,
     eps: float = 1e-5,
 ) -> Term:
+    if not x.is_pattern:
+        _require_channels(x, weight, bias)
+        require(not isinstance(num_groups, int) or num_groups > 0, "a norm needs some groups")
+        whole = dims.ceildiv(x.shape[1], num_groups) * num_groups
+        require_shape(x, (x.shape[0], whole, *x.shape[2:]), f"the input of {num_groups} groups")
+
     def compute(x: Term) -> Term:
         groups = reshape(x, (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
         normal = reshape(op.normalize(groups, axes=range(2, groups.ndim), eps=eps), x.shape)

@@ -28,6 +28,11 @@ def absorb(x, y):
     return x + 0 * y, x
 
 
+@rule
+def negated_last(x, y):
+    return -x * y, -(x * y)
+
+
 def products(x, a, b):
     return x @ a + x @ b
 
@@ -36,6 +41,7 @@ CASES = {
     "used": (factor, products, ARGS, "used", "without it"),
     "guard": (factor, products, (ARGS[0][:2], *ARGS[1:]), "guard declined", "float32[2, 96]"),
     "cost": (distribute, lambda x, a, b: x @ (a + b), ARGS, "cost more", "it takes"),
+    "tie": (negated_last, lambda x, y: -x * y, ARGS[1:], "cost the same", "it takes"),
     "absent": (factor, lambda x: x.exp(), ARGS[:1], "never matched", "none of the operators"),
     "near": (
         factor,

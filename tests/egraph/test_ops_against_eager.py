@@ -10,6 +10,7 @@ from torch import randn
 from eggfuse import ops
 from eggfuse.egraph import interpreter
 from eggfuse.frontends.torch import tensors
+from eggfuse.runtime.errors import IllTyped
 from support.models import assert_matches
 from support.stages import input_like
 
@@ -104,3 +105,38 @@ def test_joins_and_lookups():
     agree("stack", [randn(2, 3), randn(2, 3)], -1)
     agree("embedding", torch.tensor([[2, 0], [2, 4]]), randn(5, 3))
     agree("gather", randn(4, 3), 0, torch.tensor([[3, 0], [1, 1]]))
+
+
+@pytest.mark.parametrize(
+    ("equation", "shapes"),
+    [
+        ("bihd,bjhd->bhij", [(2, 3, 4, 5), (2, 6, 4, 5)]),
+        ("...ij,...jk", [(2, 1, 3, 4), (5, 4, 2)]),
+        ("ii->i", [(3, 3)]),
+        ("ij,j,jk->", [(2, 3), (1,), (3, 4)]),
+    ],
+)
+def test_einsum(equation, shapes):
+    agree("einsum", equation, *map(randn, shapes))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "args"),
+    [
+        ("layer_norm", (2, 4), [(3,)]),
+        ("layer_norm", (4,), [(2, 4)]),
+        ("layer_norm", (2, 4), [(4,), randn(1)]),
+        ("layer_norm", (2, 4), [(4,), randn(4), randn(2, 4)]),
+        ("rms_norm", (2, 4), [(4,), randn(1, 4)]),
+        ("group_norm", (4,), [2]),
+        ("group_norm", (0, 5, 3), [2]),
+        ("group_norm", (2, 4, 3), [2, randn(1)]),
+        ("group_norm", (2, 4, 3), [2, randn(4), randn(2, 2)]),
+    ],
+)
+def test_a_norm_refuses_the_shapes_that_eager_does(name, shape, args):
+    with pytest.raises((RuntimeError, ValueError)):
+        getattr(F, name)(randn(shape), *args)
+    terms = [input_like(f"w{at}", x) if torch.is_tensor(x) else x for at, x in enumerate(args)]
+    with pytest.raises(IllTyped, match="PyTorch needs"):
+        getattr(ops, name)(input_like("x", randn(shape)), *terms)

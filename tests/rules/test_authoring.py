@@ -8,6 +8,7 @@ import eggfuse
 from eggfuse import ops
 from eggfuse.frontends.torch.boundary import import_program
 from eggfuse.frontends.torch.capture import capture
+from eggfuse.rules import BUILTIN
 from eggfuse.rules.rewrite import Family, rule
 from eggfuse.rules.saturate import saturate
 from eggfuse.testing import check_equivalent
@@ -266,3 +267,20 @@ def test_a_rule_that_grows_without_end_is_stopped_and_named(name):
     assert name in fast.report.over_budget
     assert name in fast.explain()
     torch.testing.assert_close(fast(*args), model(*args))
+
+
+def test_einsum_and_the_shape_of_a_norm_match_a_model():
+    @rule
+    def scores(q, k):
+        return -torch.einsum("bihd,bjhd->bhij", q, k), torch.einsum("bihd,bjhd->bhij", -q, k)
+
+    @rule
+    def norm(x, w, shape):
+        return F.layer_norm(x, shape, w), F.layer_norm(x, shape, w * 1)
+
+    def model(q, k, w):
+        return F.layer_norm(-torch.einsum("bihd,bjhd->bhij", q, k), (6,), w)
+
+    graph = import_program(capture(model, randn((2, 4, 3, 5), (2, 6, 3, 5), (6,)), {})).graph
+    applied = saturate(graph, [*BUILTIN, scores, norm]).applied
+    assert applied["scores"] and applied["norm"]

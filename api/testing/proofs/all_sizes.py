@@ -11,6 +11,7 @@ from eggfuse.egraph.term import Role, Term, flat, subterms
 from eggfuse.rules.equation import Rewrite
 from eggfuse.rules.variables import Sort
 from eggfuse.runtime.types import DType
+from eggfuse.testing.mentions import mentioned_by
 from eggfuse.testing.proofs import counterexamples
 from eggfuse.testing.proofs.equality import Prover, is_over_reals
 from eggfuse.testing.proofs.formulas import INT, OutOfReach
@@ -27,7 +28,6 @@ from eggfuse.testing.proofs.left_sides import (
     operators_of,
     tensors_of,
 )
-from eggfuse.testing.proofs.mentions import mentioned_by
 from eggfuse.testing.proofs.solver import Solver
 from eggfuse.testing.proofs.tracing import Integer, Path, Run, formula_of, paths
 

@@ -20,13 +20,13 @@ from eggfuse.rules.equation import Equality, Equation, Rewrite, several
 from eggfuse.runtime import dims
 from eggfuse.runtime.types import Array, DType
 from eggfuse.testing.instances import Instance
+from eggfuse.testing.mentions import mentioned_by
 from eggfuse.testing.proofs import counterexamples, field
 from eggfuse.testing.proofs import formulas as f
 from eggfuse.testing.proofs.elements import leaves_of
 from eggfuse.testing.proofs.equality import Prover, is_over_reals
 from eggfuse.testing.proofs.formulas import Formula, OutOfReach, Truth
 from eggfuse.testing.proofs.left_sides import applied
-from eggfuse.testing.proofs.mentions import mentioned_by
 from eggfuse.testing.proofs.solver import Solver, relevant
 from eggfuse.testing.proofs.tracing import Path, Run
 

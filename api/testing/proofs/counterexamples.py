@@ -16,7 +16,7 @@ from eggfuse.rules.rule import Numerics
 from eggfuse.rules.saturate import is_ahead
 from eggfuse.runtime import dims
 from eggfuse.runtime.types import Array, DType
-from eggfuse.testing import source
+from eggfuse.testing import domain, source
 from eggfuse.testing.proofs.elements import finds_rows, leaves_of
 
 _MOST_ELEMENTS = 1 << 24
@@ -55,9 +55,11 @@ def search(rule: Equation, program: Sequence[Term], hints: Mapping[str, Sequence
     terms = subterms(flat(pairs))
     if not pairs or any(math.prod(n or 1 for n in x.shape) > _MOST_ELEMENTS for x in terms):
         return
-    leaves = leaves_of(terms)
+    leaves, fallible = leaves_of(terms), domain.fallible(rule, [left for left, _ in pairs])
     for patterns in _patterns(leaves, hints):
         given = {x: np.resize(patterns[x], x.shape) for x in leaves}
+        if any(domain.refused(fallible, given)):
+            continue
         for left, right in pairs:
             if (found := _difference(rule, left, right, given)) and _is_claimed(
                 rule, matches, given

@@ -13,8 +13,8 @@ from eggfuse.rules.equation import Equality, Rewrite, admits, forced, several
 from eggfuse.rules.variables import Sort
 from eggfuse.runtime.errors import IllTyped
 from eggfuse.runtime.types import DType
+from eggfuse.testing.mentions import LANGUAGE, mentioned_by
 from eggfuse.testing.proofs.formulas import OutOfReach
-from eggfuse.testing.proofs.mentions import LANGUAGE, mentioned_by
 from eggfuse.testing.proofs.tracing import Run, plain
 
 # The likeliest first.

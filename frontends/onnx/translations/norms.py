@@ -6,6 +6,7 @@ from typing import Any
 from eggfuse.egraph import ops
 from eggfuse.egraph.operators import reductions
 from eggfuse.egraph.operators.declare import axis_of
+from eggfuse.egraph.ops.statistics import layer_norm_over, rms_norm_over
 from eggfuse.egraph.term import Term
 from eggfuse.frontends.onnx.table import OnnxCall, translates
 
@@ -47,14 +48,14 @@ def layer_norm(
 ) -> list[Term]:
     axes, eps = range(axis_of(axis, x.ndim), x.ndim), options["epsilon"]
     spread = x.var(axes, correction=0, keepdim=True) + eps
-    return [x.layer_norm(x.shape[axis:], scale, bias, eps), x.mean(axes, True), spread.rsqrt()]
+    return [layer_norm_over(x, axes, scale, bias, eps), x.mean(axes, True), spread.rsqrt()]
 
 
 @translates("RMSNormalization")
 def _rms_norm(
     call: OnnxCall, x: Term, scale: Term, *, axis: int, epsilon: float, stash_type: int
 ) -> Term:
-    return x.rms_norm(x.shape[axis:], scale, epsilon)
+    return rms_norm_over(x, tuple(range(axis_of(axis, x.ndim), x.ndim)), scale, epsilon)
 
 
 @translates("InstanceNormalization")

@@ -206,3 +206,29 @@ def test_the_program_that_is_tested_is_the_one_for_the_examples_strides():
     fast = eggfuse.optimize(model, x)
     check_equivalent(model, fast, x, trials=3)
     assert not fast._variants.others
+
+
+def test_a_mask_stays_a_mask():
+    def mean(x, mask):
+        return (x * mask).sum(1) / mask.sum(1)
+
+    def weighted(x, mask):
+        return (x * (mask / mask.sum(1, True))).sum(1)
+
+    def kept(x, mask):
+        return (x * mask * mask).sum(1) / mask.count_nonzero(1)
+
+    args = torch.randn(3, 5), torch.ones(3, 5)
+    assert check_equivalent(mean, kept, args) > 8
+    assert check_equivalent(mean, weighted, args, numerics="fast") > 8
+    with pytest.raises(AssertionError, match=r"x1 = torch.tensor\([][01., ]+\)"):
+        check_equivalent(mean, lambda x, mask: x.mean(1), args)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_tolerance_may_reach_past_the_largest_float(dtype):
+    x = torch.randn(50, dtype=dtype)
+    x[:2] = torch.tensor([1, -1]) * torch.finfo(dtype).max
+    check_equivalent(lambda x: x * 1, lambda x: x * 1.005, x, tolerance=0.01)
+    with pytest.raises(AssertionError, match="differ"):
+        check_equivalent(lambda x: x * 1, lambda x: x * 1.02, x, tolerance=0.01)

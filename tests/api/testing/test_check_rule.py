@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from benchmarks import planted
 from eggfuse import ops, rule
@@ -130,11 +131,15 @@ QUICK_WRONG = (
     *("bytes summed in int16", "bytes summed in half", "logarithm of a product"),
     *("branches, off centre", "scale that ignores groups", "attention by the values' width"),
     *("group norm, unbiased", "mask after softmax"),
+    *("stride moved to the wrong axis", "shift by the sign's bit", "shifts that wrap"),
+    *("index narrowed too far", "at rank 6", "at width 12", "at width 24", "at width 48"),
+    "einsum of the wrong axes",
 )
 QUICK_RIGHT = (
     *("variance, if centred", "variance in two passes", "logsumexp of small values"),
     *("distributed, if positive", "bytes summed in float32", "branches", "attention"),
-    *("two linear layers", "mean of means", "late division"),
+    *("two linear layers", "mean of means", "late division", "index narrowed"),
+    "quotient of itself",
 )
 
 
@@ -200,6 +205,21 @@ def test_a_counterexample_is_shrunk():
 def test_too_few_cases_is_a_failure(case):
     with pytest.raises(AssertionError, match="too few valid cases"):
         check_rule(made(*case), cases=20)
+
+
+def test_sides_that_are_one_term_are_said_to_be():
+    with pytest.raises(AssertionError, match="changes nothing: its two sides were the same term"):
+        check_rule(made("exact", lambda x: (x.flip(-1), x.flip(x.ndim - 1))), cases=1)
+
+
+def test_a_lookup_that_is_in_range_is_printed_as_it_was_written():
+    with pytest.raises(AssertionError, match=r"left = table\[\w+\]"):
+        check_rule(made("exact", lambda table, i: (F.embedding(i, table), F.embedding(i, -table))))
+
+
+def test_a_right_side_with_a_negative_extent_is_only_ill_typed():
+    with pytest.raises(AssertionError, match="too few valid cases"):
+        check_rule(made("exact", lambda x, s: (x * s, lambda: x * s.reshape(-2))), cases=1)
 
 
 def test_each_direction_is_checked():

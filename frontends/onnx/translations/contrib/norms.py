@@ -7,6 +7,7 @@ from onnx import TensorProto
 from eggfuse.egraph import ops
 from eggfuse.egraph.operators.declare import axis_of, require
 from eggfuse.egraph.operators.sources import iota
+from eggfuse.egraph.ops.statistics import rms_norm_over
 from eggfuse.egraph.term import Term
 from eggfuse.frontends.onnx.elements import element
 from eggfuse.frontends.onnx.model import Form
@@ -45,7 +46,7 @@ def _layer_norm(
 def _rms_norm(
     call: OnnxCall, x: Term, scale: Term, *, axis: int = -1, epsilon: float = 1e-5
 ) -> list[Any]:
-    y = x.rms_norm(x.shape[axis:], scale, epsilon)
+    y = rms_norm_over(x, tuple(range(x.ndim)[axis:]), scale, epsilon)
     return [y, *_statistics(_inverse_rms(x, axis, epsilon))]
 
 

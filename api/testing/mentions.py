@@ -1,4 +1,4 @@
-"""The names and numbers in a rule's code, which hint at what tracing cannot see it do."""
+"""The names and numbers in a rule's code, which hint at where it behaves differently."""
 
 import contextlib
 import functools
