@@ -65,10 +65,10 @@ def tiles_for(
     if not machine.uses(Technique.REGISTER_BLOCKING):
         return [(rows * vectors * Tile(1, 1).step_cycles(machine), Tile(1, 1))]
     for width in range(1, min(vectors, _MOST_VECTORS) + 1):
-        # A lone row keeps no vectors.
+        # A lone row keeps no vectors, unless each is unpacked into several.
         fitting = (
             rows_that_fit(machine, width, step.registers + width * (step.words - 1))
-            if rows > 1
+            if rows > 1 or (step.words > 1 and step.widening)
             else 1
         )
         tallest = min(rows, most_rows, fitting if width > 1 else min(fitting, _MOST_ROWS_OF_ONE))

@@ -19,6 +19,8 @@ from eggfuse.runtime.dims import Dim, Symbol
 _TASKS_A_THREAD = 8
 _LEAST_TASK_CYCLES = 6000
 _SHORT_VECTORS = 16
+# Prefetchers follow neither long strides nor many streams, and such weights take half as long again.
+_NEAR_BYTES, _FOLLOWED_STEPS, _LATE_WEIGHTS = 256, 64, 0.5
 _FOLDING_TOGETHER = 1  # cycles for each row
 _NEIGHBOURS = (4, 7)  # points that share a reduction's loads: few leave a remainder by both
 
@@ -57,6 +59,8 @@ def best(kernel: Kernel, setting: Setting) -> Nesting:
     chosen = min(found, key=lambda each: each.cycles)
 
     activations, weights = estimator.bytes_read(formula.nodes)
+    if setting.weight_bytes > setting.machine.l2_bytes * setting.threads:
+        weights += _LATE_WEIGHTS * estimator.bytes_read(list(_hopping(estimator, reductions)))[1]
     traffic = setting.traffic(
         activations,
         weights,
@@ -69,6 +73,18 @@ def best(kernel: Kernel, setting: Setting) -> Nesting:
     elapsed = setting.elapsed(work, dims.example(dims.product(cut.grid)))
     from_memory = activations > setting.machine.l3_bytes / 2
     return dataclasses.replace(cut, cycles=elapsed, prefetches=from_memory and bool(reductions))
+
+
+def _hopping(estimator: Estimator, reductions: Sequence[Reduce]) -> Iterator[Read]:
+    """The weights that a long reduction reads a few lines at a time, far apart."""
+    for node in (each for each in reductions if Nest(each.variables).size > _FOLLOWED_STEPS):
+        for read in estimator.formula.below(node):
+            if isinstance(read, Read) and estimator.addresses.is_packable(read):
+                address = estimator.addresses.of(read).address
+                steps = (dims.coefficient(address, each) for each in node.variables)
+                strides = [abs(dims.example(each)) for each in steps if each]
+                if min(strides, default=0) * read.dtype.size > _NEAR_BYTES:
+                    yield read
 
 
 def _nestings(

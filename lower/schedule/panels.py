@@ -1,5 +1,6 @@
 """A product's weights, packed ahead in panels of columns, and how a tile reads them."""
 
+import itertools
 import math
 
 from eggfuse.egraph import ops
@@ -18,6 +19,7 @@ from eggfuse.runtime.dims import Dim
 from eggfuse.runtime.types import DType
 
 _STREAMS = 4
+_BYTES_AHEAD = 1024  # in each stream
 _EACH_BYTE = 0x01010101
 
 
@@ -30,16 +32,18 @@ class Panels:
         self._b, self._product, self._blocks = signature.builder, product, blocks
         self._width = blocks.tile.vectors * product.lanes
         count = dims.ceildiv(product.columns.extent, self._width)
-        self._first, self._count = batch * count, batches * count
+        self._first = batch * count
         # A lone tile waits on memory, which serves a few long streams faster than one.
         self._strip = self._width
-        if product.rows.size <= blocks.tile.rows:
+        self._is_lone = product.rows.size <= blocks.tile.rows
+        if self._is_lone:
             across = blocks.tile.vectors
             counts = [count for count in range(1, across + 1) if across % count == 0]
             self._strip //= min(counts, key=lambda count: abs(math.log(count / _STREAMS)))
         matrix = product.weight_matrix(product.right, product.columns)
         matrix = _two_to_a_byte(matrix, product.group) if product.nibbles else matrix
         self._depth, self._per_element = matrix.shape[1], 1 + product.nibbles
+        self._stream = batches * count * self._depth * self._strip
         self._weights = signature.operand(self._packed(matrix, self._strip, product.group))
         if product.scale:
             matrix = product.weight_matrix(product.scale, product.columns)
@@ -48,7 +52,7 @@ class Panels:
     def columns(self, panel: Dim, step: Dim, vectors: int) -> list[Value]:
         """The panel's first `vectors` at that step, as the multiplying instruction takes them."""
         b, product, strip = self._b, self._product, self._strip
-        stream, first = self._count * self._depth * strip, self._place(panel, step)
+        stream, first = self._stream, self._place(panel, step)
         counting = lane(product.lanes * product.group)
         starts = (divmod(vector * product.lanes, strip) for vector in range(vectors))
         places = [first + number * stream + at * product.group + counting for number, at in starts]
@@ -68,13 +72,24 @@ class Panels:
 
         `tile` is counted from the block's first, and `step` from the `passed` of earlier passes.
         """
+        b, depth = self._b, self._product.depth.extent // self._blocks.passes
+        if self._is_lone and self._product.scale:
+            self._prefetch_streams(self._place(panel, passed + step), steps)
+            return
         if self._strip != self._width:
             return
-        b, depth = self._b, self._product.depth.extent // self._blocks.passes
         share = math.ceil(self._width / self._per_element / self._blocks.tiles_down)
         ahead = self._place(panel + 1, passed) + (tile * depth + step) * share
         for line in range(0, steps * share, CACHE_LINE // self._weights.dtype.size):
             b.prefetch(b.offset(self._weights, ahead + line), level=2)
+
+    def _prefetch_streams(self, place: Dim, steps: int) -> None:
+        """With so many instructions for each line, the processor looks too few lines ahead."""
+        b, size = self._b, self._weights.dtype.size
+        lines = range(0, steps * self._strip // self._per_element, CACHE_LINE // size)
+        for stream, line in itertools.product(range(self._width // self._strip), lines):
+            at = place + stream * self._stream + line + _BYTES_AHEAD // size
+            b.prefetch(b.offset(self._weights, at))
 
     def _place(self, panel: Dim, step: Dim) -> Dim:
         """Of the word that holds this step, in the first stream."""
