@@ -1,10 +1,8 @@
 """Real inputs for judging low precision, and the measure of agreement on them."""
 
-import codecs
-import contextlib
-import importlib
 import importlib.util
-import io
+import subprocess
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +14,8 @@ CALIBRATION_PHOTOGRAPHS = (
 )
 TEST_PHOTOGRAPHS = ("chelsea.png", "coffee.png", "motorcycle_left.png", "rocket.jpg")
 MORE_PHOTOGRAPHS = ("brick.png", "clock_motion.png", "gravel.png", "moon.png", "page.png")
+
+_BOOKS = "golang-github-klauspost-compress-dev"  # which has them as test data
 
 SENTENCES = (
     "The cat slept on the warm windowsill all afternoon.",
@@ -52,10 +52,19 @@ def photographs(names: tuple[str, ...]) -> list[tuple[torch.Tensor]]:
     ]
 
 
-def public_domain_text() -> str:
-    """Tim Peters's "The Zen of Python", which Python ships."""
-    with contextlib.redirect_stdout(io.StringIO()):
-        return codecs.decode(importlib.import_module("this").s, "rot13")
+def books() -> tuple[str, str]:
+    """Twain's "Tom Sawyer", and the opening of Newton's "Opticks", from a Debian package."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            subprocess.run(["apt-get", "download", _BOOKS], cwd=folder, check=True)
+            subprocess.run(["dpkg", "-x", *Path(folder).glob("*.deb"), folder], check=True)
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise SystemExit(f"Cannot fetch Debian's {_BOOKS} ({error}): pass --texts") from None
+        twain, newton = (
+            max((each.read_text() for each in Path(folder).rglob(name)), key=len)
+            for name in ("Mark.Twain-Tom.Sawyer.txt", "Isaac.Newton-Opticks.txt")
+        )
+    return twain[twain.index("CHAPTER I") :], newton
 
 
 def similarity(ours: torch.Tensor, theirs: torch.Tensor) -> float:

@@ -3,6 +3,8 @@
 from random import Random
 from typing import NamedTuple
 
+import numpy as np
+
 from eggfuse.egraph import ops
 from eggfuse.egraph.operators import (
     contractions,
@@ -190,10 +192,27 @@ def scale_after_int8_weights(x: Term, w: Term, contract: Contraction) -> Sides:
     return contract(x, w), narrowed
 
 
+def _bounds(x: Term, depth: int = 4 * _DEEPEST) -> tuple[int, int]:
+    """Of integers, whatever the weights hold."""
+    limits = np.iinfo(x.dtype.numpy)
+    found = low, high = limits.min, limits.max
+    if x.op is sources.full and isinstance(value := x.attrs["value"], int):
+        return value, value
+    if not depth or any(each.dtype.kind is not Kind.INTEGER for each in x.operands):
+        return found
+    if x.op in (*_MOVES, indexing.broadcast, elementwise.cast) and len(x.operands) == 1:
+        found = _bounds(x.operands[0], depth - 1)
+    elif x.op in (elementwise.sub, elementwise.bitwise_and):
+        (a, b), (c, d) = (_bounds(each, depth // 2) for each in x.operands)
+        found = (a - d, b - c) if x.op is elementwise.sub else (0, d) if c >= 0 else found
+    return found if low <= found[0] and found[1] <= high else (low, high)
+
+
 def _layers_in_blocks(random: Random) -> list[Term]:
     blocks, size, columns = (random.randint(2, 5) for _ in range(3))
-    steps = ops.to(_weight("w", DType.int8, blocks, size, columns), DType.float32)
-    w = steps * _weight("scales", DType.float32, blocks, 1, columns)
+    steps = _weight("w", DType.int8, blocks, size, columns)
+    steps = (steps & 15) - random.choice([7, 8]) if random.random() < 0.5 else steps
+    w = ops.to(steps, DType.float32) * _weight("scales", DType.float32, blocks, 1, columns)
     return [given("x", 3, blocks * size) @ w.flatten(0, 1)]
 
 
@@ -201,7 +220,7 @@ def _layers_in_blocks(random: Random) -> list[Term]:
     family="narrow", numerics="rounding", when=lambda w: w.is_constant, examples=_layers_in_blocks
 )
 def scale_after_int8_blocks(x: Term, w: Term) -> Sides:
-    """A weight with a scale for each block of rows is read as int8, and each block's sum scaled."""
+    """A weight with a scale for each block of rows is read narrow, and each block's sum scaled."""
 
     def narrowed() -> Term | None:
         found = _integers(w.operands[0]) if w.op is indexing.reshape and w.ndim == 2 else None
@@ -210,7 +229,15 @@ def scale_after_int8_blocks(x: Term, w: Term) -> Sides:
         blocks, *_, columns = found.bytes.shape
         if found.scale.shape != (blocks, 1, columns) or columns != w.shape[1]:
             return None
-        return narrow.grouped_matmul(x, found.bytes.reshape(w.shape), found.scale.squeeze(1))
+        whole, scales, zero = (
+            found.bytes.reshape(w.shape),
+            found.scale.squeeze(1),
+            narrow.NIBBLE_ZERO,
+        )
+        low, high = _bounds(found.bytes)
+        if -zero <= low and high < zero:
+            return narrow.grouped_matmul(x, whole + zero, scales, bits=4)
+        return narrow.grouped_matmul(x, whole, scales)
 
     return x @ w, narrowed
 

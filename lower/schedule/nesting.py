@@ -19,7 +19,7 @@ from eggfuse.runtime.dims import Dim, Symbol
 _TASKS_A_THREAD = 8
 _LEAST_TASK_CYCLES = 6000
 _SHORT_VECTORS = 16
-# Prefetchers follow neither long strides nor many streams, and such weights take half as long again.
+# Prefetchers follow neither long strides nor many streams: such weights take half as long again.
 _NEAR_BYTES, _FOLLOWED_STEPS, _LATE_WEIGHTS = 256, 64, 0.5
 _FOLDING_TOGETHER = 1  # cycles for each row
 _NEIGHBOURS = (4, 7)  # points that share a reduction's loads: few leave a remainder by both

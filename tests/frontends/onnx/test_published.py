@@ -123,6 +123,7 @@ def test_weights_in_blocks_stay_narrow(body):
     proto, x = model(f"(float[1, 1024] x) => (y) {{ {body} }}", **used), normal(1, 1024)
     fast = eggfuse.optimize(proto)
     assert "grouped_matmul" in kernels_of(fast)
+    assert ("int4 widened" in fast.report.kernels[-1].method) == ("NBits" in body)
     assert_matches(fast(x), proto, x)
 
 

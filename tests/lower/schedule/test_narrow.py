@@ -151,3 +151,9 @@ def test_weights_keep_their_promise_of_short_sums(short):
     sets = rounded.astype(int).reshape(7, -1, short // 2, 2, 2, 3, 3)
     largest = max(np.maximum(sign * sets, 0).sum((2, 4)).max() for sign in (1, -1))
     assert product.attrs["short"] == short and 120 < largest <= narrow.SHORT_LIMIT
+
+
+def test_one_row_streams_a_large_weight_in_panels():
+    """The general kernel would walk down its columns, which prefetchers do not follow."""
+    fast = checked(torch.nn.Linear(576, 3072), torch.randn(1, 576), threads=2)
+    assert "packed ahead" in methods(fast)
