@@ -320,6 +320,6 @@ def _out_of_range(
     allowed = f"at least {first}" if last is None else f"from {first} to {last}"
     allowed = str(first) if first == last else allowed
     return InputError(
-        f"Argument {name} has shape {tuple(shape)}, which is out of range:"
+        f"Argument {name} has shape {tuple(shape)}, whose {size.name} is out of range:"
         f" dimension {axis} must be {allowed}"
     )

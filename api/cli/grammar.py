@@ -146,6 +146,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
 
     add = command("run", "running", "run a model on some inputs", any_model).add_argument
     add("-o", "--output", type=Path, metavar="FILE", help="keep the results: .npz, or .npy for one")
+    add("--seed", type=int, metavar="N", help="start the model's random numbers from this")
 
     add = command("explain", "compiling", "show the kernels, and why", any_model).add_argument
     add("--html", type=Path, metavar="FILE", help="also write the report as a page")

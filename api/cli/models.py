@@ -16,6 +16,7 @@ from eggfuse.cli import data
 from eggfuse.cli.data import Batch
 from eggfuse.runtime import dims
 from eggfuse.runtime.errors import CaptureError, InputError, OptionError
+from eggfuse.runtime.keys import Keys
 from eggfuse.runtime.saved import records
 from eggfuse.runtime.saved.results import build
 from eggfuse.runtime.types import Array, TensorType
@@ -39,6 +40,16 @@ class Opened(NamedTuple):
             values = random.standard_normal(extents) if dtype.is_float else np.ones(extents)
             arrays.append(np.asarray(values, dtype.numpy))
         return Batch(arrays, {})
+
+    def seed(self, seed: int) -> None:
+        """An optimized PyTorch model leaves its random numbers to PyTorch."""
+        if type(self.fast).__name__ != "Optimized":
+            return self.fast.seed(seed)  # type: ignore[no-any-return]
+        import torch
+
+        Keys().seed(seed)  # which refuses what the others would
+        torch.manual_seed(seed)
+        return None
 
     def named(self, results: Any) -> dict[str, Array]:
         if (

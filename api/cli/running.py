@@ -25,6 +25,8 @@ def run_command(options: argparse.Namespace) -> Reply:
     batch = data.read(options.data)
     opened = models.open_model(options, batch)
     args, kwargs = opened.arguments(batch)
+    if options.seed is not None:
+        opened.seed(options.seed)
     results = opened.named(opened.fast(*args, **kwargs))
     lines, outputs = [], dict[str, dict[str, Any]]()
     for name, x in results.items():

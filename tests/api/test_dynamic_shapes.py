@@ -78,7 +78,7 @@ def test_derived_sizes_are_checked():
 @pytest.mark.parametrize("size", [1, 65])
 def test_a_size_out_of_range_is_named(size):
     fast = dynamic(mlp(), randn(4, 16), ({0: Dim("n", min=2, max=64)},))
-    with pytest.raises(eggfuse.InputError, match=r"input.*dimension 0 must be from 2 to 64"):
+    with pytest.raises(eggfuse.InputError, match=r"input.*whose n .*0 must be from 2 to 64"):
         fast(randn(size, 16))
 
 

@@ -61,6 +61,22 @@ def test_a_compiled_file_runs_without_torch(command):
     assert "x: float32[batch, 8]" in command("explain m.egf")
 
 
+@pytest.mark.parametrize("name", ["noisy.onnx", "noisy.egf", "noisy.pt2"])
+@pytest.mark.filterwarnings("ignore:PyTorch will run")
+def test_a_seed_repeats_a_run(command, name):
+    class Noisy(torch.nn.Module):
+        def forward(self, x):
+            return torch.rand_like(x)
+
+    onnx.save(model("(float[3, 8] x) => (y) { y = RandomUniformLike(x) }"), "noisy.onnx")
+    if name.endswith("pt2"):
+        torch.export.save(torch.export.export(Noisy(), (torch.from_numpy(X),)), name)
+    elif name.endswith("egf"):
+        command("compile noisy.onnx")
+    first, again, other = (command(f"run {name} x.npy --seed {n} --json") for n in (0, 0, 1))
+    assert first == again != other
+
+
 def test_help_imports_nothing_slow():
     modules = python("""
         import contextlib, sys
