@@ -9,7 +9,7 @@ from eggfuse.egraph.fences import fenced
 from eggfuse.egraph.graph import Check, Graph, Origin, Region, Update, sizes_in
 from eggfuse.egraph.operators import control, indexing, ordering, sources
 from eggfuse.egraph.term import Operator, Role, Term, in_order, subterms
-from eggfuse.runtime import dims
+from eggfuse.runtime import capacity, dims
 from eggfuse.runtime.dims import Dim
 from eggfuse.runtime.types import DType, TensorType
 
@@ -121,7 +121,9 @@ def branch(
     """
     condition, graphs = _truth(condition), [then.graph, otherwise.graph]
     own = _own_terms(graphs, outer)
-    if all(term.op.role <= Role.MOVE or term.is_constant for term in own):
+    # The condition may be all that keeps a view within a measured size.
+    is_measured = any(capacity.measured_in(*x.shape) for term in own for x in term.operands)
+    if not is_measured and all(term.op.role <= Role.MOVE or term.is_constant for term in own):
         checks = [
             check._replace(failed=check.failed & taken)
             for body, taken in ((then, condition), (otherwise, ~condition))
@@ -183,7 +185,8 @@ def _closed(
         if term not in made:
             made[term] = term.with_operands(made[x] for x in term.operands)
     inner = {size for graph in graphs for size in graph.measures}
-    if not inner.isdisjoint(sizes_in(root for graph in graphs for root in graph.outputs)):
+    extents = (n for graph in graphs for root in graph.outputs for n in root.shape)
+    if not inner.isdisjoint(capacity.measured_in(*extents)):
         raise NotImplementedError("the size of a result of its body depends on data")
     symbols = set(sizes_in(subterms(made.values()))) - inner
     regions = []

@@ -7,11 +7,18 @@ from eggfuse.egraph.term import Term
 from eggfuse.runtime.types import DType
 
 
-def kept_boxes(boxes: Term, candidates: Term, threshold: Term, most: Term | None = None) -> Body:
+def kept_boxes(
+    boxes: Term,
+    candidates: Term,
+    threshold: Term,
+    most: Term | None = None,
+    classes: Term | None = None,
+) -> Body:
     """Which candidates no earlier kept box overlaps by more than the threshold; at most so many.
 
     `candidates` is a mask of `[set, box]`, and each set is in order of merit. `boxes` is
-    `[4, set, box]`: the two least coordinates, and then the two greatest.
+    `[4, set, box]`: the two least coordinates, and then the two greatest. With `classes`, which
+    is shaped like `candidates`, a box suppresses only those of its own class.
     """
     count = candidates.shape[1]
     places = sources.iota(length=count)
@@ -24,11 +31,14 @@ def kept_boxes(boxes: Term, candidates: Term, threshold: Term, most: Term | None
         first = places.where(alive, count).amin(1, True)
         box = boxes.gather(2, first.expand((4, *first.shape)))
         is_first = places.eq(first)
-        alive = alive & ~is_first & ~(_overlaps(box, boxes).to(threshold.dtype) > threshold)
+        is_covered = _overlaps(box, boxes).to(threshold.dtype) > threshold
+        if classes is not None:
+            is_covered &= classes.eq(classes.gather(1, first))
+        alive = alive & ~is_first & ~is_covered
         return Body([going(alive, turns + 1), alive, kept | is_first, turns + 1])
 
     none, zero = ops.full(candidates.shape, False), ops.to(0, DType.int64)
-    outer = {boxes, threshold, *([] if most is None else [most])}
+    outer = {boxes, threshold, *(each for each in (most, classes) if each is not None)}
     looped = regions.loop(going(candidates, zero), [candidates, none, zero], turn, outer)
     return looped._replace(results=looped.results[1:2])
 

@@ -5,7 +5,7 @@ one stops the call, which has changed nothing by then and can be made again with
 """
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Atom, Compound, Dim, Symbol
@@ -51,29 +51,30 @@ def limited(size: Symbol, limit: Dim) -> Dim:
 @functools.lru_cache(maxsize=1 << 14)
 def room(dim: Dim) -> Dim:
     """The most that it can be, in terms of capacities."""
-    return _extremes(dim)[1]
+    return extremes(dim, lambda size: (int(size.low), dims.of(capacity_of(size))))[1]
 
 
-def _extremes(dim: Dim) -> tuple[Dim, Dim]:
+def extremes(dim: Dim, span_of: Callable[[Symbol], tuple[Dim, Dim]]) -> tuple[Dim, Dim]:
+    """The least and the most that it can be, given those of each measured size."""
     if not measured_in(dim):
         return dim, dim
     lows, highs = [], []
     for monomial, factor in dims.terms(dim):
         span: tuple[Dim, Dim] = factor, factor
         for atom in monomial:
-            span = _span([a * b for a in span for b in _of_atom(atom)])
+            span = _span([a * b for a in span for b in _of_atom(atom, span_of)])
         lows.append(span[0])
         highs.append(span[1])
     return dims.total(lows), dims.total(highs)
 
 
-def _of_atom(atom: Atom) -> tuple[Dim, Dim]:
+def _of_atom(atom: Atom, span_of: Callable[[Symbol], tuple[Dim, Dim]]) -> tuple[Dim, Dim]:
     if not measured_in(dims.of(atom)):
         return dims.of(atom), dims.of(atom)
     if isinstance(atom, Symbol):
-        return int(atom.low), dims.of(capacity_of(atom))
+        return span_of(atom)
     assert isinstance(atom, Compound)
-    left, right = _extremes(atom.left), _extremes(atom.right)
+    left, right = extremes(atom.left, span_of), extremes(atom.right, span_of)
     if atom.combine is dims.minimum:
         return dims.minimum(left[0], right[0]), dims.minimum(left[1], right[1])
     if atom.combine is dims.mod:

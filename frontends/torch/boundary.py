@@ -22,7 +22,7 @@ from eggfuse.frontends.assumptions import Assumption, of_terms
 from eggfuse.frontends.imported import ImportedGraph
 from eggfuse.frontends.torch import assumptions, internals, sizes, tensors
 from eggfuse.frontends.torch.aten import Complex
-from eggfuse.frontends.torch.capture import Captured, as_captured, dynamic, lines
+from eggfuse.frontends.torch.capture import Captured, as_captured, dynamic, lines, paths
 from eggfuse.frontends.torch.capture.assignments import Assignment
 from eggfuse.frontends.torch.capture.functional import without_visible_writes
 from eggfuse.frontends.torch.capture.guards import Guards
@@ -131,6 +131,8 @@ def import_program(
     followed: dict[Term, torch.Tensor] = {}
     state: dict[Term, torch.Tensor] = {}
     lasting: dict[fx.Node, Term] = {}  # whose memory a result may share
+    literals: dict[object, Any] = {}
+    is_forked = bool(program.graph.find_nodes(op="call_function", target=paths.FORK))
     placeholders = program.graph.find_nodes(op="placeholder")
     for node, spec in zip(placeholders, signature.input_specs, strict=True):
         named[key := spec.target or node.name] = node
@@ -148,6 +150,10 @@ def import_program(
             raise UnsupportedError("The model calls an operator with ordered side effects")
         elif not node.users and key not in changes:
             given[node] = None
+        elif isinstance(owned[key], torch.Generator):
+            given[node] = owned[key]
+        elif is_forked and (same := _literal(owned[key], captured, key in per_call)) in literals:
+            given[node] = literals[same]  # each run has made its own
         else:
             is_state = key in per_call
             value = node.meta.get("val") if is_state else tensors.pairs_of(owned[key])
@@ -155,6 +161,8 @@ def import_program(
             (state if is_state else followed)[term] = owned[key]
             if tensors.is_complex(owned[key]):
                 given[node] = Complex.of_pairs(term)
+            if is_forked and same:
+                literals[same] = given[node]
             if not alone:
                 lasting[node] = term
 
@@ -210,6 +218,13 @@ def import_program(
         importer.left_draws,
         marks=captured.program.graph_module.meta.get(dynamic.MARKS, ()),
     )
+
+
+def _literal(x: Any, captured: Captured, is_state: bool) -> object:
+    """It is equal for equal tensors that the model's code spells out, and None for any other."""
+    if is_state or tensors.type_of(x) == tensors.OBJECT or captured.guards.knows(x):
+        return None
+    return x.dtype, x.shape, tensors.to_array(x).tobytes()
 
 
 def _own_results(returned: list[Any], computed: int) -> tuple[list[Any], list[Any]]:

@@ -23,6 +23,7 @@ from eggfuse.runtime.types import DType
 Effects = list[Check | Term]
 
 _NEED_AN_ELEMENT = ("amax", "amin", "aminmax", "argmax", "argmin", "max", "min", "kthvalue", "mode")
+_FLATTENING = ("flatten", "index_select", "ravel", "reshape", "view")
 # From the left side less the right.
 _MARGINS: dict[Any, Callable[[Dim], Dim]] = {
     getattr(operator, name): MARGINS[kind]
@@ -120,3 +121,36 @@ def refuse_empty(node: fx.Node, args: Sequence[Any]) -> list[Check]:
     error = RuntimeError if given in (None, []) and "arg" not in name else IndexError
     failure = Failure(error, "the reduction needs an axis that is not empty")
     return measuring.require(count - 1, failure) if capacity.measured_in(count) else []
+
+
+def is_mistaken_bound(asserted: Any) -> bool:
+    """Export bounds the length of a `masked_select` by its input's, though a mask may be larger."""
+    match asserted.args:
+        case (
+            fx.Node(args=(fx.Node(target=torch.ops.aten.masked_select.default) as made, _)),
+            most,
+        ):
+            return asserted.target is operator.le and most == made.args[0].meta["val"].numel()  # type: ignore[union-attr]
+    return False
+
+
+def is_about_offsets(node: fx.Node) -> bool:
+    """Export asserts that a slice from a place in the data has an offset, which is idle here."""
+    if node.target is torch.ops.aten.sym_storage_offset.default:
+        return all(x.users and all(map(_is_assertion, x.users)) for x in node.users)
+    is_test = _is_assertion(node) or isinstance(node.meta.get("val"), torch.SymBool | bool)
+    return is_test and any(map(is_about_offsets, node.all_input_nodes))
+
+
+def _is_assertion(node: fx.Node) -> bool:
+    return node.target is torch.ops.aten._assert_scalar.default
+
+
+def ignores_rank(node: fx.Node) -> bool:
+    """Whether it squeezes a vector, and its readers do the same with a scalar of one element."""
+    is_vector = "squeeze" in str(node.target) and node.meta["val"].ndim == 1
+    return is_vector and all(
+        getattr(each.target, "__name__", "").partition(".")[0] in _FLATTENING
+        and ("index_select" not in str(each.target) or each.args[0] is not node)
+        for each in node.users
+    )

@@ -64,7 +64,7 @@ def _look_equal(a: Dim, b: Dim) -> bool:
     measured = capacity.measured_in(a, b)
     counts = _COUNTS if measured else (0,)
     values = ([dims.substitute(x, dict.fromkeys(measured, n)) for x in (a, b)] for n in counts)
-    return len(measured) < 2 and all(dims.example(x) == dims.example(y) for x, y in values)
+    return all(dims.example(x) == dims.example(y) for x, y in values)
 
 
 def _complexity(size: Dim) -> tuple[bool, int, str]:

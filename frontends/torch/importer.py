@@ -28,9 +28,11 @@ from eggfuse.frontends.torch import (
     strides,
     tensors,
 )
+from eggfuse.frontends.torch.capture import paths
 from eggfuse.frontends.torch.capture.lines import origin_of, refuse_in_a_layer
 from eggfuse.frontends.torch.decompose import Decomposer, argument_nodes
 from eggfuse.frontends.torch.fallback import Results, fall_back, is_impure
+from eggfuse.frontends.torch.forks import Fork
 from eggfuse.frontends.torch.writes import named_arguments, sees_strides, written_by
 from eggfuse.runtime import capacity, dims
 from eggfuse.runtime.errors import UnsupportedError
@@ -47,7 +49,6 @@ _HIGHER = torch.ops.higher_order
 _TAKE_NUMBERS = ("index", "other", "s", "fill_value")  # as terms, where the schema has no tensor
 _OTHER_TWINS = {"bernoulli_.float": "bernoulli.p", "normal_.default": "normal_functional.default"}
 _TAKE_PLACES, _PLACED = ("start", "end"), ("aten.slice.", "aten.narrow.", "aten.arange.")
-_FLATTENING = ("flatten", "index_select", "ravel", "reshape", "view")
 
 
 class _Nested(NotImplementedError):
@@ -78,6 +79,8 @@ class Importer:
         self.sizes = data_sizes.DataSizes()
         self._seen: set[Term] = set()  # whose measured sizes are known to fit
         self._located: set[Failure] = set()  # those whose messages name a line already
+        self._forks: list[tuple[Fork, set[Term]]] = []  # the open ones, with what had been seen
+        self._looped: dict[Any, tuple[Any, list[Term]]] = {}  # results, and the loops behind them
 
     def read(
         self, module: fx.GraphModule, arguments: Sequence[Any], scope: _Scope = _MODEL
@@ -92,6 +95,8 @@ class Importer:
                 values[node] = self._attribute(operator.attrgetter(str(node.target))(module))
             elif node.op == "output":
                 values[node] = _arguments(node, values)[0][0]
+            elif node.target in paths.MARKS:
+                values[node] = self._mark(node, values)
             elif wrapped := _wrapped(node, values):
                 values[node] = self._inline(*wrapped, scope)
             elif scope.may_fall_back:
@@ -107,6 +112,32 @@ class Importer:
                 if not scope.decompositions:
                     self._locate(origin_of(node)._replace(line=scope.line), values[node], effects)
         return values
+
+    def _mark(self, node: fx.Node, values: Values) -> list[Term] | None:
+        """One of those that capture puts around the two ways of a Python branch."""
+        _, *args = _arguments(node, values)[0]
+        if node.target is paths.FORK:
+            made = [x for x in (*_leaves(list(values.values())), *self.effects) if type(x) is Term]
+            fork = Fork(args[0], set(subterms(made)), self.effects, self.sizes)
+            self._forks.append((fork, set(self._seen)))
+            return None
+        fork, seen = self._forks[-1]
+        self._seen = set(seen)
+        if node.target is paths.FAIL:
+            fork.fail(*args)
+        elif node.target is paths.OTHERWISE:
+            fork.end_way()
+        if node.target is not paths.JOIN:
+            return None
+        self._forks.pop()
+        try:
+            results = fork.join(args[0], args[1], self.origins)
+        except NotImplementedError as error:
+            raise UnsupportedError(
+                f"Cannot compile a branch on a size from data: {error}"
+            ) from None
+        self.sizes.learn(node.meta["val"], results)
+        return results
 
     def _attribute(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
@@ -148,6 +179,10 @@ class Importer:
     def _fall_back(self, node: fx.Node, values: Values, error: NotImplementedError) -> Any:
         if isinstance(error, aten.InTraining):
             refuse_in_a_layer(node, str(error))
+        if self._forks:
+            raise UnsupportedError(
+                f"{error}, and PyTorch cannot run part of a model that branches on a size from data"
+            )
         is_operator = (
             isinstance(node.target, torch._ops.OperatorBase) and node.target not in _PLUMBING
         )
@@ -164,10 +199,12 @@ class Importer:
     def _call(self, node: fx.Node, values: Values, scope: _Scope) -> Any:
         args, kwargs = _arguments(node, values)
         value = node.meta.get("val")
-        if _is_about_offsets(node):
+        if data_sizes.is_about_offsets(node):
             return None
         if node.target is operator.getitem and isinstance(args[0], list | tuple):
             return args[0][args[1]]
+        if any(isinstance(x, torch.Generator) for x in (*args, *kwargs.values())):
+            raise NotImplementedError("it draws from a torch.Generator of the model's own")
         operands = [x.type for x in flat([*args, *kwargs.values()]) if isinstance(x, Term)]
         # Capture may have replaced a number from data by what a later assertion says that it is.
         from_data = tensors.OBJECT in operands or any(map(_is_tensor, node.all_input_nodes))
@@ -175,7 +212,7 @@ class Importer:
             _is_counted(each, values) for each in node.all_input_nodes
         )
         if node.target is torch.ops.aten._assert_scalar.default:
-            if args[0] is True or (is_counted and _is_mistaken_bound(node.args[0])):
+            if args[0] is True or (is_counted and data_sizes.is_mistaken_bound(node.args[0])):
                 return None
             if is_counted:
                 return self.effects.append(Check(~args[0], Failure(RuntimeError, args[1])))
@@ -277,7 +314,7 @@ class Importer:
         truth = asserted.meta.get("val") if isinstance(asserted, fx.Node) else asserted
         if isinstance(truth, torch.SymBool) and not from_data:
             self.assumptions.append(assumptions.of_condition(truth.node.expr, truth.node.shape_env))
-        elif not (_is_mistaken_bound(asserted) if from_data else truth):
+        elif not (data_sizes.is_mistaken_bound(asserted) if from_data else truth):
             raise NotImplementedError("its condition depends on data")
 
     def _flow(self, node: fx.Node, args: Sequence[Any], scope: _Scope) -> list[Term]:
@@ -338,15 +375,22 @@ class Importer:
         )
         library = f"{target.namespace}:" * (target.namespace != "aten")
         name = "complex:" * is_complex + library + target.__name__
+        # Equal terms are one, but for loops. A way of a branch repeats those that came before it.
+        key = name, tuple(flat([*args, *keywords.items()]))
+        result, loops = self._looped.get(key, (None, [])) if self._forks else (None, [])
+        if loops and set(self.effects).issuperset(loops):
+            return result
         mark = self.sizes.mark()
         try:
             result = aten.translate(name, call, (*args, *defaults), keywords)
-            if any(map(is_on_data, call.assumptions)) and not _ignores_rank(node):
+            if any(map(is_on_data, call.assumptions)) and not data_sizes.ignores_rank(node):
                 raise NotImplementedError("it does something else at some sizes that data can give")
         except NotImplementedError:
             self.sizes.forget(mark)
             raise
         self.effects += call.checks
+        if loops := [each for each in call.checks if isinstance(each, Term)]:
+            self._looped[key] = result, loops
         self.assumptions += itertools.filterfalse(is_on_data, call.assumptions)
         return result
 
@@ -391,39 +435,6 @@ def _wrapped(node: fx.Node, values: Values) -> tuple[fx.GraphModule, Sequence[An
     else:
         return None
     return body, operands
-
-
-def _is_mistaken_bound(asserted: Any) -> bool:
-    """Export bounds the length of a `masked_select` by its input's, though a mask may be larger."""
-    match asserted.args:
-        case (
-            fx.Node(args=(fx.Node(target=torch.ops.aten.masked_select.default) as made, _)),
-            most,
-        ):
-            return asserted.target is operator.le and most == made.args[0].meta["val"].numel()  # type: ignore[union-attr]
-    return False
-
-
-def _is_about_offsets(node: fx.Node) -> bool:
-    """Export asserts that a slice from a place in the data has an offset, which is idle here."""
-    if node.target is torch.ops.aten.sym_storage_offset.default:
-        return all(x.users and all(map(_is_assertion, x.users)) for x in node.users)
-    is_test = _is_assertion(node) or isinstance(node.meta.get("val"), torch.SymBool | bool)
-    return is_test and any(map(_is_about_offsets, node.all_input_nodes))
-
-
-def _is_assertion(node: fx.Node) -> bool:
-    return node.target is torch.ops.aten._assert_scalar.default
-
-
-def _ignores_rank(node: fx.Node) -> bool:
-    """Whether it squeezes a vector, and its readers do the same with a scalar of one element."""
-    is_vector = "squeeze" in str(node.target) and node.meta["val"].ndim == 1
-    return is_vector and all(
-        getattr(each.target, "__name__", "").partition(".")[0] in _FLATTENING
-        and ("index_select" not in str(each.target) or each.args[0] is not node)
-        for each in node.users
-    )
 
 
 def _is_object(value: Any) -> bool:

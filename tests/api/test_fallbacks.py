@@ -1,5 +1,7 @@
 """Operators that PyTorch runs, while the rest stays compiled."""
 
+import warnings
+
 import pytest
 import torch
 from torch import nn, randn
@@ -84,3 +86,18 @@ def test_sizes_that_depend_on_data():
     for x in (randn(9), torch.ones(9), -torch.ones(9)):
         assert_agrees(fast, positives, x)
     assert any("exp" in kernel.operators for kernel in fast.report.kernels)
+
+
+def test_a_generator_of_the_models_own_is_left_to_pytorch(tmp_path):
+    model = Net(lambda self, x: x + torch.randn(3, generator=self.source))
+    model.source, x = torch.Generator(), torch.zeros(3)
+    with pytest.warns(UserWarning, match="aten.randn"):
+        fast = eggfuse.optimize(model, (x,))
+    for seed in (1, 2):
+        model.source = torch.Generator().manual_seed(seed)
+        with warnings.catch_warnings(action="ignore"):
+            drawn = fast(x), fast(x)
+        model.source.manual_seed(seed)
+        torch.testing.assert_close(drawn, (model(x), model(x)))
+    with pytest.raises(eggfuse.UnsupportedError, match="Generator of the model's own"):
+        fast.save(tmp_path / "model.egf")

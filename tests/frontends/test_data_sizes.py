@@ -1,5 +1,8 @@
 """Sizes that depend on data: compiled with no fallback, and right when they are 0, 1 or large."""
 
+import sys
+import types
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -269,6 +272,51 @@ def nms():
                 return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.long)
 
         yield torch.ops.torchvision.nms
+
+
+def test_batched_nms_takes_few_boxes_shifted_and_many_by_class(nms, monkeypatch):
+    """The function is written as torchvision's behaves, and enrolled under its name."""
+    module = types.ModuleType("torchvision.ops.boxes")
+    module.torch = torch
+
+    def batched_nms(boxes, scores, idxs, iou_threshold):
+        if not boxes.numel():
+            return torch.zeros(0, dtype=torch.long)
+        nms = torch.ops.torchvision.nms
+        if boxes.numel() <= 4000:
+            return nms(boxes + idxs[:, None] * (boxes.max() + 1), scores, iou_threshold)
+        groups = [torch.where(idxs == each)[0] for each in idxs.unique()]
+        kept = torch.cat([at[nms(boxes[at], scores[at], iou_threshold)] for at in groups])
+        return kept[scores[kept].argsort(descending=True)]
+
+    held = module.batched_nms = types.FunctionType(batched_nms.__code__, vars(module))
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+
+    def detect(boxes, scores, labels, least):
+        likely = scores > least
+        return held(boxes[likely], scores[likely], labels[likely], 0.3)
+
+    corners = randn(1100, 2) - 3  # shifts do not part the classes of negative boxes
+    args = torch.cat([corners, corners + 2], 1), torch.randperm(1100) / 1100, torch.arange(1100) % 3
+    fast = checked(detect, *args, torch.tensor(0.9))
+    assert held.__code__ is batched_nms.__code__
+    for least in (-1.0, 1.0):
+        assert_agrees(fast, detect, *args, torch.tensor(least))
+
+
+def test_sizes_that_are_measured_apart_may_meet():
+    def pair(x):
+        return rows(x) + x[x[:, 1] > 0]
+
+    x = torch.tensor([[1.0, -1], [-2, 2], [3, 3]])
+    with pytest.raises(RuntimeError, match="assertion failed"):
+        checked(pair, x)(torch.tensor([[1.0, 1], [2, 2], [3, -3]]))
+
+
+def test_a_recurrent_layer_takes_a_measured_length():
+    model = Net(lambda self, x: self.gru(rows(x)), gru=nn.GRU(8, 4))
+    with pytest.raises(RuntimeError, match="assertion failed"):
+        checked(model, randn(20, 8))(-torch.ones(20, 8))
 
 
 def test_a_detector_saves_with_its_post_processing(nms, tmp_path):

@@ -3,11 +3,13 @@
 import functools
 from collections.abc import Callable, Sequence
 
-from eggfuse.egraph import ops, regions
+from eggfuse.egraph import measuring, ops, regions
 from eggfuse.egraph.operators.sources import iota
 from eggfuse.egraph.term import Term
 from eggfuse.frontends import assumptions
 from eggfuse.frontends.torch.aten.table import AtenCall, InTraining, translates
+from eggfuse.runtime import capacity
+from eggfuse.runtime.program import Failure
 
 _MOST_UNROLLED = 32  # steps of one layer in one direction
 
@@ -80,7 +82,11 @@ def _recurrent(
     if train and dropout > 0 and layers > 1:
         raise InTraining("The dropout between recurrent layers")
     x, ways = x.transpose(0, 1) if batch_first else x, 1 + bidirectional
-    call.assumptions += assumptions.at_most(1, x.shape[0])
+    if capacity.measured_in(x.shape[0]):
+        failure = Failure(RuntimeError, "Expected sequence length to be larger than 0 in RNN")
+        call.checks += measuring.require(x.shape[0] - 1, failure)
+    else:
+        call.assumptions += assumptions.at_most(1, x.shape[0])
     each = len(weights) // (layers * ways)
     initial = [initial] if isinstance(initial, Term) else initial
     finals: list[State] = []

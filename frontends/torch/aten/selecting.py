@@ -14,6 +14,7 @@ from eggfuse.runtime.dims import Dim
 from eggfuse.runtime.types import DType
 
 _WIDEST_ROWS = 64
+_MOST_SHIFTED = 1000  # boxes
 
 
 @translates("nonzero", "argwhere")
@@ -112,10 +113,23 @@ def _histc(call: AtenCall, x: Term, bins: int, low: float, high: float) -> Term:
 
 
 @translates("torchvision:nms")
-def _nms(call: AtenCall, boxes: Term, scores: Term, threshold: float) -> Term:
+def _nms(
+    call: AtenCall, boxes: Term, scores: Term, threshold: float, classes: Term | None = None
+) -> Term:
     order = ordering.argsort(scores, descending=True, count=scores.shape[0])
     ranked = indexing.gather(boxes, order).T.unsqueeze(1)
     every, limit = ops.full(ranked.shape[1:], True), ops.to(threshold, DType.float64)
-    (kept,), effects = suppression.kept_boxes(ranked, every, limit)
+    classes = None if classes is None else indexing.gather(classes, order).unsqueeze(0)
+    (kept,), effects = suppression.kept_boxes(ranked, every, limit, classes=classes)
     call.checks += effects
     return indexing.gather(order, selecting.true_places(kept, call.measure))
+
+
+@translates("eggfuse:batched_nms")
+def _batched_nms(call: AtenCall, boxes: Term, scores: Term, idxs: Term, threshold: float) -> Term:
+    """torchvision shifts a few boxes apart by class, which rounds them, and takes many by class."""
+    if boxes.shape[0] == 0:
+        return ops.full((0,), 0)
+    is_few = ops.to(boxes.shape[0], DType.int64) <= _MOST_SHIFTED
+    shifted = boxes + (idxs.to(boxes.dtype) * (boxes.amax() + 1)).unsqueeze(1)
+    return _nms(call, shifted.where(is_few, boxes), scores, threshold, idxs.masked_fill(is_few, 0))

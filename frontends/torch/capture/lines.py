@@ -25,8 +25,8 @@ _LIBRARIES = (TORCH, f"{Path(np.__file__).parent}/", "<frozen")
 _LAYERS = ("torch.nn", "torch.ao", "torch.distributions", "eggfuse.generation")
 NEEDS_VALUES = (
     "its Python code depends on the values in a tensor, as in a branch on them, or on a size that"
-    " they decide, as len() and some of PyTorch's own functions do. Use torch.where, torch.cond or"
-    ' x.shape[0], or else torch.compile(model, backend="eggfuse").'
+    " they decide, as a loop over its rows and some of PyTorch's own functions do. Use torch.where,"
+    ' torch.cond or a test of len(x[mask]), or else torch.compile(model, backend="eggfuse").'
 )
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
 

@@ -96,6 +96,15 @@ class Substitution(TorchFunctionMode):
         fake = self._fakes.get(id(x), x)
         return id(x) in self.moved or self._versions.get(id(fake), fake._version) != fake._version
 
+    def has_written(self) -> bool:
+        """To an argument, or to a tensor of the model's."""
+        return bool(self.moved) or any(map(self.is_written, (*self._fakes.values(), *self._inputs)))
+
+    def shares_memory(self, results: list[Any]) -> bool:
+        """Whether any is an argument or a tensor of the model's, or a view of one."""
+        lasting = set(map(_storage, (*self._fakes.values(), *self._inputs)))
+        return any(_storage(x) in lasting for x in results if isinstance(x, torch.Tensor))
+
     def layout_matters(self, results: list[Any]) -> bool:
         """Whether the arguments' strides could decide more than those of the results."""
         given = set(map(_storage, self._inputs))

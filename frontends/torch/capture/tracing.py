@@ -6,9 +6,9 @@ model's tensors, whose `forward` calls the model.
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import inspect
-import sys
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,11 +22,12 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils import _pytree as pytree
 
 from eggfuse.frontends import limits
-from eggfuse.frontends.torch import recurrence
+from eggfuse.frontends.torch import recurrence, vision
 from eggfuse.frontends.torch.capture import changes, dynamic, isolation, lines, marks
 from eggfuse.frontends.torch.capture.assignments import Assignment
 from eggfuse.frontends.torch.capture.changes import Change
 from eggfuse.frontends.torch.capture.guards import Guards
+from eggfuse.frontends.torch.capture.paths import Paths, register_dataclasses
 from eggfuse.frontends.torch.capture.places import Setting
 from eggfuse.frontends.torch.capture.state import MODEL, State
 from eggfuse.frontends.torch.capture.substitution import Substitution
@@ -105,22 +106,14 @@ def trace(
         torch.autocast("cpu", enabled=False),
         isolation.quietly(),
         isolation.global_hooks_for_the_model_alone(),
+        vision.as_operators(),
     ):
-        _register_dataclasses((args, dict(kwargs)))
+        register_dataclasses((args, dict(kwargs)))
         program = dynamic.export(export, model, args, kwargs, shapes)
         if calls[0].compares_arguments and has_repeats:
             program = dynamic.export(export, model, args, kwargs, shapes, keeps_repeats=True)
     calls[0].refuse_tags(given)
     return calls.pop().finish(program)
-
-
-def _register_dataclasses(tree: Any) -> None:
-    """Export takes apart only the containers that it has been told of."""
-    for leaf in pytree.tree_leaves(tree):
-        if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
-            if type(leaf) not in pytree.SUPPORTED_NODES:
-                torch.export.register_dataclass(type(leaf))
-            _register_dataclasses(leaf)
 
 
 class _Holder(nn.Module):
@@ -180,8 +173,8 @@ class _Call:
         with self._gate.closed, self._tracer(), isolation.flags_of_this_thread(self._had_onednn):
             try:
                 try:
-                    with mode, watcher.watching(sys._getframe()):
-                        result = self._model(*args, **kwargs)
+                    call = functools.partial(self._model, *args, **kwargs)
+                    result = Paths(call, watcher, mode, given).result()
                 finally:
                     made = changes.changes_in(state, watcher)
                     changes.forget_stand_ins(state)
@@ -193,7 +186,7 @@ class _Call:
                     *effects.to_arguments(changes.changes_in(given, watcher), ways),
                     *effects.moves(ways),
                 )
-                _register_dataclasses(result)
+                register_dataclasses(result)
                 result = pytree.tree_map(lambda x: mode.stand_in(x, follows_moves=False), result)
             finally:
                 changes.undo(made)
@@ -277,7 +270,6 @@ class _Call:
 
     def finish(self, program: ExportedProgram) -> Trace:
         self._given |= {id(x) for node in program.graph.nodes for x in _under_vmap(node)}
-        self._refuse_leaks()
         carried = set(map(id, self._carried_tensors))
         touched = [x for key, x in self._touched.items() if key not in carried]
         captured = Captured(
@@ -296,6 +288,8 @@ class _Call:
             for x in (*self._touched.values(), *self._carried_tensors)
             if id(x) not in self._tensors
         }
+        if not strangers:  # whose stand-ins PyTorch keeps; the model is traced again
+            self._refuse_leaks()
         watcher = self._watcher
         return Trace(captured, self._kept, strangers, watcher.used_files, watcher.asked_the_system)
 

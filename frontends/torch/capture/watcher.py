@@ -14,6 +14,8 @@ from types import FrameType, ModuleType
 from typing import Any, NoReturn
 
 import torch
+from torch._subclasses import FakeTensor
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from eggfuse.frontends.torch.capture import bytecode, lines
 from eggfuse.frontends.torch.capture.state import State
@@ -47,7 +49,7 @@ class Watcher:
         self._outermost: FrameType | None = None
         self._unwatched: FrameType | None = None
         self._is_library: dict[int, tuple[Any, bool]] = {}
-        self._shadowed: list[dict[str, Any]] = []  # the globals that have our `isinstance`
+        self._shadowed: list[tuple[dict[str, Any], str]] = []  # globals given one of `_BUILT_INS`
         handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
         self._signals = {
             n for n, x in handlers.items() if callable(x) and x is not signal.default_int_handler
@@ -67,7 +69,8 @@ class Watcher:
             self._outermost = self._unwatched = None
             self._is_library.clear()
             while self._shadowed:
-                del self._shadowed.pop()["isinstance"]
+                namespace, name = self._shadowed.pop()
+                del namespace[name]
             self.state.forget_temporaries()
         if self.refusal:
             raise self.refusal
@@ -127,10 +130,11 @@ class Watcher:
             self._calls_library(frame)
             return
         names = self.state.runs(code, frame.f_globals)
-        is_test = {"isinstance", "int"} <= names.globals and lines.is_users(code.co_filename)
-        if is_test and "isinstance" not in frame.f_globals:
-            frame.f_globals["isinstance"] = _isinstance
-            self._shadowed.append(frame.f_globals)
+        for name, (function, signs) in _BUILT_INS.items():
+            is_used = signs <= names.globals and lines.is_users(code.co_filename)
+            if is_used and name not in frame.f_globals:
+                frame.f_globals[name] = function
+                self._shadowed.append((frame.f_globals, name))
         if names.identities and lines.is_users(code.co_filename):
             pairs = ([id(frame.f_locals.get(name)) for name in x] for x in names.identities)
             self.compares_arguments |= any(map(self.arguments.issuperset, pairs))
@@ -235,6 +239,17 @@ class Watcher:
 def _isinstance(value: Any, kinds: Any) -> bool:
     """A size that varies is an int to the model, as it is in eager."""
     return isinstance(value, kinds) or (type(value) is torch.SymInt and isinstance(0, kinds))
+
+
+def _len(value: Any, /) -> Any:
+    """Python's own needs a plain int, which a size from data cannot give."""
+    if type(value) is FakeTensor and value.ndim and free_unbacked_symbols(value.shape[0]):
+        return value.shape[0]
+    return len(value)
+
+
+# What stands in for each, in the globals of code that has these names.
+_BUILT_INS = {"isinstance": (_isinstance, {"isinstance", "int"}), "len": (_len, {"len"})}
 
 
 def _module(frame: FrameType) -> str:
