@@ -12,11 +12,12 @@ import copy
 import functools
 import inspect
 import itertools
+import math
 import sys
 import time
 import types
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from random import Random
 from typing import Any, NamedTuple
 
@@ -119,7 +120,7 @@ def verdict(check: Callable[[], object]) -> str:
     try:
         check()
     except AssertionError as error:
-        if "too few valid cases" in str(error):
+        if "was not tested" in str(error):
             return "never fires"
         return "refuted" if "is wrong" in str(error) or "equal to" in str(error) else "raises"
     except Exception:
@@ -163,29 +164,38 @@ def survivor(rule: Equation, mutant: Equation, attempts: int) -> str:
     return "proved" if proof and not is_reconditioned else "open"
 
 
+def sampled(names: Sequence[str], per_rule: int, sample: int) -> Iterator[tuple[Equation, Mutant]]:
+    """One of each rule in turn, in a drawn order, so that a run that is cut short is fair."""
+    rules = [x for x in BUILTIN if isinstance(x, Equation) and x.name in (names or [x.name])]
+    drawn = []
+    for rule in Random(sample).sample(rules, len(rules)):
+        possible, random = list(mutants(rule)), Random(rule.name + "+" * sample)
+        drawn.append([(rule, x) for x in random.sample(possible, min(per_rule, len(possible)))])
+    return (each for turn in itertools.zip_longest(*drawn) for each in turn if each)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--per-rule", type=int, default=3, help="how many of its mutants to draw")
     parser.add_argument("--attempts", type=int, default=3000, help="programs drawn for a survivor")
     parser.add_argument("--sample", type=int, default=0, help="another number draws others")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="of CPU, then it stops")
     parser.add_argument("--show", action="store_true", help="print every survivor")
     parser.add_argument("rules", nargs="*", help="by default, every built-in equation")
     options = parser.parse_args()
     counts: dict[str, Counter[str]] = {}
     seconds = []
-    for rule in BUILTIN:
-        if not isinstance(rule, Equation) or rule.name not in (options.rules or [rule.name]):
-            continue
-        possible, random = list(mutants(rule)), Random(rule.name + "+" * options.sample)
-        for mutant in random.sample(possible, min(options.per_rule, len(possible))):
-            start = time.process_time()
-            outcome = verdict(lambda mutant=mutant: check_rule(mutant.build()))
-            seconds.append(time.process_time() - start)
-            if is_survivor := outcome == "passes":
-                outcome = survivor(rule, mutant.build(), options.attempts)
-            counts.setdefault(mutant.kind, Counter())[outcome] += 1
-            if outcome == "missed" or (options.show and is_survivor):
-                print(f"{outcome}: {rule.name}, line {mutant.line}: {mutant.change}", flush=True)
+    for rule, mutant in sampled(options.rules, options.per_rule, options.sample):
+        if time.process_time() > options.seconds:
+            break
+        start = time.process_time()
+        outcome = verdict(lambda mutant=mutant: check_rule(mutant.build()))
+        seconds.append(time.process_time() - start)
+        if is_survivor := outcome == "passes":
+            outcome = survivor(rule, mutant.build(), options.attempts)
+        counts.setdefault(mutant.kind, Counter())[outcome] += 1
+        if outcome == "missed" or (options.show and is_survivor):
+            print(f"{outcome}: {rule.name}, line {mutant.line}: {mutant.change}", flush=True)
     total = counts["all"] = sum(counts.values(), Counter())
     print(f"| Mutation | {' | '.join(_COLUMNS)} |\n|{'---|' * (1 + len(_COLUMNS))}")
     for kind, found in counts.items():

@@ -213,6 +213,11 @@ WRONG = {
     "shift by the sign's bit": by_shift(7),
     "shifts that wrap": joined_shifts(40),
     "index narrowed too far": narrowed_index(100_000),
+    "long rows, one tail for all": case(
+        "fast",
+        lambda x: (x.sum(1), x[:, :-1].sum(1) + x[:1, -1]),
+        lambda x: x.ndim == 2 and x.shape[1] > 30_000,
+    ),
     "at rank 6": case("exact", lambda x: (x.flip(-1), x.flip(min(x.ndim - 1, 4)))),
     **{f"at width {12 * dozens}": wrong_at_width(dozens) for dozens in (1, 2, 4)},
     "einsum of the wrong axes": case(

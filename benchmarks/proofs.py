@@ -5,14 +5,13 @@ The prover goes first, without `check_rule`. A mutant that it proves is given to
 """
 
 import argparse
+import math
 import sys
 import time
 import traceback
 from collections import Counter
-from random import Random
 
-from benchmarks.mutants import Mutant, mutants, survivor, verdict
-from eggfuse.rules import BUILTIN
+from benchmarks.mutants import Mutant, sampled, survivor, verdict
 from eggfuse.rules.equation import Equation
 from eggfuse.testing import check_rule
 from eggfuse.testing.proofs.prove import prove_alone
@@ -21,10 +20,10 @@ _WRONG = "wrong, and proved"
 _BY_TESTS = "rejected only by check_rule"
 
 
-def outcome_of(rule: Equation, mutant: Mutant, attempts: int) -> str:
+def outcome_of(rule: Equation, mutant: Mutant, cases: int, attempts: int) -> str:
     try:
         changed = mutant.build()
-        proof = prove_alone(changed, rank=4, cases=100)
+        proof = prove_alone(changed, rank=4, cases=cases)
     except Exception as error:
         print(f"  {type(error).__name__} in {traceback.extract_tb(error.__traceback__)[-1].name}")
         return "raises"
@@ -40,18 +39,18 @@ def main() -> int:
     parser.add_argument("--per-rule", type=int, default=3, help="how many of its mutants to draw")
     parser.add_argument("--attempts", type=int, default=1500, help="programs drawn for a survivor")
     parser.add_argument("--sample", type=int, default=0, help="another number draws others")
+    parser.add_argument("--cases", type=int, default=100, help="as for prove_rule")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="of CPU, then it stops")
     parser.add_argument("rules", nargs="*", help="by default, every built-in equation")
     options = parser.parse_args()
     counts = Counter[str]()
-    for rule in BUILTIN:
-        if not isinstance(rule, Equation) or rule.name not in (options.rules or [rule.name]):
-            continue
-        possible, random = list(mutants(rule)), Random(f"{rule.name} {options.sample}")
-        for mutant in random.sample(possible, min(options.per_rule, len(possible))):
-            start = time.process_time()
-            counts[outcome := outcome_of(rule, mutant, options.attempts)] += 1
-            where = f"{rule.name}, line {mutant.line}: {mutant.change}"
-            print(f"{outcome} ({time.process_time() - start:.0f} s): {where}", flush=True)
+    for rule, mutant in sampled(options.rules, options.per_rule, options.sample):
+        if time.process_time() > options.seconds:
+            break
+        start = time.process_time()
+        counts[outcome := outcome_of(rule, mutant, options.cases, options.attempts)] += 1
+        where = f"{rule.name}, line {mutant.line}: {mutant.change}"
+        print(f"{outcome} ({time.process_time() - start:.0f} s): {where}", flush=True)
     print("| Outcome | Mutants |\n|---|---|")
     for outcome, count in counts.most_common():
         print(f"| {outcome} | {count} |")

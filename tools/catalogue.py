@@ -1,6 +1,6 @@
 """Writes the catalogue of built-in rules in docs/catalogue.md."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from pathlib import Path
 
 from eggfuse.egraph.patterns import spell_pattern
@@ -14,14 +14,19 @@ MARK = "<!-- The rest is written by `make catalogue`. -->"
 
 
 def evidence(rule: Rule) -> str:
-    """With little effort, since the tests ask it of every rule."""
     proof = prove_alone(rule, rank=2, cases=10) if isinstance(rule, Equation) else None
     if proof is not None and proof.counterexample:
         raise AssertionError(str(proof))
     if not proof:
         return "only tested"
-    sizes = "at fixed shapes" if proof.rank is None else "for all sizes"
-    return f"proved {sizes}{', over the reals' * proof.over_reals}"
+    scopes = ["for all sizes"] * (proof.rank is not None)
+    scopes += [f"in {_counted(proof.forms, 'form')} at all sizes"] * bool(proof.forms)
+    scopes += [f"in {_counted(proof.cases, 'case')} of fixed shapes"] * bool(proof.cases)
+    return f"proved {' and '.join(scopes)}{', over the reals' * proof.over_reals}"
+
+
+def _counted(things: Sized, noun: str) -> str:
+    return f"{len(things)} {noun}{'s' * (len(things) != 1)}"
 
 
 def catalogue(evidence: Callable[[Rule], str]) -> str:

@@ -41,7 +41,7 @@ from eggfuse.testing.mentions import mentioned_by
 
 _MOST_ELEMENTS = 1_200_000
 _PRODUCTS_AN_ELEMENT = 8  # that a contraction may have, for each that a tensor may
-_USUAL_ELEMENTS = 40_000
+_USUAL_ELEMENTS, _ROWS = 40_000, 4
 _MOST_TERMS, _TRIAL_EXTENT = 12_000, 128
 _TRIES_TO_CHANGE = 3
 _ATTEMPTS_PER_CASE = 50
@@ -84,6 +84,7 @@ class Instances:
         self._rule, self._random = rule, random
         self.notable: list[float] = []
         self.named: list[int] = []  # the whole numbers in its code, and in its helpers'
+        self.coincidence: Equality | None = None  # sides whose lengths agree at other sizes
         self.idle = 0  # programs on which its two sides were one term
         self.built = 0  # programs that were well typed, whether or not the rule fired
         self.effort = 0  # in operators applied, roughly: a budget that every run spends alike
@@ -111,12 +112,13 @@ class Instances:
         found: set[object] = set()
         filled: list[Instance] = []  # what is near an empty one is mostly empty too
         known: set[object] = set()
+        room, least = self._room, _MOST_ELEMENTS
         for attempt in range(attempts):
             if self.effort > effort:
                 return
             scarce = attempt > 50 + 8 * len(found)
             if scarce and not found:
-                self._room = _MOST_ELEMENTS  # its guard may ask for large tensors
+                room = self._room = _MOST_ELEMENTS  # its guard may ask for large tensors
             if filled and attempt % (4 if scarce else 2):
                 instance = self.near(self._random.choice(filled))
             else:
@@ -126,6 +128,9 @@ class Instances:
                 if all(0 not in x.shape for x in instance.leaves):
                     filled += [instance] * (1 if instance.facts <= known else _WEIGHT_OF_NEW)
                     known |= instance.facts
+                    # If even its least program is large, there must be room for a few rows of that.
+                    least = min(least, max(map(elements_of, instance.terms)))
+                    self._room = max(room, min(_ROWS * least, _MOST_ELEMENTS))
                 yield instance
 
     def varied(self, cases: int) -> list[Instance]:
@@ -289,6 +294,9 @@ class Instances:
             except Unmet as unmet:
                 may_search = unmet.repairs and next(searches) < _COINCIDENCES_A_PROGRAM
                 found = _coincidence(rule, trial, unmet.repairs) if may_search else ()
+                if found and not self.coincidence:
+                    pairs = zip(several(left), several(forced(right)), strict=True)
+                    self.coincidence = next((x for x in pairs if _differ_in_length(*x)), None)
                 raise Unmet(found or unmet.repairs) from None
 
         searches = itertools.count()
@@ -412,6 +420,12 @@ def _coincidence(rule: Rewrite, bindings: Bindings, repairs: Sequence[Repair]) -
     extents = range(_LONGEST_COINCIDENCE, 0, -1)
     found = ((Edit(leaf, axis, n),) for n in extents)
     return list(itertools.islice((x for x in found if disagreements(x) < before), 1))
+
+
+def _differ_in_length(a: Term, b: Any) -> bool:
+    """And not because one is broadcast."""
+    extents = zip(a.shape, b.shape, strict=False) if isinstance(b, Term) else ()
+    return any(m != n and not {m, n} & {0, 1} for m, n in extents)
 
 
 def _is_as_built(match: Match, bindings: Bindings | None) -> bool:

@@ -1,5 +1,6 @@
 """The Hypothesis strategy of a rule's instances."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from random import Random
@@ -25,6 +26,7 @@ from eggfuse.testing.values import Flavour, fitted
 _STARTS = 60  # programs, from which the others are reached by changes
 _MOST_CHANGES = 3
 _LONGEST = 2200
+_REMEMBERED = 256
 _MOST_ELEMENTS = 30_000  # in all its terms, so that a test stays within Hypothesis's deadline
 
 
@@ -97,7 +99,8 @@ def _instances_of(rule: Equation) -> st.SearchStrategy[RuleInstance]:
         )
     starts = list(filter(_is_small, found)) or found[:1]
 
-    def program(start: int, changes: list[bytes], place: int, length: int | None) -> Instance:
+    @functools.lru_cache(_REMEMBERED)  # shrinking mostly changes only the values
+    def program(start: int, changes: Sequence[bytes], place: int, length: int | None) -> Instance:
         instance = starts[start]
         for choices in changes:
             other = instances.near(instance, Draw(replay=choices))
@@ -113,7 +116,7 @@ def _instances_of(rule: Equation) -> st.SearchStrategy[RuleInstance]:
     @st.composite
     def rule_instance(draw: st.DrawFn) -> RuleInstance:
         # Every case makes the same choices, so that the shrinker can change any one alone.
-        is_whole, judge = draw(st.integers(0, 3)) == 0, Judge(rule, draw(programs))
+        is_whole, judge = draw(st.integers(0, 3)) == 0, Judge(rule, program(*map(draw, parts)))
         flavour: Flavour = draw(st.sampled_from(flavours_of(rule)))
         seed, choices = draw(st.integers(0, 2**32)), draw(st.binary(min_size=1, max_size=32))
         stripes = [(choices[at:] + choices[:at]) for at in range(len(judge.leaves))]
@@ -124,10 +127,10 @@ def _instances_of(rule: Equation) -> st.SearchStrategy[RuleInstance]:
         arrays = list(map(_plainer, drawn, stripes))
         return RuleInstance(judge, arrays if judge.meets_conditions(arrays) else drawn)
 
-    programs = st.builds(
-        program,
+    # Not `builds`: after a failure, Hypothesis tries hundreds of values for each of its arguments.
+    parts: Any = (
         st.integers(0, len(starts) - 1),
-        st.lists(st.binary(min_size=32, max_size=32), max_size=_MOST_CHANGES),
+        st.lists(st.binary(min_size=32, max_size=32), max_size=_MOST_CHANGES).map(tuple),
         st.integers(0, 255),
         st.none() | st.integers(1, _LONGEST),
     )

@@ -30,7 +30,7 @@ _FLAVOURS_PER_CASE = 4
 # what is tried. A rule with costly cases gets fewer.
 _ATTEMPTS, _EFFORT, _WORK = 50, 1200, 500
 _LENGTHS = (300, 1100, 2100, 4500, 70_000, 140_000)  # past what narrow types count, or add up
-_LONGEST = 2**19
+_LONGEST = 2**20
 _GROSS = 200  # times what is allowed
 
 
@@ -189,7 +189,8 @@ class Check:
     def _lengthen(self, drawn: Sequence[Instance], cases: int, work: int) -> None:
         """Counts and sums outgrow a dtype only along a long axis, the sooner if it is narrow."""
         __tracebackhide__ = True
-        edges = [int(n) + more for n in self._instances.notable for more in (0, 1) if n > 64]
+        named = [int(n) for n in self._instances.notable if n > 64]
+        edges = [each for n in named for each in (n, n + 1, 2 * n + n // 8)]
         lengths = [*_LENGTHS, *(n for n in edges if n <= _LONGEST)]
         large = Flavour.HUGE if Flavour.HUGE in self.flavours else Flavour.SPREAD
         start, effort, turns = self._work, self._instances.effort, Counter[object]()

@@ -115,7 +115,7 @@ def by_channel(values: Term, contract: Head) -> Term | None:
     """As a vector, if they vary along the channels alone."""
     channel = channel_axis(contract)
     others = [n for axis, n in enumerate(values.shape, -values.ndim) if axis != channel]
-    return values.reshape(-1) if set(others) <= {1} else None
+    return values.reshape(-1) if all(n == 1 for n in others) else None
 
 
 def _output_scaled(w: Term, s: Term, contract: Head, scale: Head) -> Term | None:

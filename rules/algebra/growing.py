@@ -103,7 +103,7 @@ def _padded_later(term: Term, place: int) -> Term | None:
         others = list(padded.attrs["padding"])
         amounts, others[own] = others[own], (0, 0)
         (middle,) = padded.operands
-        if set(others) != {(0, 0)}:
+        if any(pair != (0, 0) for pair in others):
             middle = indexing.pad(middle, padding=others, value=padded.attrs["value"])
         before, after = (
             sources.full(

@@ -222,7 +222,8 @@ def sum_early(
         full = bias.reshape((1,) * (product.ndim - bias.ndim) + bias.shape)
         axes = _summed_axes(product, shrink)
         is_uniform = all(full.shape[axis] == 1 for axis in axes)
-        if is_uniform and shrink.op is reductions.pool and set(shrink.padding) == {(0, 0)}:
+        is_unpadded = shrink.op is reductions.pool and all(x == (0, 0) for x in shrink.padding)
+        if is_uniform and is_unpadded:
             return early + bias * dims.product(shrink.size)
         for axis in axes:
             full = full.expand(with_extent(full.shape, axis, product.shape[axis]))

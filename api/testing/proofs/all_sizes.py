@@ -1,42 +1,37 @@
 """Proves a rewrite for all sizes: on every path of its Python, at each rank and dtype in turn."""
 
+import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from eggfuse.egraph.matching import matches_in
 from eggfuse.egraph.operators import elementwise
 from eggfuse.egraph.patterns import ANY_OF
-from eggfuse.egraph.term import Role, Term, flat, subterms
+from eggfuse.egraph.term import flat, subterms
 from eggfuse.rules.equation import Rewrite
 from eggfuse.rules.variables import Sort
 from eggfuse.runtime.types import DType
 from eggfuse.testing.mentions import mentioned_by
-from eggfuse.testing.proofs import counterexamples
-from eggfuse.testing.proofs.equality import Prover, is_over_reals
-from eggfuse.testing.proofs.formulas import INT, OutOfReach
+from eggfuse.testing.proofs.formulas import OutOfReach
 from eggfuse.testing.proofs.left_sides import (
     DTYPES,
     Kinds,
     LeftSides,
     LooksInside,
-    Outcome,
     Setting,
-    at_values,
     dtype_settings,
     has_attributes_listed,
     operators_of,
     tensors_of,
 )
+from eggfuse.testing.proofs.one_path import PathProver
 from eggfuse.testing.proofs.solver import Solver
-from eggfuse.testing.proofs.tracing import Integer, Path, Run, formula_of, paths
+from eggfuse.testing.proofs.tracing import Path, paths
 
 _MOST_RUNS = 4000  # of the rule's Python, in one sweep
-_MOST_RUNS_BEYOND = 600
+_MOST_RUNS_BEYOND, _RUNS_BEYOND_A_CASE = 600, 30
 _HIGHEST_RANK = 6  # that is looked at beyond what is claimed, unless the rule names a higher one
 _HIGHEST_NAMED_RANK = 12
-_SMALL = 2**16
-_MOST_DOUBTS = 6
 _LEAST_RANK = 2
 
 DTypes = Mapping[str, DType]
@@ -53,14 +48,6 @@ class Reach(NamedTuple):
     reduces: bool
 
 
-class Unproved(OutOfReach):
-    """A path on which the sides could be shown neither equal nor different."""
-
-    def __init__(self, reason: str, suspects: Sequence[Sequence[Term]]) -> None:
-        super().__init__(reason)
-        self.suspects = suspects  # left sides
-
-
 class _Spent(Exception):
     """A sweep has used up its runs."""
 
@@ -74,9 +61,9 @@ class AllSizes:
         self._reads_rank = heads or any(tuple in each for each in kinds.values())
         self._runs = self._fired = 0
         self._first: Setting | None = None
-        self._over_reals = self._reduces = False
+        self._prover = PathProver(rule, solver)
 
-    def prove(self, rank: int) -> Reach:
+    def prove(self, rank: int, cases: int) -> Reach:
         """Raises `Refuted` or `OutOfReach` unless it holds, up to a rank that effort decides."""
         nodes = subterms(flat(self._rule.spellings))
         for op in (op for node in nodes if node.op is ANY_OF for op in operators_of(node)):
@@ -92,13 +79,15 @@ class AllSizes:
             raise OutOfReach("its ranks, dtypes and attributes have too many cases")
         fired = self._fired
         # The rest is claimed of nothing, but a rule that fails there is not called proved.
+        runs = min(cases * _RUNS_BEYOND_A_CASE, _MOST_RUNS_BEYOND)
         pairs = itertools.combinations(self._tensors, 2)
-        self._looked_at(first._replace(twins=pair) for pair in pairs)
+        self._looked_at(runs, (first._replace(twins=pair) for pair in pairs))
         if any(node.op is elementwise.cast for node in nodes):
-            self._looked_at(self._mixtures(first))
-        self._looked_at(self._beyond([first.dtypes], usual_rank))
-        self._looked_at(self._beyond([x for x in every if x != first.dtypes], reached))
-        return Reach(reached, usual_rank, first.dtypes, fired, self._over_reals, self._reduces)
+            self._looked_at(runs, self._mixtures(first))
+        self._looked_at(runs, self._beyond([first.dtypes], usual_rank))
+        self._looked_at(runs, self._beyond([x for x in every if x != first.dtypes], reached))
+        senses = self._prover.over_reals, self._prover.reduces
+        return Reach(reached, usual_rank, first.dtypes, fired, *senses)
 
     def _climbed(self, dtypes: Sequence[DTypes], done: int, most: int) -> int:
         """The highest rank up to which every case was proved."""
@@ -120,9 +109,9 @@ class AllSizes:
             done = rank
         return done
 
-    def _looked_at(self, settings: Iterable[Setting]) -> None:
+    def _looked_at(self, runs: int, settings: Iterable[Setting]) -> None:
         try:
-            self._swept(settings, _MOST_RUNS_BEYOND)
+            self._swept(settings, runs)
         except _Spent:
             return
 
@@ -147,80 +136,17 @@ class AllSizes:
     def _swept(self, settings: Iterable[Setting], most: int) -> int:
         start = self._runs
         for setting in settings:
-            for _ in paths(self._checker(setting), self._solver):
+            for _ in paths(functools.partial(self._check, setting), self._solver):
                 self._runs += 1
                 if self._runs - start > most:
                     raise _Spent
         return self._runs - start
 
-    def _checker(self, setting: Setting) -> Callable[[Path], None]:
-        def check(path: Path) -> None:
-            outcome = self._left_sides.outcome(setting, path)
-            self._replay(setting, path, outcome)
-            if isinstance(outcome.error, IndexError):
-                path.overran(outcome.error)
-            if not outcome.equalities:
-                return
-            if (failed := self._failed(path, outcome)) and not self._is_never_bound(path, outcome):
-                self._give_up(setting, path, failed)
-            terms = subterms(flat(outcome.equalities))
-            self._reduces |= any(Role.REDUCTION <= x.op.role <= Role.COMPOUND for x in terms)
+    def _check(self, setting: Setting, path: Path) -> None:
+        if self._prover.fires(functools.partial(self._left_sides.outcome, setting), path):
             self._fired += 1
             if not self._first or _order(setting) < _order(self._first):
                 self._first = setting
-
-        return check
-
-    def _replay(self, setting: Setting, path: Path, outcome: Outcome) -> None:
-        """A check on the tracing: plain numbers must give the same terms."""
-        again = self._left_sides.outcome(setting, Run(path.model))
-        plain, traced = (at_values([*flat(x.equalities)]) for x in (again, outcome))
-        if plain != traced or type(again.error) is not type(outcome.error):
-            raise OutOfReach("its Python treats symbolic sizes unlike plain ones")
-
-    def _failed(self, path: Path, outcome: Outcome) -> Prover | None:
-        for left, right in outcome.equalities:
-            for term in subterms([left, right]):  # so that the facts are all in before the proof
-                for axis in flat(term.attrs.get(name, ()) for name in ("axis", "axes", "order")):
-                    path.pin(formula_of(axis))
-            prover = Prover(self._solver, reals := is_over_reals(self._rule, left, right))
-            if not prover.proves(left, right, path.facts):
-                return prover
-            self._over_reals |= reals
-        return None
-
-    def _is_never_bound(self, path: Path, outcome: Outcome) -> bool:
-        """An axis is counted from the front wherever that matches."""
-        pinned = {name for formula in path.pinned for name in formula.variables}
-        negative = [
-            name
-            for name, value in outcome.bindings.items()
-            for each in flat([value])
-            if type(each) is Integer and each.written in pinned and each.value < 0
-        ]
-        lefts = at_values([left for left, _ in outcome.equalities])
-        rule = self._rule
-        for match in (x for roots in rule.spellings for x in matches_in(roots, lefts)):
-            is_whole = [match.terms[root] for root in rule.spelling_of(match)] == lefts
-            if negative and is_whole and (bound := rule.bindings(match)):
-                return any(min(flat([bound[name]]), default=0) >= 0 for name in negative)
-        return False
-
-    def _give_up(self, setting: Setting, path: Path, failed: Prover) -> None:
-        suspects = []
-        for doubt in failed.doubts[::-1][:_MOST_DOUBTS]:
-            facts = [*dict.fromkeys((*path.facts, *doubt.facts))]
-            wanted = {**path.model, **doubt.numbers}
-            # z3's own values may be vast.
-            numbers = sorted({x for fact in facts for x in fact.variables if x.sort == INT})
-            wanted |= {x: 1 for x in numbers if abs(wanted.get(x, 0)) > _SMALL}
-            wanted |= {x: 2 + at % 2 for at, x in enumerate(path.model) if ".shape[" in x}
-            model = self._solver.nearest(facts, wanted) or path.model
-            outcome = self._left_sides.outcome(setting, Run(model))
-            suspects.append(at_values([left for left, _ in outcome.equalities]))
-            counterexamples.search(self._rule, suspects[-1], doubt.elements)
-        where = counterexamples.described(next(filter(None, suspects), []))
-        raise Unproved(f"{failed.reason}, for {where}", suspects)
 
 
 def _order(setting: Setting) -> tuple[float, ...]:

@@ -1,22 +1,24 @@
-"""Proves an equation case by case: for all values, at fixed shapes, dtypes and attributes.
+"""Proves an equation case by case, for all values.
 
-The cases are those that `check_rule` draws, and more for each way that the rule's Python can
-branch on a size, which z3 finds.
+The cases are those that `check_rule` draws. Each has a form: its operators, ranks, axes and dtypes.
+A form is proved for all sizes if it can be. Otherwise its cases are proved at their own shapes,
+with more for each way that the rule's Python can branch on a size, which z3 finds.
 """
 
 import contextlib
+import functools
+import itertools
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from random import Random
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from eggfuse.egraph.operators import elementwise, indexing, ordering
-from eggfuse.egraph.patterns import Head
 from eggfuse.egraph.term import Term, subterms
-from eggfuse.rules.equation import Equality, Equation, Rewrite, several
+from eggfuse.rules.equation import Equality, Equation, Rewrite
 from eggfuse.runtime import dims
 from eggfuse.runtime.types import Array, DType
 from eggfuse.testing.instances import Instance
@@ -26,15 +28,20 @@ from eggfuse.testing.proofs import formulas as f
 from eggfuse.testing.proofs.elements import leaves_of
 from eggfuse.testing.proofs.equality import Prover, is_over_reals
 from eggfuse.testing.proofs.formulas import Formula, OutOfReach, Truth
-from eggfuse.testing.proofs.left_sides import applied
+from eggfuse.testing.proofs.one_path import PathProver, Unproved
+from eggfuse.testing.proofs.shadows import Shadow, shadow_of
 from eggfuse.testing.proofs.solver import Solver, relevant
-from eggfuse.testing.proofs.tracing import Path, Run
+from eggfuse.testing.proofs.tracing import Path, Run, paths
 
-_SIZES = ("shape", "start", "length", "padding", "size", "count", "stride", "dilation", "groups")
 _TYPE_RULES = "eggfuse.egraph.operators"
 _TRIES_AT_A_BRANCH = 2
-_MOST_STEPS, _STEPS_FOR_A_CASE, _STEPS_FOR_A_RUN = 10_000_000, 40_000, 10_000  # of z3
+_MOST_STEPS, _STEPS_FOR_A_CASE, _STEPS_FOR_A_RUN = 20_000_000, 40_000, 10_000  # of z3
 _MOST_VISITS = 4  # to one branch, as in a loop over axes, that are told apart
+_STEPS_FOR_A_FORM, _RUNS_FOR_A_FORM = 1_500_000, 400  # of z3, and of the rule's Python
+_CASES_FOR_FULL_EFFORT, _CASES_A_HARD_FORM = 25, 4
+_FIRST_FORMS = 3  # after which it goes on only while a fair share are proved
+_MOST_VALUES = 8  # of a number whose value that needs: enough for an axis
+_MARGIN = 3
 _MOST_SEEDS = 12
 _DRAWS_OF_INDICES = 4
 _LONG = (100, 5000)
@@ -44,13 +51,7 @@ class Shown(NamedTuple):
     cases: list[Sequence[Term]]  # their left sides
     over_reals: bool
     drawn: int  # in how many of them the indices had drawn values
-
-
-class _Shadow(NamedTuple):
-    """One case, whose sizes come from a run."""
-
-    program: Callable[[Run], Sequence[Term]]
-    fires: Callable[[Run], bool]
+    forms: Sequence[Sequence[Term]] = ()  # other cases, which hold for all sizes
 
 
 class _Branching(Path):
@@ -91,94 +92,87 @@ class _Branching(Path):
         return super().pin(formula)
 
 
-def _traced(shadow: _Shadow, path: _Branching) -> bool:
+def _traced(shadow: Shadow, path: _Branching) -> bool:
     with contextlib.suppress(Exception, OutOfReach):  # the decisions up to there still count
-        return shadow.fires(path)
+        return bool(shadow.outcome(path).equalities)
     return False
 
 
-def _resized(value: Any, name: str, run: Run) -> Any:
-    if isinstance(value, tuple):
-        return tuple(_resized(each, f"{name}[{at}]", run) for at, each in enumerate(value))
-    if type(value) is not int:
-        return value
-    return run.size(name, value) if value >= 0 else run.integer(name, value)
+def _well_within(fact: Formula, margin: int) -> Truth:
+    """False for what is no inequality."""
+    if fact.op == "natural":
+        return f.at_most(margin, fact.args[0])
+    is_negative = fact.op == "not" and fact.args[0].op == "natural"
+    return is_negative and f.below(fact.args[0].args[0], -margin)
 
 
-def _with_sizes(attributes: Mapping[str, Any], owner: str, run: Run) -> dict[str, Any]:
-    return {
-        name: _resized(x, f"{owner}.{name}", run) if name in (*_SIZES, "step") else x
-        for name, x in attributes.items()
-    }
-
-
-def _rebuilt(roots: Sequence[Term], run: Run) -> dict[Term, Term]:
-    made: dict[Term, Term] = {}
-    for at, term in enumerate(subterms(roots)):
-        operands = map(made.__getitem__, term.operands)
-        made[term] = term.op(*operands, **_with_sizes(term.attrs, f"t{at}", run))
-    return made
-
-
-def _shadow(rule: Equation, program: Sequence[Term]) -> _Shadow | None:
-    if not isinstance(rule, Rewrite):
-
-        def rebuilt(run: Run) -> list[Term]:
-            return list(map(_rebuilt(program, run).__getitem__, program))
-
-        return _Shadow(rebuilt, lambda run: bool(counterexamples.fired(rule, rebuilt(run))[0]))
-    used = (each for _, each in rule.derivations(counterexamples.fired(rule, program)[1], []))
-    if not (matches := next(used, None)):
-        return None
-    bindings = rule.bindings(matches[0])
-
-    def bound(run: Run) -> dict[str, Any]:
-        made = _rebuilt([x for x in bindings.values() if isinstance(x, Term)], run)
-        found: dict[str, Any] = {}
-        for name, x in bindings.items():
-            if isinstance(x, Head):
-                found[name] = Head(x.op, _with_sizes(x.attrs, name, run))
-            elif isinstance(x, float):
-                found[name] = run.integer(name, int(x)) + 0.0 if x % 1 == 0 and x > 0 else x
-            else:
-                found[name] = made[x] if isinstance(x, Term) else _resized(x, name, run)
-        return found
-
-    return _Shadow(
-        lambda run: several(rule.sides(**bound(run))[0]),
-        lambda run: bool(applied(rule, bound(run)).equalities),
-    )
+def _programs(shadow: Shadow, model: f.Model | None) -> list[Sequence[Term]]:
+    with contextlib.suppress(Exception):  # the sizes suit no left side
+        return [shadow.program(Run(model))] if model else []
+    return []
 
 
 class Cases:
-    def __init__(self, rule: Equation, solver: Solver, seed: int) -> None:
+    def __init__(self, rule: Equation, solver: Solver, seed: int, cases: int = 1) -> None:
         self._rule, self._solver, self._random = rule, solver, Random(seed)
+        self._cases = cases  # that were asked for, which sets the effort
         self._proved: dict[Equality, None] = {}
-        self._shown = Shown([], False, 0)
+        self._shown, self._paths = Shown([], False, 0), PathProver(rule, solver)
 
     def prove(self, drawn: Sequence[Instance], suspects: Sequence[Sequence[Term]]) -> Shown:
         """Raises `Refuted` or `OutOfReach` unless every case is proved."""
-        programs = list(suspects)
         for program in suspects:
             self._prove(program)
-        for program in ([left for left, _ in each.equalities] for each in drawn):
+        programs = [[left for left, _ in each.equalities] for each in drawn]
+        shadows = [shadow_of(self._rule, each) for each in programs]
+        forms = self._forms(list(filter(None, shadows)), self._cases)
+        seeds = [shadow_of(self._rule, each) for each in suspects]
+        general: dict[str, Sequence[Term]] = {}
+        for program, shadow in zip(programs, shadows, strict=True):
+            if shadow and shadow.form in forms:
+                general.setdefault(shadow.form, program)
+                continue
             with contextlib.suppress(field.TooLarge):  # its branches are taken at smaller sizes
                 self._prove(program)
-                programs.append(program)
-        for program in self._other_branches(programs, len(drawn)):
+                seeds.append(shadow)
+        for program in self._other_branches(list(filter(None, seeds)), len(drawn)):
             self._prove(program)
-        if not self._shown.cases:
+        if not (general or self._shown.cases):
             raise OutOfReach("no case was found in which it fires")
-        return self._shown
+        over_reals = self._shown.over_reals or self._paths.over_reals
+        return self._shown._replace(forms=list(general.values()), over_reals=over_reals)
 
-    def _other_branches(
-        self, programs: Sequence[Sequence[Term]], cases: int
-    ) -> Iterator[Sequence[Term]]:
+    def _forms(self, shadows: Sequence[Shadow], cases: int) -> set[str]:
+        """Those that hold for all sizes. Where one is in doubt becomes a case of its own."""
+        solver, proved = self._solver, set[str]()
+        share = min(cases / _CASES_FOR_FULL_EFFORT, 1)
+        steps, runs = int(share * _STEPS_FOR_A_FORM), int(share * _RUNS_FOR_A_FORM)
+        allowed = max(cases / _CASES_A_HARD_FORM, _FIRST_FORMS)  # forms that take all they may
+        for tried, shadow in enumerate({each.form: each for each in shadows}.values()):
+            if allowed <= 0 or tried >= _FIRST_FORMS + 3 * len(proved):
+                break
+            found = paths(
+                functools.partial(self._paths.fires, shadow.outcome), solver, _MOST_VALUES
+            )
+            fired, start = list[bool](), solver.steps
+            try:
+                with solver.limited(steps):
+                    fired.extend(each for _, each in itertools.islice(found, runs))
+                if any(fired) and len(fired) < runs:
+                    proved.add(shadow.form)
+            except Unproved as error:
+                for program in error.suspects:
+                    self._prove(program)
+            except OutOfReach:
+                pass
+            allowed -= max(len(fired) / runs, (solver.steps - start) / steps)
+        return proved
+
+    def _other_branches(self, shadows: Sequence[Shadow], cases: int) -> Iterator[Sequence[Term]]:
         rule = self._rule
         named = mentioned_by(rule.sides, rule.guard) if isinstance(rule, Rewrite) else ()
         notable = sorted(each for each in named if isinstance(each, int) and each > 0)
-        shadows = (_shadow(rule, each) for each in programs[:_MOST_SEEDS])
-        pending: list[tuple[_Shadow, f.Model]] = [(each, {}) for each in shadows if each]
+        pending: list[tuple[Shadow, f.Model]] = [(each, {}) for each in shadows[:_MOST_SEEDS]]
         taken, tries = set[object](), Counter[object]()
         # A rewrite must have all its branches taken. What reads an analysis has far too many.
         is_rewrite = isinstance(rule, Rewrite)
@@ -188,10 +182,7 @@ class Cases:
             path = _Branching(model, notable)
             if _traced(shadow, path):
                 taken.update(path.sites.values())
-            if model:
-                with contextlib.suppress(Exception):  # the sizes suit no left side
-                    program = shadow.program(Run(model))
-                    yield program
+            yield from _programs(shadow, model)
             facts = path.facts
             for at, fact in enumerate(facts):
                 if fact not in path.sites:
@@ -207,11 +198,17 @@ class Cases:
                 if found := self._turned(facts, at, path.model):
                     tries[other] += 1
                     pending.append((shadow, found))
+                    # Just at its edge, the two ways of a `min` or a slice's end give the same.
+                    yield from _programs(shadow, self._turned(facts, at, found, _MARGIN))
 
-    def _turned(self, facts: Sequence[Formula], at: int, model: f.Model) -> f.Model | None:
+    def _turned(
+        self, facts: Sequence[Formula], at: int, model: f.Model, margin: int = 0
+    ) -> f.Model | None:
         """Sizes that go the other way at one decision, and if possible the same way at the rest."""
         opposite = f.negation(facts[at])
         assert isinstance(opposite, Formula)
+        if margin and not isinstance(opposite := _well_within(opposite, margin), Formula):
+            return None
         for kept in ((*facts[:at], *facts[at + 1 :]), facts[:at]):
             needed = (*relevant(kept, opposite.variables), opposite)
             if found := self._solver.nearest(needed, model):
@@ -232,7 +229,7 @@ class Cases:
                 raise type(error)(f"{error}, for {where}") from None
             self._proved[left, right] = None
         if pairs:
-            cases, over_reals, drawn = self._shown
+            cases, over_reals, drawn, _ = self._shown
             cases.append([left for left, _ in pairs])
             over_reals |= any(reals for reals, _ in senses)
             self._shown = Shown(cases, over_reals, drawn + any(each for _, each in senses))

@@ -23,8 +23,10 @@ _MOST_ELEMENTS = 1 << 24
 _MOST_SPELLED = 64  # elements of a tensor that are printed one by one
 _PERIOD = 7  # of the values in a larger one
 _TRIES = 6
+_LARGE = 1 << 14  # elements, from which there are only two tries
 # Where rounding is allowed, only a gap of this share of the largest value met is a difference.
 _GROSS = {2: 2.0**-4, 4: 2.0**-12, 8: 2.0**-30}
+_WHOLE = {2: 2**4, 4: 2**16, 8: 2**40}  # far below where whole numbers begin to round
 
 
 class Refuted(Exception):
@@ -72,7 +74,8 @@ def _patterns(
 ) -> Iterator[dict[Term, Array]]:
     """For each leaf, values that are repeated to fill it."""
     random = np.random.default_rng(0)
-    for attempt in range(2 * _TRIES):
+    is_large = any(dims.example(x.type.elements) > _LARGE for x in leaves)
+    for attempt in (0, _TRIES + 1) if is_large else range(2 * _TRIES):
         found = {}
         for x in leaves:
             count = dims.example(x.type.elements)
@@ -83,6 +86,8 @@ def _patterns(
                 values = np.array([hinted[at] for at in picks])
             elif x.dtype is DType.bool:
                 values = random.integers(2, size=count)
+            elif attempt % 3 == 1 and count == _PERIOD and x.dtype.is_signed:
+                values = random.permutation(_PERIOD) - _PERIOD // 2  # whose long sums stay small
             else:
                 values = random.integers(-4 * (attempt % 2) * x.dtype.is_signed, 8, count)
                 values = values / 4 if x.dtype.is_float and attempt % 3 == 2 else values
@@ -112,6 +117,8 @@ def _difference(
             ):
                 return None
             allowed = largest * _GROSS[min(x.dtype.size for x in floats)]
+            if are_whole and largest < _WHOLE[min(x.dtype.size for x in floats)]:
+                allowed = min(allowed, 0.5)
             allowed += rule.tolerance * max(largest, 1) * (rule.numerics is Numerics.fast)
             differs = np.abs(want - got) > allowed if left.dtype.is_float else want != got
         else:

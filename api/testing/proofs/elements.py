@@ -285,6 +285,31 @@ class Elements:
 
         return self._reduced("sum", (depth,), facts, each)
 
+    def _conv(self, term: Term, index: Index, facts: Facts) -> Formula:
+        (x, w), (batch, output, *positions) = term.operands, index
+        (outputs, inputs, *taps), groups = shape_of(w), formula_of(term.attrs["groups"])
+        is_dense = self._solver.follows(facts, f.equal(groups, 1))
+        group = 0 if is_dense else f.quotient(output, f.quotient(outputs, groups))
+        geometry = [term.attrs[name] for name in ("stride", "dilation", "padding")]
+
+        def each(counters: Index, facts: Facts) -> Formula:
+            (channel, *own), pixel, tests = counters, [], []
+            axes = zip(positions, own, shape_of(x)[2:], *geometry, strict=True)
+            for at, tap, n, step, gap, pair in axes:
+                before, after = map(formula_of, pair)
+                moved = f.plus(f.times(at, formula_of(step)), f.times(tap, formula_of(gap)))
+                pixel.append(f.minus(moved, before))
+                tests += [
+                    before == 0 or f.at_most(0, pixel[-1]),
+                    after == 0 or f.below(pixel[-1], n),
+                ]
+            place = batch, f.plus(f.times(group, inputs), channel), *pixel
+            inside = self.at(x, place, given(facts, *tests))
+            seen = f.select(f.conjunction(*tests), inside, f.scalar(0, term.dtype))
+            return f.node("mul", term.dtype, seen, self.at(w, (output, *counters), facts))
+
+        return self._reduced("sum", (inputs, *taps), facts, each)
+
 
 def _is_function(term: Term) -> bool:
     """Whether its name and dtype say all that it does with its operands' elements."""
@@ -326,4 +351,5 @@ _MEANINGS: dict[Operator, Callable[[Elements, Term, Index, Facts], Any]] = {
     reductions.reduce: Elements._reduce,
     ordering.scan: Elements._scan,
     contractions.matmul: Elements._matmul,
+    contractions.conv: Elements._conv,
 }

@@ -6,17 +6,19 @@ is left is a question about scalars, for their normal form as polynomials or els
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+from eggfuse.egraph.operators import reductions
 from eggfuse.egraph.term import Role, Term, subterms
 from eggfuse.rules.rule import Numerics, Rule
 from eggfuse.runtime.types import DType, Kind
 from eggfuse.testing.proofs import formulas as f
 from eggfuse.testing.proofs.elements import Elements, Facts, finds_rows, given, leaves_of, shape_of
-from eggfuse.testing.proofs.formulas import INT, Formula, Int, OutOfReach
+from eggfuse.testing.proofs.formulas import INT, Formula, Int
 from eggfuse.testing.proofs.solver import Solver, Unsolved
+from eggfuse.testing.proofs.sums import Monomial, Ranges
 
 _ATOMS = ("read", "reduce", "scalar")
 _MOST_MONOMIALS = 200
@@ -29,14 +31,6 @@ class Doubt(NamedTuple):
     facts: Facts
     numbers: dict[str, Any]  # for the rule's own variables
     elements: dict[str, list[Any]]  # by the name of a leaf
-
-
-class _Monomial(NamedTuple):
-    """`coefficient * sum(product(factors))`, where the sum is over all of `counters`."""
-
-    coefficient: Fraction
-    counters: tuple[tuple[Formula, Int], ...]  # each with its extent
-    factors: tuple[Formula, ...]
 
 
 def is_over_reals(rule: Rule, left: Term, right: Term) -> bool:
@@ -85,11 +79,55 @@ class Prover:
         for unfolds in (False, True)[not has_definitions :]:
             self.doubts.clear()
             elements = Elements(self._solver, leaves_of([left]), self._reals, unfolds)
-            if self._equal(
-                elements.at(left, index, facts), elements.at(right, index, facts), facts
-            ):
+            a, b = (elements.at(each, index, facts) for each in (left, right))
+            if self._equal(a, b, facts) or (a.op == "reduce" and self._same_terms(a, b, facts)):
                 return True
         return False
+
+    def _same_terms(self, whole: Formula, parts: Formula, facts: Facts) -> bool:
+        """Whether a reduction has the same terms as some others together, in whatever order."""
+        kind = whole.args[0]
+        if kind not in reductions.COMBINE:
+            return False
+
+        def terms(x: Formula, sign: int, opens: bool) -> Monomial:
+            counters: list[tuple[Formula, Int]] = []
+            while x.op == "reduce" and x.args[0] == kind and (opens or not counters):
+                names = {k: self._fresh() for k, _ in _counters(x)}
+                counters += [(names[k], n) for k, n in _counters(x)]
+                x = f.substituted(x.args[1], names)
+            return Monomial(Fraction(sign), tuple(counters), (x,))
+
+        pending, found = [parts], [terms(whole, 1, False)]
+        while pending:
+            if (x := pending.pop()).op == reductions.COMBINE[kind].name:
+                pending += x.args
+            elif x.op == "reduce" and x.args[0] == kind:
+                found.append(terms(x, -1, found[0].factors[0].op != "reduce"))
+            else:
+                return False
+        return self._cancel(found, facts, lambda each: [each])
+
+    def _cancel(
+        self,
+        monomials: Sequence[Monomial],
+        facts: Facts,
+        expanded: Callable[[Monomial], Sequence[Monomial]],
+    ) -> bool:
+        mark = len(self.doubts)
+        ranges = Ranges(self._solver, self._fresh, expanded, self._same_factors)
+        gaps = ranges.uncancelled(monomials, facts)
+        del self.doubts[mark:]
+        self.doubts += [Doubt(given(facts, each), {}, {}) for each in gaps]
+        return not gaps
+
+    def _multiplied_out(self, x: Monomial) -> list[Monomial]:
+        """Its factors may have become sums or literals, now that a choice is made."""
+        found = [x._replace(factors=())]
+        for factor in x.factors:
+            terms = self._expanded(factor) or [Monomial(Fraction(1), (), (factor,))]
+            found = [_product(p, q) for p in found for q in terms]
+        return found
 
     def _equal(self, a: Formula, b: Formula, facts: Facts) -> bool:
         if a == b:
@@ -189,7 +227,7 @@ class Prover:
     ) -> Iterator[tuple[dict[Formula, Formula], dict[Formula, Formula], Facts]]:
         """The ways to give two reductions' counters common names, with the facts inside them."""
         if len(ours) > _MOST_COUNTERS:
-            raise OutOfReach("its sums are over too many axes")
+            return
         names = [self._fresh() for _ in ours]
         for order in itertools.permutations(theirs):
             a, b = ({k: j for (k, _), j in zip(x, names, strict=True)} for x in (ours, order))
@@ -206,30 +244,32 @@ class Prover:
             return False
         if [x.factors for x in (*ours, *theirs)] == [(a,), (b,)]:
             return False  # nothing was expanded, and the factors would ask the same again
-        totals: list[_Monomial] = []
+        totals: list[Monomial] = []
         for each in (*ours, *(x._replace(coefficient=-x.coefficient) for x in theirs)):
             like = (at for at, x in enumerate(totals) if self._same_monomial(each, x, facts))
             if (at := next(like, None)) is None:
                 totals.append(each)
             else:
                 totals[at] = each._replace(coefficient=each.coefficient + totals[at].coefficient)
-        return not any(x.coefficient for x in totals)
+        if not (rest := [x for x in totals if x.coefficient]):
+            return True
+        return any(x.counters for x in rest) and self._cancel(rest, facts, self._multiplied_out)
 
     def _is_ring(self, dtype: DType) -> bool:
         return dtype.kind is Kind.INTEGER or (dtype.is_float and self._reals)
 
-    def _expanded(self, x: Formula) -> list[_Monomial] | None:
+    def _expanded(self, x: Formula) -> list[Monomial] | None:
         """None if it has too many terms."""
         one = Fraction(1)
         if x.op == "literal" and math.isfinite(x.args[0]):
-            return [_Monomial(f.fraction_for(x.args[0], x.sort), (), ())]
+            return [Monomial(f.fraction_for(x.args[0], x.sort), (), ())]
         if x.op == "reduce" and x.args[0] == "sum":
             counters = [(k, self._fresh() if n != 1 else 0, n) for k, n in _counters(x)]
             body = self._expanded(f.substituted(x.args[1], {k: j for k, j, _ in counters}))
             kept = [(j, n) for _, j, n in counters if isinstance(j, Formula)]
             return body and [_summed(each, kept, x.sort) for each in body]
         if x.op not in f.ARITHMETIC:
-            return [_Monomial(one, (), (x,))]
+            return [Monomial(one, (), (x,))]
         if (first := self._expanded(x.args[0])) is None or x.op == "retyped":
             return first
         if x.op == "neg":
@@ -239,33 +279,37 @@ class Prover:
             return None
         if x.op == "add":
             return first + second
-        return [
-            _Monomial(p.coefficient * q.coefficient, p.counters + q.counters, p.factors + q.factors)
-            for p in first
-            for q in second
-        ]
+        return [_product(p, q) for p in first for q in second]
 
-    def _same_monomial(self, a: _Monomial, b: _Monomial, facts: Facts) -> bool:
+    def _same_monomial(self, a: Monomial, b: Monomial, facts: Facts) -> bool:
         if (len(a.counters), len(a.factors)) != (len(b.counters), len(b.factors)):
             return False
-        for ours, theirs, inside in self._pairings(a.counters, b.counters, facts):
-            unpaired = [f.substituted(x, theirs) for x in b.factors]
-            for factor in (f.substituted(x, ours) for x in a.factors):
-                if not (twin := next((x for x in unpaired if self._same(factor, x, inside)), None)):
-                    break
-                unpaired.remove(twin)
-            else:
-                return True
-        return False
+        return any(
+            self._same_factors(a.substituted({**ours}), b.substituted({**theirs}), inside)
+            for ours, theirs, inside in self._pairings(a.counters, b.counters, facts)
+        )
+
+    def _same_factors(self, a: Monomial, b: Monomial, facts: Facts) -> bool:
+        unpaired = list(b.factors)
+        for factor in a.factors:
+            if not (twin := next((x for x in unpaired if self._same(factor, x, facts)), None)):
+                return False
+            unpaired.remove(twin)
+        return not unpaired
 
 
-def _inverse(x: Formula) -> list[_Monomial]:
+def _product(p: Monomial, q: Monomial) -> Monomial:
+    counters, factors = p.counters + q.counters, p.factors + q.factors
+    return Monomial(p.coefficient * q.coefficient, counters, factors, p.domain + q.domain)
+
+
+def _inverse(x: Formula) -> list[Monomial]:
     if x.op == "literal" and math.isfinite(x.args[0]) and x.args[0]:
-        return [_Monomial(1 / f.fraction_for(x.args[0], x.sort), (), ())]
-    return [_Monomial(Fraction(1), (), (f.node("inverse", x.sort, x),))]
+        return [Monomial(1 / f.fraction_for(x.args[0], x.sort), (), ())]
+    return [Monomial(Fraction(1), (), (f.node("inverse", x.sort, x),))]
 
 
-def _summed(each: _Monomial, counters: Sequence[tuple[Formula, Int]], dtype: DType) -> _Monomial:
+def _summed(each: Monomial, counters: Sequence[tuple[Formula, Int]], dtype: DType) -> Monomial:
     """A sum over a counter that nothing reads is a product with its extent."""
     read = {
         k

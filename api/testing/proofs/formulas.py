@@ -146,7 +146,14 @@ def quotient(x: Int, divisor: Int) -> Int:
     whole, rest = split(x, divisor)
     if isinstance(rest, int) and isinstance(divisor, int):
         return plus(whole, rest // divisor)
+    if isinstance(rest, Formula) and rest.op == "floor_divide":  # as of one stride after another
+        return plus(whole, quotient(rest.args[0], times(rest.args[1], divisor)))
     return whole if rest == 0 else plus(whole, node("floor_divide", INT, rest, divisor))
+
+
+def is_natural(x: Int) -> bool:
+    """Whether it is plainly never negative."""
+    return x == 0 or _sign(x) > 0
 
 
 def _sign(x: Int) -> int:

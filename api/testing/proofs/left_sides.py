@@ -212,7 +212,7 @@ class LeftSides:
         if setting.twins:
             bindings[setting.twins[1]] = bindings[setting.twins[0]]
         try:
-            return applied(self._rule, bindings)
+            return applied(self._rule, bindings, run)
         finally:
             for each in bindings.values():
                 if type(each) is _Leaf:
@@ -248,7 +248,7 @@ class LeftSides:
         return run.choice(f"{kind.__name__}({name})", (False, True) if kind is bool else DTYPES)
 
 
-def applied(rule: Rewrite, bindings: Mapping[str, Any]) -> Outcome:
+def applied(rule: Rewrite, bindings: Mapping[str, Any], run: Run) -> Outcome:
     """Any error declines. `check_rule` is what reports those that a search would not excuse."""
 
     def is_admitted() -> bool:
@@ -272,7 +272,8 @@ def applied(rule: Rewrite, bindings: Mapping[str, Any]) -> Outcome:
         ]
     except Exception as error:
         return Outcome(bindings, error=error)
-    return Outcome(bindings, pairs if all(a.type == b.type for a, b in pairs) else ())
+    are_alike = run.requires(lambda: all(a.type == b.type for a, b in pairs))
+    return Outcome(bindings, pairs if are_alike else ())
 
 
 def _is_spelled(roots: Sequence[Term], terms: Sequence[Any], bindings: Mapping[str, Any]) -> bool:

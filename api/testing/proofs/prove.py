@@ -14,12 +14,13 @@ from eggfuse.runtime import dims
 from eggfuse.runtime.errors import OptionError, RuleError
 from eggfuse.testing.instances import Instance, Instances
 from eggfuse.testing.proofs import counterexamples, field
-from eggfuse.testing.proofs.all_sizes import AllSizes, Reach, Unproved
+from eggfuse.testing.proofs.all_sizes import AllSizes, Reach
 from eggfuse.testing.proofs.cases import Cases, Shown
 from eggfuse.testing.proofs.counterexamples import Refuted
 from eggfuse.testing.proofs.elements import leaves_of
 from eggfuse.testing.proofs.formulas import OutOfReach
 from eggfuse.testing.proofs.left_sides import Kinds, LooksInside, operators_of
+from eggfuse.testing.proofs.one_path import Unproved
 from eggfuse.testing.proofs.solver import Solver
 from eggfuse.testing.rules import check_rule
 
@@ -36,9 +37,10 @@ class Proof:
     statement: str  # exactly what was shown
     counterexample: str | None = None  # PyTorch code, which ends in an assertion that fails
     reason: str | None = None  # why it is not proved
-    rank: int | None = None  # up to which it holds for all sizes; None if only in `cases`
-    cases: tuple[str, ...] = ()  # the left sides for which it holds, if not for all sizes
+    rank: int | None = None  # up to which it holds for all sizes; None if only in those below
+    cases: tuple[str, ...] = ()  # left sides for which it holds at just their shapes
     over_reals: bool = False  # rather than bit for bit
+    forms: tuple[str, ...] = ()  # left sides for which it holds at any sizes
 
     def __bool__(self) -> bool:
         return self.proved
@@ -84,6 +86,7 @@ def _together(proofs: Sequence[Proof]) -> Proof:
         statement="\n".join(each.statement for each in proofs),
         rank=min(ranks) if len(ranks) == len(proofs) else None,
         cases=tuple(case for each in proofs for case in each.cases),
+        forms=tuple(form for each in proofs for form in each.forms),
         over_reals=any(each.over_reals for each in proofs),
     )
 
@@ -115,22 +118,32 @@ def prove_alone(rule: Equation, *, rank: int, cases: int, seed: int = 0) -> Proo
 
 
 def _one_way(rule: Equation, name: str, rank: int, cases: int, seed: int) -> Proof:
+    instances = Instances(rule, Random(seed))
+
     @functools.cache
     def drawn() -> list[Instance]:
-        found = Instances(rule, Random(seed)).varied(cases)
+        found = instances.varied(cases)
         return [each for each in found if all(x.type.is_static for x in each.terms)][:cases]
 
     suspects: Sequence[Sequence[Term]] = ()
     try:
         if isinstance(rule, Rewrite):
             try:
-                reach = AllSizes(rule, _kinds(rule, drawn), Solver()).prove(rank)
+                reach = AllSizes(rule, _kinds(rule, drawn), Solver()).prove(rank, cases)
                 return _for_all_sizes(rule, name, reach)
             except OutOfReach as error:
                 if not isinstance(error, LooksInside) and not _reduces(rule):
                     raise
                 suspects = error.suspects if isinstance(error, Unproved) else ()
-        return _case_by_case(name, Cases(rule, Solver(), seed).prove(drawn(), suspects))
+        shown = Cases(rule, Solver(), seed, cases).prove(drawn(), suspects)
+        if shown.cases and instances.coincidence:
+            left, right = instances.coincidence
+            raise OutOfReach(
+                f"its right side is {right.type} where its left is {left.type}, for"
+                f" {counterexamples.described([left])}. So it fires only where lengths happen to"
+                " agree, and fixed shapes are no evidence. If it is right, let a guard say where"
+            )
+        return _case_by_case(name, shown)
     except Refuted as error:
         reason = f"Rule {name} is wrong under numerics={rule.numerics.name!r}: {error}."
         return Proof(False, reason, error.code, reason)
@@ -189,19 +202,31 @@ def _for_all_sizes(rule: Rewrite, name: str, reach: Reach) -> Proof:
 
 
 def _case_by_case(name: str, shown: Shown) -> Proof:
-    leaves = [leaf for case in shown.cases for leaf in leaves_of(case)]
-    rank = max((x.ndim for x in leaves), default=0)
-    longest = max((dims.example(n) for x in leaves for n in x.shape), default=1)
+    scopes = []
+    if shown.forms:
+        scopes.append(
+            f"for all sizes, strides and paddings in {len(shown.forms)} forms, which `forms` lists"
+            " (each keeps its operators, ranks, dtypes and literals, and the axes that it works on"
+            " or merges)"
+        )
+    if shown.cases:
+        leaves = [leaf for case in shown.cases for leaf in leaves_of(case)]
+        rank = max((x.ndim for x in leaves), default=0)
+        longest = max((dims.example(n) for x in leaves for n in x.shape), default=1)
+        scopes.append(
+            f"in {len(shown.cases)} cases of fixed shapes, dtypes and attributes, which `cases`"
+            f" lists (ranks up to {rank}, sizes up to {longest})"
+        )
     statement = (
-        f"Rule {name} holds {_sense(shown.over_reals, True)}, in {len(shown.cases)} cases of fixed"
-        f" shapes, dtypes and attributes, which `cases` lists (ranks up to {rank}, sizes up to"
-        f" {longest}). Nothing is shown of other cases."
+        f"Rule {name} holds {_sense(shown.over_reals, True)}, {', and '.join(scopes)}. Nothing is"
+        " shown of other cases."
     )
     if shown.drawn:
-        statement += f" In {shown.drawn} of them, the indices that pick elements had drawn values."
-    statement += (
-        f" By exact tests in a finite field, or else by z3: a case that is false passes with a"
-        f" chance of at most {field.CHANCE:g}."
-    )
-    cases = tuple(map(counterexamples.described, shown.cases))
-    return Proof(True, statement, cases=cases, over_reals=shown.over_reals)
+        statement += f" In {shown.drawn} cases, the indices that pick elements had drawn values."
+    if shown.cases:
+        statement += (
+            f" Fixed shapes are proved by exact tests in a finite field, or else by z3: a case that"
+            f" is false passes with a chance of at most {field.CHANCE:g}."
+        )
+    forms, cases = (tuple(map(counterexamples.described, x)) for x in (shown.forms, shown.cases))
+    return Proof(True, statement, forms=forms, cases=cases, over_reals=shown.over_reals)

@@ -1,7 +1,8 @@
 """Puts questions to z3. Its effort is limited by a count of steps, so answers are repeatable."""
 
+import contextlib
 import enum
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import z3
@@ -62,7 +63,16 @@ class Solver:
         self._answers: dict[object, Answer] = {}
         self._ranges: dict[Formula, Any] = {}
         self._wished: dict[tuple[Formula, int], list[Any]] = {}
-        self.steps = 0
+        self.steps, self._most = 0, _STEPS_IN_ALL
+
+    @contextlib.contextmanager
+    def limited(self, steps: int) -> Iterator[None]:
+        """To so many more steps, which the rest of the proof does not lose."""
+        most, start, self._most = self._most, self.steps, self.steps + steps
+        try:
+            yield
+        finally:
+            self._most = most + self.steps - start
 
     def solve(self, facts: Sequence[Formula], goal: Truth) -> Answer:
         """Values that meet the goal, for it and for the facts that bear on it."""
@@ -140,7 +150,7 @@ class Solver:
         self, facts: Sequence[Formula], theory: Theory, limit: int, solver: Any = None
     ) -> Any:
         solver = z3.SimpleSolver(self._context) if solver is None else solver
-        solver.set("rlimit", limit)
+        solver.set("rlimit", max(min(limit, self._most - self.steps), _STEPS_FOR_SIZES))
         ranges = [self._range(x) for x in _variables(facts) if x.op != "variable"]
         for each in (*ranges, *map(theory, facts)):
             z3.Z3_solver_assert(self._context.ref(), solver.solver, each.as_ast())
@@ -155,7 +165,7 @@ class Solver:
     def _answer(
         self, solver: Any, variables: Sequence[Formula], theory: Theory, assumed: Sequence[Any] = ()
     ) -> Answer:
-        if self.steps > _STEPS_IN_ALL:
+        if self.steps > self._most:
             raise OutOfReach("z3 has spent the effort that one rule is allowed")
         # The binding's own `check` takes longer to inspect its arguments than z3 to answer.
         asts = (z3.Ast * len(assumed))(*(each.as_ast() for each in assumed))

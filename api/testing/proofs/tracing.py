@@ -9,9 +9,12 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
 from eggfuse.egraph.operators.declare import Traced, require
+from eggfuse.egraph.syntax import enrol_handler
+from eggfuse.egraph.term import flat
 from eggfuse.testing.proofs import formulas as f
 from eggfuse.testing.proofs.formulas import FLOAT, INT, TRUTH, Formula, Model, OutOfReach, Truth
 from eggfuse.testing.proofs.solver import Solver, Unsolved
@@ -46,6 +49,10 @@ class Run:
         place: int = self.model.setdefault(name, 0)
         return options[place]
 
+    def requires(self, test: Callable[[], bool]) -> bool:
+        """A test on whose failure the rule declines, so that there is nothing to prove."""
+        return test()
+
 
 class Path(Run):
     """A run on traced numbers. Any values that meet its `facts` take the same path."""
@@ -54,8 +61,10 @@ class Path(Run):
         super().__init__(model)
         self.steps: dict[Formula | Choice, None] = dict.fromkeys(given)
         self.known: dict[Formula, Any] = {}  # what equalities have solved for
+        self.one_way: set[Formula | Choice] = set()  # steps whose opposites need no run
         self.pinned: dict[Formula, Any] = {}
         self.last_index: tuple[Any, Any, int] = None, None, 0  # and the instruction that took it
+        self._before_index: tuple[int, Any, Any] = 0, {}, {}  # before that instruction
         self.tag = next(_RUNS)  # terms are interned by their attributes' text
 
     @property
@@ -78,6 +87,12 @@ class Path(Run):
         self.steps[Choice(name, len(options))] = None
         return super().choice(name, options)
 
+    def requires(self, test: Callable[[], bool]) -> bool:
+        before = len(self.steps)
+        outcome = test()
+        self.one_way.update(list(self.steps)[before:] if outcome else ())
+        return outcome
+
     def decide(self, condition: Truth) -> bool:
         if not isinstance(condition, Formula):
             return condition
@@ -98,6 +113,20 @@ class Path(Run):
         elif not self.decide(f.on_floats("==", TRUTH, formula, value)) or value == 0:
             raise OutOfReach("its Python needs the value of a number that may be zero or NaN")
         return value
+
+    def index(self, formula: Any, frame: FrameType) -> int:
+        """Its value, for an instruction that needs a real `int`."""
+        if self.last_index[1:] != (frame.f_code, frame.f_lasti):
+            self._before_index = len(self.steps), dict(self.known), dict(self.pinned)
+        self.last_index = formula, frame.f_code, frame.f_lasti
+        return int(self.pin(formula))
+
+    def unpin(self, frame: FrameType) -> None:
+        """Forgets the values that this instruction asked for, since it made no use of them."""
+        if self.last_index[1:] == (frame.f_code, frame.f_lasti):
+            count, self.known, self.pinned = self._before_index
+            self.steps = dict.fromkeys(list(self.steps)[:count])
+            self.last_index = None, None, 0
 
     def overran(self, error: IndexError) -> None:
         """If the last step was an index that is out of range, so is any that is further out."""
@@ -139,7 +168,9 @@ class Path(Run):
             self.known = {x: f.substituted(y, solved) for x, y in self.known.items()} | solved
 
 
-def paths(run: Callable[[Path], T], solver: Solver) -> Iterator[tuple[Path, T]]:
+def paths(
+    run: Callable[[Path], T], solver: Solver, most_values: int = _MOST_VALUES
+) -> Iterator[tuple[Path, T]]:
     """Every path of a function. Between them they hold all values of its numbers."""
     pending = [Path({})]
     while pending:
@@ -148,9 +179,11 @@ def paths(run: Callable[[Path], T], solver: Solver) -> Iterator[tuple[Path, T]]:
         yield path, run(path)
         steps = list(path.steps)
         for formula in path.pinned:
-            _refuse_endless(path, formula)
+            _refuse_endless(path, formula, most_values)
         for at in range(given, len(steps)):
             before, step = steps[:at], steps[at]
+            if step in path.one_way:
+                continue
             # What was chosen later is chosen afresh, since the options may differ.
             later = {each.name for each in steps[at:] if isinstance(each, Choice)}
             kept = {name: x for name, x in path.model.items() if name not in later}
@@ -170,9 +203,9 @@ def paths(run: Callable[[Path], T], solver: Solver) -> Iterator[tuple[Path, T]]:
                 pending.append(Path(kept | found, [*before, opposite]))
 
 
-def _refuse_endless(path: Path, formula: Formula) -> None:
+def _refuse_endless(path: Path, formula: Formula, most: int) -> None:
     tried = sum(x.op == "not" and x.variables == formula.variables for x in path.facts)
-    if tried > _MOST_VALUES:
+    if tried > most:
         names = ", ".join(sorted(formula.variables))
         raise OutOfReach(f"its Python needs the value of {names}, which has too many to try each")
 
@@ -346,9 +379,7 @@ class Integer(Number):
     __invert__ = _on_values(operator.invert)
 
     def __index__(self) -> int:
-        frame = sys._getframe(1)
-        self.path.last_index = self.formula, frame.f_code, frame.f_lasti
-        return int(self.value)
+        return self.path.index(self.formula, sys._getframe(1))
 
     def __neg__(self) -> Any:
         return 0 - self
@@ -373,3 +404,14 @@ class Float(Number):
 
     def __abs__(self) -> Any:
         return _traced(self.path, f.on_floats("magnitude", FLOAT, self.formula))
+
+
+def _unpin_arguments(function: Any, args: Any, options: dict[str, Any]) -> Any:
+    """PyTorch asks for an argument's value only to see that it is an integer."""
+    for each in flat([*args, *options.values()]):
+        if type(each) is Integer:
+            each.path.unpin(sys._getframe(2))
+    return NotImplemented
+
+
+enrol_handler(_unpin_arguments)

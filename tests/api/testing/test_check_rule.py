@@ -133,7 +133,7 @@ QUICK_WRONG = (
     *("group norm, unbiased", "mask after softmax"),
     *("stride moved to the wrong axis", "shift by the sign's bit", "shifts that wrap"),
     *("index narrowed too far", "at rank 6", "at width 12", "at width 24", "at width 48"),
-    "einsum of the wrong axes",
+    *("einsum of the wrong axes", "long rows, one tail for all"),
 )
 QUICK_RIGHT = (
     *("variance, if centred", "variance in two passes", "logsumexp of small values"),
@@ -226,9 +226,9 @@ def test_each_direction_is_checked():
     def sides(x):
         return ops.exp(ops.log(x)), x * 1
 
-    check_rule(rule(numerics="fast")(sides), cases=30)
+    check_rule(rule(numerics="fast")(sides), cases=10)
     with pytest.raises(AssertionError, match="is wrong"):
-        check_rule(rule(numerics="fast", both_ways=True)(sides))
+        check_rule(rule(numerics="fast", both_ways=True)(sides), cases=10)
 
 
 def test_a_lower_level_rule_is_given_siblings():

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import eggfuse
 from eggfuse import ops, rule
 from eggfuse.egraph import sum_product
+from eggfuse.rules import BUILTIN
 from eggfuse.rules.algebra import products
 from eggfuse.rules.samples import given
 from eggfuse.testing import prove_rule
@@ -168,6 +169,45 @@ def sum_of_cat(a, b):
 @right(numerics="rounding", when=lambda a, b: a.shape == b.shape)
 def summed_filters(x, a, b):
     return F.conv2d(x, a) + F.conv2d(x, b), F.conv2d(x, a + b)
+
+
+@right(numerics="rounding", when=is_float32)
+def sum_of_halves(x):
+    half = x.shape[0] // 2
+    return x.sum(0), x[half:].flip([0]).sum(0) + x[:half].sum(0)
+
+
+@right(when=lambda x: is_float32(x) and x.ndim == 1)
+def sum_by_rows(x):
+    return x.sum(), lambda: x.reshape(-1, 4).sum(1).sum()
+
+
+@right(when=lambda b: b.shape[2:] == (1, 1))
+def stride_moved(x, a, b, s: tuple, t: tuple):
+    early = F.conv2d(x, a, None, (s[0] * t[0], s[1] * t[1]))
+    return F.conv2d(F.conv2d(x, a, None, s), b, None, t), F.conv2d(early, b)
+
+
+@wrong(when=lambda b: b.shape[2:] == (1, 1))
+def stride_of_the_other_axis(x, a, b, s: tuple, t: tuple):
+    early = F.conv2d(x, a, None, (s[0] * t[0], s[1] * t[0]))
+    return F.conv2d(F.conv2d(x, a, None, s), b, None, t), F.conv2d(early, b)
+
+
+@wrong(numerics="rounding", when=is_float32)
+def half_cut_short(x):
+    half = x.shape[0] // 2
+    return x.sum(0), x[:half].sum(0) + x[half : half + 250000].sum(0)
+
+
+@wrong(when=lambda x: is_float32(x) and x.ndim == 1)
+def halves_that_overlap(x):
+    return x.sum(), x[: (x.shape[0] + 1) // 2].sum() + x[x.shape[0] // 2 :].sum()
+
+
+@wrong(when=lambda x: is_float32(x) and x.ndim == 1)
+def every_other_twice(x):
+    return x.sum(), x[::2].sum() + x[::2].sum()
 
 
 @wrong
@@ -348,7 +388,8 @@ def by_name(rules):
 def test_a_right_rule_is_proved(each):
     proof = prove_alone(each, rank=2, cases=10)
     assert proof.proved, str(proof)
-    assert (proof.rank is None) == bool(proof.cases) == (each in (sum_of_cat, summed_filters))
+    assert (proof.rank is None) == bool(proof.forms) == (each in (summed_filters, stride_moved))
+    assert not proof.cases or each is summed_filters
     assert proof.over_reals == (each.numerics.name != "exact")
 
 
@@ -358,6 +399,30 @@ def test_a_wrong_rule_is_refuted_by_code_that_fails_in_pytorch(each):
     assert not proof.proved and "is wrong" in proof.reason
     with pytest.raises(AssertionError):
         exec(proof.counterexample, {})
+
+
+def test_a_sum_that_is_wrong_only_where_it_cannot_be_run_is_not_proved():
+    @rule(numerics="rounding", when=is_float32)
+    def vast(x):
+        return x.sum(0), x[: 2**40].flip([0]).sum(0)
+
+    assert not prove_alone(vast, rank=2, cases=10)
+
+
+def test_fixed_shapes_prove_nothing_of_sides_whose_lengths_only_happen_to_agree():
+    @rule(
+        numerics="rounding", when=lambda x, w: x.ndim == w.ndim == 2 and x.shape[0] in {*range(9)}
+    )
+    def thirds_for_halves(x, w):
+        return (x @ w)[::2] * 0, x[::3] @ w * 0
+
+    assert "lengths happen to agree" in prove_alone(thirds_for_halves, rank=2, cases=10).reason
+
+
+@pytest.mark.parametrize("name", ["slice_early", "gather_early"])
+def test_a_rule_that_reads_an_analysis_is_proved_for_all_sizes_by_its_forms(name):
+    proof = prove_alone(next(x for x in BUILTIN if x.name == name), rank=2, cases=5)
+    assert f"for all sizes, strides and paddings in {len(proof.forms)} forms" in proof.statement
 
 
 def test_an_exact_rule_is_not_proved_over_the_reals():
