@@ -158,7 +158,9 @@ class Twins(stateful.RuleBasedStateMachine):
     def _settles(self, x: Tensor) -> None:
         """Guards that never held would give right answers, by capturing at every call."""
         self.fast(x)
-        with mock.patch("eggfuse.pipeline.capture", side_effect=AssertionError("captured again")):
+        with mock.patch(
+            "eggfuse.model.compiling.capture", side_effect=AssertionError("captured again")
+        ):
             self.fast(x)
         self._take_state()
 

@@ -3,6 +3,9 @@
 import os
 import tempfile
 
+# Threads that spin while they wait would starve the other workers' tests.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import hypothesis
 import pytest
 import torch

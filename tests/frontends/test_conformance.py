@@ -12,9 +12,9 @@ pytest.importorskip("expecttest")  # which PyTorch's OpInfo database imports
 STRICT = """
     as_strided_scatter cdist diagonal_scatter einsum fft.irfft index_put masked_scatter median
     nn.functional.adaptive_max_pool2d nn.functional.cross_entropy nn.functional.max_pool2d
-    scatter_reduce.prod searchsorted tan var_mean
+    scatter_reduce.prod searchsorted tan unique var_mean
 """.split()  # noqa: SIM905
-FALLBACK = ["bernoulli", "linalg.eig", "unique"]
+FALLBACK = ["bernoulli", "linalg.eig"]
 
 
 @pytest.fixture(scope="module")

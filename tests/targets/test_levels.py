@@ -72,7 +72,7 @@ def test_models_match_eager_and_multiply_in_vectors(level, workload, monkeypatch
     least = eggfuse.targets.get(level).machine.registers // 2
     assert any(
         all(len(re.findall(each, loop)) >= least for each in MULTIPLY_ADDS[level])
-        for loop in inner_loops(listings[-1])
+        for loop in inner_loops("".join(listings))
     )
     assert_matches(Emulated(fast)(*args), want)
 
