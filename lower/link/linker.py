@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from eggfuse.egraph.graph import Check, measured_by
-from eggfuse.egraph.operators import control, sources
+from eggfuse.egraph.operators import control, ordering, sources
 from eggfuse.egraph.term import Role, Term, replace
 from eggfuse.extract.plan import (
     PASSED,
@@ -71,7 +71,9 @@ class Linked:
         own = [(number, step) for number, step in enumerate(plan.steps) if not step.nested]
         self._last_read = {each: at for at, step in own for each in _reads(step)}
         self._last_read.update({plan.stored[root]: len(plan.steps) for root in graph.roots})
-        self._targets = {plan.stored[new]: plan.stored[target] for target, new in graph.updates}
+        changes = ((plan.stored[new], plan.stored[target]) for target, new in graph.updates)
+        self._targets = {new: target for new, target in changes if new != target}
+        self._held: dict[Stored, Stored] = {}  # what a target's memory holds, once it is written
         effects = list(graph.effects)
         done = {plan.stored[term] for term in graph.inputs}
         starts: dict[int, int] = {}
@@ -171,19 +173,18 @@ class Linked:
         spare = [step.operands[kernel.parameters.index(each)] for each in kernel.overwritable]
         spare = [] if step.guard else spare  # the plain form may need its operands afterwards
         target = self._targets.get(step.result)
-        if (
-            target
-            and not may_fail
-            and self._last_read.get(target, -1) <= number - (target not in spare)
-        ):
-            self._places[step.result] = self._place(target)
-            return
-        for old in spare:
-            if (
-                self._last_read[old] == number
-                and self._buffers[self._place(old)].home is Home.ARENA
-            ):
+        if target and not may_fail:
+            held = self._held.get(target, target)
+            if self._last_read.get(held, -1) <= number - (held not in spare):
+                self._places[step.result], self._held[target] = self._place(target), step.result
+                return
+        for old in (each for each in spare if self._last_read[each] == number):
+            if self._buffers[self._place(old)].home is Home.ARENA:
                 self._places[step.result] = self._place(old)
+            elif kernel.body.op is ordering.scatter and not may_fail:
+                # One of several in a row, into a tensor whose own update is still to come.
+                for target in (x for x in self._targets.values() if self._held.get(x, x) == old):
+                    self._places[step.result], self._held[target] = self._place(old), step.result
 
     def _compute(self, number: int, step: Step, passed: int | None = None) -> None:
         if step.kernel.is_fallback:
