@@ -93,7 +93,8 @@ def _linear_in(node: Term, facts: Sequence[Region]) -> Sequence[Region]:
     if op is elementwise.cast:
         return facts if facts[0].is_indicator else ()
     if op is indexing.gather:
-        repeats = size_of(node) > _REPEATS * size_of(node.operands[0])
+        table = node.operands[0]  # one that may grow is small only in the example
+        repeats = isinstance(table.shape[0], int) and size_of(node) > _REPEATS * size_of(table)
         return facts[:1] if facts[0].factors > 1 or repeats else ()
     return facts if op is reduce and node.attrs["kind"] == "sum" else ()
 

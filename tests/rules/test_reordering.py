@@ -270,6 +270,19 @@ def test_a_product_with_rows_from_small_tables_is_made_with_the_tables():
     assert compiled(written, *args).report.predicted_seconds < plain.seconds / 4
 
 
+def test_a_table_that_may_grow_is_not_multiplied_whole():
+    def written(table, q, rows):
+        return q @ table[rows].T
+
+    args, shapes = (
+        (randn(16, 128), randn(64, 128), ids(4096, 16)),
+        ({0: torch.export.Dim("n")}, None, None),
+    )
+    for dynamic_shapes in (None, shapes):
+        kernels = eggfuse.optimize(written, args, dynamic_shapes=dynamic_shapes).report.kernels
+        assert any("associate_right" in x.rewrites for x in kernels) == (dynamic_shapes is None)
+
+
 def test_a_position_out_of_range_picks_nothing():
     def written(i, w):
         return (i[:, None] == torch.arange(300)).float() @ w
