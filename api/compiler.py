@@ -1,7 +1,6 @@
 """`eggfuse.optimize`."""
 
 import importlib.util
-import inspect
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from eggfuse.lower.target import Target
 from eggfuse.options import check_options
 from eggfuse.rules.rule import Rule
-from eggfuse.runtime.errors import InputError, UnsupportedError, unknown
+from eggfuse.runtime.errors import InputError, UnsupportedError
 from eggfuse.runtime.operands import is_tensor
 
 
@@ -56,8 +55,6 @@ def optimize(
         tune: Measure the best few plans and tilings, for about a minute or this many seconds,
             and keep the winners for later compiles with `tune`.
     """
-    for name in misspelled:
-        raise unknown("option", name, inspect.signature(check_options).parameters)
     options = check_options(
         target=target,
         rules=rules,
@@ -70,6 +67,7 @@ def optimize(
         threads=threads,
         strict=strict,
         tune=tune,
+        **misspelled,
     )
     if isinstance(model, str | os.PathLike) or type(model).__name__ == "ModelProto":
         if importlib.util.find_spec("onnx") is None:

@@ -1,8 +1,9 @@
 """The options of a compile, checked before any work is done."""
 
+import inspect
 import math
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from eggfuse.precision.calibration import check_calibration, check_max_error
 from eggfuse.rules import BUILTIN, widening
 from eggfuse.rules.rule import Numerics, Rule, Selection, each_rule, select
 from eggfuse.runtime import abi, cores
-from eggfuse.runtime.errors import OptionError
+from eggfuse.runtime.errors import OptionError, unknown
 
 _TUNING_SECONDS = 60
 
@@ -30,6 +31,9 @@ class Options:
     max_error: float | None = None
     state: frozenset[int] = frozenset()  # the addresses of buffers that another program writes
     runs_alone: bool = False  # as a saved model does, with no Python model beside it
+    typical_sizes: tuple[
+        Mapping[str, int], ...
+    ] = ()  # that kernels are tuned for, if not the example's
     report_at: str = "report"  # where the user finds it, for warnings
 
 
@@ -46,7 +50,10 @@ def check_options(
     threads: int | None = None,
     strict: bool = False,
     tune: bool | float = False,
+    **misspelled: Any,
 ) -> Options:
+    for name in misspelled:
+        raise unknown("option", name, inspect.getfullargspec(check_options).kwonlyargs)
     machine = target if isinstance(target, Target) else targets.get(target)
     batches = check_calibration(machine, precision, calibration)
     if not isinstance(tune, int | float) or not 0 <= tune < math.inf:

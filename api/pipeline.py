@@ -83,9 +83,10 @@ def compile_graph(
 ) -> tuple[Plan, Lowered, Report]:
     """The stages that the disk cache can stand in for."""
     rules, target = options.selection.rules, options.target
+    graph = replace(imported.graph, typical_sizes=options.typical_sizes)
     with progress.stage("saturate"):
-        searches = saturations(imported.graph, rules, target)
-    backend = target.backend(imported.graph, options.threads)
+        searches = saturations(graph, rules, target)
+    backend = target.backend(graph, options.threads)
     with progress.stage("extract"):
         saturation, plan = cheapest(searches, with_custom_costs(backend, rules))
     if options.tuning_seconds:

@@ -54,6 +54,7 @@ class Graph:
     effects: tuple[Check | Term, ...] = ()  # checks, control and impure fallbacks, in program order
     updates: tuple[Update, ...] = ()
     origins: Mapping[Term, Origin] = field(default_factory=dict)
+    typical_sizes: tuple[Mapping[str, int], ...] = ()  # by name: what kernels are tuned for
 
     @property
     def roots(self) -> list[Term]:

@@ -18,6 +18,7 @@ from eggfuse.lower.renaming import canonical
 from eggfuse.lower.schedule import CPU_GENERATORS, best_schedule
 from eggfuse.lower.schedule.schedule import Schedule, Setting
 from eggfuse.lower.schedule.signature import Signature
+from eggfuse.lower.schedule.versions import with_versions
 from eggfuse.lower.target import Lowered
 from eggfuse.runtime import abi, capacity, dims
 from eggfuse.runtime.dims import Dim, Symbol
@@ -97,6 +98,7 @@ class NativeBackend:
         key = kernel, streams
         if key not in self._compiled:
             self._compiled[key] = []
+            schedule = schedule and with_versions(kernel, schedule, self._setting)
             while schedule:
                 self._compiled[key].append(self._emitted(kernel, schedule, streams))
                 schedule = schedule.then
@@ -130,7 +132,8 @@ class NativeBackend:
 def setting_for(graph: Graph, machine: Machine, threads: int) -> Setting:
     weights = [term for term in subterms(graph.roots) if term.op is sources.weight]
     size, large = sum(dims.example(x.type.bytes) for x in weights), _LARGE_CACHES * machine.l2_bytes
-    return Setting(machine, threads, size, CPU_GENERATORS, Room(large, large))
+    room = Room(large, large)
+    return Setting(machine, threads, size, CPU_GENERATORS, room, typical_sizes=graph.typical_sizes)
 
 
 def _check() -> Function:

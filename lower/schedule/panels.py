@@ -30,20 +30,15 @@ class Panels:
         self, signature: Signature, product: Product, blocks: Blocking, batch: Dim, batches: Dim
     ) -> None:
         self._b, self._product, self._blocks = signature.builder, product, blocks
-        self._width = blocks.tile.vectors * product.lanes
-        count = dims.ceildiv(product.columns.extent, self._width)
-        self._first = batch * count
-        # A lone tile waits on memory, which serves a few long streams faster than one.
-        self._strip = self._width
-        self._is_lone = product.rows.size <= blocks.tile.rows
-        if self._is_lone:
-            across = blocks.tile.vectors
-            counts = [count for count in range(1, across + 1) if across % count == 0]
-            self._strip //= min(counts, key=lambda count: abs(math.log(count / _STREAMS)))
+        self._tile = blocks.tile.vectors * product.lanes
         matrix = product.weight_matrix(product.right, product.columns)
         matrix = _two_to_a_byte(matrix, product.group) if product.nibbles else matrix
+        # A kernel's other versions have other tiles, and read the first one's copy.
+        packing = self._tile, _strip_for(product, blocks)
+        self._width, self._strip = signature.packings.setdefault(matrix, packing)
+        count = dims.ceildiv(product.columns.extent, self._width)
+        self._first, self._count = batch * count, batches * count
         self._depth, self._per_element = matrix.shape[1], 1 + product.nibbles
-        self._stream = batches * count * self._depth * self._strip
         self._weights = signature.operand(self._packed(matrix, self._strip, product.group))
         if product.scale:
             matrix = product.weight_matrix(product.scale, product.columns)
@@ -51,20 +46,19 @@ class Panels:
 
     def columns(self, panel: Dim, step: Dim, vectors: int) -> list[Value]:
         """The panel's first `vectors` at that step, as the multiplying instruction takes them."""
-        b, product, strip = self._b, self._product, self._strip
-        stream, first = self._stream, self._place(panel, step)
+        b, product = self._b, self._product
         counting = lane(product.lanes * product.group)
-        starts = (divmod(vector * product.lanes, strip) for vector in range(vectors))
-        places = [first + number * stream + at * product.group + counting for number, at in starts]
+        starts = (panel * self._tile + vector * product.lanes for vector in range(vectors))
+        places = [self._place(column, step) + counting for column in starts]
         stored = (b.load(self._weights, at, fixed=product.nibbles) for at in places)
         return [self._widened(each, step) for each in stored]
 
     def scales(self, panel: Dim, step: Dim, vector: int) -> Value:
         """Of the group that begins at that step."""
-        product = self._product
-        group = ((self._first + panel) * product.depth.extent + step) // product.steps[-1].extent
-        at = group * self._width + vector * product.lanes + lane(product.lanes)
-        stored = self._b.load(self._scales, at)
+        product, column = self._product, panel * self._tile + vector * self._product.lanes
+        steps = (self._first + column // self._width) * product.depth.extent + step
+        at = steps // product.steps[-1].extent * self._width + column % self._width
+        stored = self._b.load(self._scales, at + lane(product.lanes))
         return primitives.cast(self._b, stored, product.sum.dtype, product.estimator.machine)
 
     def prefetch(self, panel: Dim, tile: Dim, passed: Dim, step: Dim, steps: int) -> None:
@@ -72,30 +66,33 @@ class Panels:
 
         `tile` is counted from the block's first, and `step` from the `passed` of earlier passes.
         """
+        if self._product.rows.size <= self._blocks.tile.rows and self._product.scale:
+            self._prefetch_streams(panel, passed + step, steps)
+            return
+        if _strip_for(self._product, self._blocks) != self._tile:
+            return
         b, depth = self._b, self._product.depth.extent // self._blocks.passes
-        if self._is_lone and self._product.scale:
-            self._prefetch_streams(self._place(panel, passed + step), steps)
-            return
-        if self._strip != self._width:
-            return
-        share = math.ceil(self._width / self._per_element / self._blocks.tiles_down)
-        ahead = self._place(panel + 1, passed) + (tile * depth + step) * share
-        for line in range(0, steps * share, CACHE_LINE // self._weights.dtype.size):
-            b.prefetch(b.offset(self._weights, ahead + line), level=2)
+        share = math.ceil(self._strip / self._per_element / self._blocks.tiles_down)
+        for start in range(0, self._tile, self._strip):
+            column = ((panel + 1) * self._tile + start) // self._strip * self._strip
+            ahead = self._place(column, passed) + (tile * depth + step) * share
+            for line in range(0, steps * share, CACHE_LINE // self._weights.dtype.size):
+                b.prefetch(b.offset(self._weights, ahead + line), level=2)
 
-    def _prefetch_streams(self, place: Dim, steps: int) -> None:
+    def _prefetch_streams(self, panel: Dim, step: Dim, steps: int) -> None:
         """With so many instructions for each line, the processor looks too few lines ahead."""
         b, size = self._b, self._weights.dtype.size
         lines = range(0, steps * self._strip // self._per_element, CACHE_LINE // size)
-        for stream, line in itertools.product(range(self._width // self._strip), lines):
-            at = place + stream * self._stream + line + _BYTES_AHEAD // size
+        for start, line in itertools.product(range(0, self._tile, self._strip), lines):
+            at = self._place(panel * self._tile + start, step) + line + _BYTES_AHEAD // size
             b.prefetch(b.offset(self._weights, at))
 
-    def _place(self, panel: Dim, step: Dim) -> Dim:
-        """Of the word that holds this step, in the first stream."""
-        group = self._product.group
+    def _place(self, column: Dim, step: Dim) -> Dim:
+        """Of the word that holds this step."""
+        group, strip, within = self._product.group, self._strip, column % self._width
         stored = step // (2 * group) * group if self._product.nibbles else step
-        return ((self._first + panel) * self._depth + stored) * self._strip
+        panel = within // strip * self._count + self._first + column // self._width
+        return (panel * self._depth + stored) * strip + within % strip * group
 
     def _packed(self, matrix: Term, strip: int, group: int) -> Term:
         """As `[stream, batch, panel, word, column, step in the word]`."""
@@ -120,6 +117,14 @@ class Panels:
         dtype = dot.right if dot else product.sum.dtype
         wide = primitives.cast(b, stored, dtype, product.estimator.machine)
         return dots.reinterpret(b, wide, dots.WORD) if dot else wide
+
+
+def _strip_for(product: Product, blocks: Blocking) -> int:
+    """A lone tile waits on memory, which serves a few long streams faster than one."""
+    across = blocks.tile.vectors
+    counts = [count for count in range(1, across + 1) if across % count == 0]
+    streams = min(counts, key=lambda count: abs(math.log(count / _STREAMS)))
+    return across * product.lanes // (streams if product.rows.size <= blocks.tile.rows else 1)
 
 
 def _two_to_a_byte(matrix: Term, group: int) -> Term:

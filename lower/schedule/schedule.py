@@ -1,7 +1,7 @@
 """What a kernel generator is given, and what it returns."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -29,6 +29,7 @@ class Setting:
     scratch_bytes: float = math.inf  # the most that one thread's buffers can take
     in_cache: bool = False  # whether activations are known to be in L2, whatever their size
     counters: frozenset[Symbol] = frozenset()  # number the tiles of a nest around the kernel
+    typical_sizes: Sequence[Mapping[str, int]] = ()  # each of which gets a version of a kernel
     stages: dict[object, "Schedule | None"] = field(default_factory=dict)  # that nests share
     _formulas: dict[Term, Formula] = field(default_factory=dict)
 
@@ -83,6 +84,7 @@ class Schedule(NamedTuple):
     then: "Schedule | None" = None  # a launch that follows, once all of these tasks are done
     is_pass: bool = False  # it runs through its elements, with no register tile of a product
     traffic: float = 0  # bytes to and from main memory, on a machine whose program moves them
+    suits: Dim = 0  # it is meant for sizes at which this is not negative
 
 
 def versioned(guard: Dim, long: Schedule, short: Schedule) -> Schedule:
@@ -105,7 +107,13 @@ def versioned(guard: Dim, long: Schedule, short: Schedule) -> Schedule:
 
     usual = long if dims.example(guard) >= 0 else short
     method = f"{short.method}; or if long, {long.method}"
-    return Schedule(usual.cycles, method, dims.maximum(long.tasks, short.tasks), emit, outline)
+    is_long = dims.minimum(dims.maximum(guard + 1, 0), 1)
+    tasks = long.tasks if long.tasks == short.tasks else _either(is_long, long.tasks, short.tasks)
+    return Schedule(usual.cycles, method, tasks, emit, outline)
+
+
+def _either(flag: Dim, one: Dim, other: Dim) -> Dim:
+    return flag * one + (1 - flag) * other
 
 
 Generator = Callable[[Kernel, Setting], Schedule | None]

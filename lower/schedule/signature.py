@@ -1,7 +1,7 @@
 """How a kernel's function finds its buffers, its sizes, its task and its scratch memory."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -39,6 +39,8 @@ class Signature:
         self.result = b.pure("bitcast", Type(dtype, 1, MAIN), self._argument(len(self.sizes)))
         self.operands: dict[Term, Value] = {}
         self.internal: dict[Term, Value] = {}  # operands that an earlier part of the task made
+        self.respelled: Callable[[Term], Term] = lambda recipe: recipe  # in the kernel's own sizes
+        self.packings: dict[Term, tuple[int, int]] = {}  # a weight's panels' and strips' widths
         self.scratch_bytes: Dim = 0
         self.streams = False  # whether whole lines of the result may bypass the caches
 
@@ -59,7 +61,7 @@ class Signature:
         """`recipe` is a parameter, or how to make the wanted buffer from one that is a weight."""
         if recipe in self.internal:
             return self.internal[recipe]
-        if recipe not in self.operands:
+        if (recipe := self.respelled(recipe)) not in self.operands:
             address = self._argument(len(self.sizes) + 1 + len(self.operands))
             self.operands[recipe] = self.builder.pure(
                 "bitcast", Type(recipe.dtype, 1, MAIN), address

@@ -25,6 +25,7 @@ from eggfuse.runtime import dims
 
 _LEAST_COUNTED = 96  # the same, for a mask that reads no tensor
 _TILE_VECTORS = 4
+_PLAIN_TILE = 192
 _PACKING_TILES = 0.15  # what packing the factors takes, as a share of one tile
 
 
@@ -39,7 +40,7 @@ def of_a_compound(on: Candidates, few_rows: bool) -> Iterator[Nest]:
         yield on.nest(outer, row)
         return
     if few_rows:
-        for length in dict.fromkeys((1, rows[0] if isinstance(rows[0], int) else 1)):
+        for length in dict.fromkeys((1, math.gcd(*(factor for _, factor in dims.terms(rows[0]))))):
             yield on.nest([*outer, tiled(rows, length, len(outer))], row * length)
         return
 
@@ -64,6 +65,18 @@ def of_a_compound(on: Candidates, few_rows: bool) -> Iterator[Nest]:
     if isinstance(columns, int) and columns > CHUNKS[0] * 2:
         yield from of_tiles(SMALL_TILE, SMALL_CHUNK)
     yield from of_tiles(tile)
+    if dims.example(rows[0]) >= CHUNKS[0] and _reads_a_mask(on):
+        # It lies along the columns, so a transposed tile would have to gather it.
+        parallel = [*outer, tiled(rows, _PLAIN_TILE, len(outer))]
+        for extent, members in chunkable:
+            for chunked in on.chunked(parallel, extent, members, CHUNKS[0], False):
+                yield on.nest(parallel, _PLAIN_TILE * CHUNKS[0] * itemsize, chunked)
+
+
+def _reads_a_mask(on: Candidates) -> bool:
+    """Whether an operand has rows, and as many columns as the largest stage."""
+    shapes = (x.shape for x in on.kernel.parameters if x.ndim > 1)
+    return any(shape[-1] == on.anchor.shape[-1] and shape[-2] != 1 for shape in shapes)
 
 
 def _hoisting(on: Candidates, parallel: Sequence[Parallel]) -> Hoisting | None:

@@ -74,13 +74,16 @@ def _is_chain(terms: Sequence[Term]) -> bool:
 def _of_a_compound(kernel: Kernel, setting: Setting) -> Schedule:
     """If the example has few rows and a call may have many, each has its version."""
     found = Candidates(kernel, setting, False)
-    spare, versions = found.rows - _FEW_ROWS, []
-    for few_rows in (False, True):
-        if dims.example(spare) < 0 if few_rows else at_large(spare) >= 0:
-            versions.append(_roughly_cheapest(of_a_compound(found, few_rows)))
-    if len(versions) > 1 and _HOPELESS not in versions and not any(x.then for x in versions):
-        versions = [versioned(spare, *versions)]
-    return versions[-1]._replace(decisive=True)
+    spare = found.rows - _FEW_ROWS
+    is_few = dims.example(spare) < 0
+    usual = _roughly_cheapest(of_a_compound(found, is_few))._replace(decisive=True)
+    if setting.typical_sizes:  # which see to the other
+        return usual._replace(suits=-1 - spare if is_few else spare)
+    if is_few and at_large(spare) >= 0:
+        long = _roughly_cheapest(of_a_compound(found, False))
+        if math.inf not in (long.cycles, usual.cycles) and not (long.then or usual.then):
+            return versioned(spare, long, usual)._replace(decisive=True)
+    return usual
 
 
 def _roughly_cheapest(nests: Iterable[Nest]) -> Schedule:
