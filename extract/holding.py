@@ -1,6 +1,6 @@
 """What it costs to hold a tensor in memory, beyond the time that writing and reading it take."""
 
-from eggfuse.egraph.term import Role
+from eggfuse.egraph.term import Role, Term
 from eggfuse.extract.plan import Kernel
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim
@@ -24,6 +24,14 @@ def holding(kernel: Kernel, cheap_bytes: int) -> float:
     size = kernel.body.type.bytes
     if (large := at_large(size)) <= cheap_bytes:
         return 0
-    operands = [at_large(x.type.bytes) for x in kernel.parameters if not x.is_constant]
+    made_from = (x for x in kernel.parameters if not (x.is_constant or _is_mask(x, kernel.body)))
+    operands = [at_large(x.type.bytes) for x in made_from]
     free = max(cheap_bytes, BULGE * sum(operands))
     return _SECONDS_A_BYTE * max(dims.example(size), _LEAST_BYTES) * max(1 - free / large, 0)
+
+
+def _is_mask(x: Term, result: Term) -> bool:
+    """It has every pair of two varying sizes too, so being a few times its size excuses nothing."""
+    face = result.shape[-2:]
+    is_pairs = len(face) == 2 and all(map(dims.symbols, face)) and x.shape[-2:] == face
+    return is_pairs and at_large(x.type.elements) < at_large(result.type.elements)

@@ -19,6 +19,7 @@ from eggfuse.rules.inference import Conclusion, inference
 from eggfuse.rules.rewrite import Sides, in_range, rule
 from eggfuse.rules.samples import given
 from eggfuse.runtime import dims
+from eggfuse.runtime.dims import Dim
 from eggfuse.runtime.types import DType
 
 _LARGEST_MASK_READ = 1 << 26
@@ -153,23 +154,32 @@ def _grouped_heads(random: Random) -> list[Term]:
 def group_heads(node: Term, classes: Classes) -> Iterator[Conclusion]:
     """Heads that share their keys and values are one head with more queries."""
     q, keys, values, *masks = map(classes.oldest, node.operands)
-    if node.attrs["causal"] or q.ndim < 3 or not dims.at_most(q.shape[-2], _FEW_QUERIES):
+    if node.attrs["causal"] or q.ndim < 3 or dims.example(q.shape[-2]) > _FEW_QUERIES:
         return
-    *batch, heads, queries, features = q.shape
+    *batch, heads, queries, _ = q.shape
     for (k, ours), (v, theirs) in itertools.product(
         *(_by_group(x, classes) for x in (keys, values))
     ):
         groups, length = k.shape[-3:-1]
         if groups == v.shape[-3] != heads and q.shape[:-1] == node.shape[:-1]:
-            rows = (*batch, groups, heads // groups * queries)
             whole = [
                 x
                 if set(x.shape[-3:-1]) <= {1}
-                else x.expand((*q.shape[:-1], length)).reshape((*rows, length))
+                else _as_rows(x.expand((*q.shape[:-1], length)), groups)
                 for x in masks
             ]
-            grouped = node.with_operands([q.reshape((*rows, features)), k, v, *whole])
-            yield Conclusion(grouped.reshape(node.shape), [*ours, *theirs])
+            grouped = node.with_operands([_as_rows(q, groups), k, v, *whole])
+            by_query = grouped.reshape((*batch, groups, queries, heads // groups, node.shape[-1]))
+            yield Conclusion(by_query.transpose(-2, -3).reshape(node.shape), [*ours, *theirs])
+
+
+def _as_rows(x: Term, groups: Dim) -> Term:
+    """A query's heads stay together, so a causal mask still grows from row to row."""
+    *batch, heads, queries, features = x.shape
+    by_head = x.reshape((*batch, groups, heads // groups, queries, features))
+    return by_head.transpose(-2, -3).reshape(
+        (*batch, groups, queries * (heads // groups), features)
+    )
 
 
 @rule(family="algebra")
