@@ -81,15 +81,24 @@ class Frame:
         """Lays out the arena and the tables for these values of the program's sizes."""
         program = self._program
         self._values = dict(zip(program.sizes, sizes, strict=True))
-        was_whole, self.sizes = self.sizes is not None, None
+        was_whole, before, self.sizes = self.sizes is not None, self.sizes, None
+        same = set()  # in decoding, only one size changes
+        if before is not None and not program.measured:
+            same = {x for x, a, b in zip(program.sizes, before, sizes, strict=True) if a == b}
         for limit in _CAPACITIES if program.measured else ():
             self._set_capacities(limit)
             if sum(map(self._room, self._spans)) <= _ROOMY_BYTES:
                 break
         for size, value in self._values.items():
             self.slots[self._size_slots[size]] = value
-        spans = {size: self._span(size) for size in self._spans}
-        tasks = {count: self._evaluate(count) for count in self._tasks}
+
+        def updated(
+            known: dict[dims.Dim, int], find: Callable[[dims.Dim], int]
+        ) -> dict[dims.Dim, int]:
+            stale = (x for x in known if not (was_whole and dims.symbols(x) <= same))
+            return known | {x: find(x) for x in stale}
+
+        spans, tasks = updated(self._spans, self._span), updated(self._tasks, self._evaluate)
         if not was_whole or spans != self._spans or tasks != self._tasks:
             self._spans, self._tasks = spans, tasks
             self._lay_out()
@@ -122,9 +131,10 @@ class Frame:
     def _span(self, size: dims.Dim) -> int:
         """One that creeps up from call to call, as in decoding, gets room, so it seldom moves."""
         had, needed = self._spans[size], memory.aligned(self._room(size))
-        if not had or abs(needed - had) > _ROOM_TO_GROW:
+        room = max(_ROOM_TO_GROW, memory.aligned(had // 8))
+        if not had or abs(needed - had) > room:
             return needed
-        return had if needed <= had else needed + _ROOM_TO_GROW
+        return had if needed <= had else needed + room
 
     def _lay_out(self) -> None:
         program, spans = self._program, self._spans

@@ -73,6 +73,13 @@ def positions_of(
     return x, found
 
 
-@translates("index.Tensor", "_unsafe_index.Tensor")
+@translates("_unsafe_index.Tensor")
+def _unsafe_index(call: AtenCall, x: Term, indices: Sequence[Term | None]) -> Term:
+    """Its caller promises that the indices are in range, and are no masks."""
+    given = ((axis, at.to(DType.int64)) for axis, at in enumerate(indices) if at is not None)
+    return subscripts.picked(x, {n: subscripts.from_the_front(at, x.shape[n]) for n, at in given})
+
+
+@translates("index.Tensor")
 def _index(call: AtenCall, x: Term, indices: Sequence[Term | None]) -> Term:
     return subscripts.picked(*positions_of(call, x, indices))

@@ -10,7 +10,15 @@ from torch import nn
 
 from eggfuse.frontends.torch import internals, tensors
 from eggfuse.frontends.torch.capture.assignments import Carried, geometry
-from eggfuse.frontends.torch.capture.places import ABSENT, Place, Setting, entries, same, same_items
+from eggfuse.frontends.torch.capture.places import (
+    ABSENT,
+    Contents,
+    Place,
+    Setting,
+    entries,
+    same,
+    same_items,
+)
 from eggfuse.frontends.torch.capture.state import State, Table
 
 
@@ -91,7 +99,10 @@ class Guards:
         ]
         self._values = values
         self._attributes = [pair for pair in values if type(pair[0]) is Place]
-        self._polled = [pair for pair in values if type(pair[0]) is not Place]
+        polled = [pair for pair in values if type(pair[0]) is not Place]
+        # Each module has an empty set, and one pass tests them all.
+        self._unfilled = [x.holder for x, value in polled if type(x) is Contents and not value]
+        self._polled = [(x, value) for x, value in polled if type(x) is not Contents or value]
         self._geometries = [(x, path_of(x), geometry(x)) for x in touched]
         self._known = set(map(id, touched))
         self._tensors = [x for x in touched if x.layout is torch.strided and not x.is_nested]
@@ -121,6 +132,8 @@ class Guards:
         return [*self._dicts, *self._empty, *holders], [x for x, _, _ in self._geometries]
 
     def still_hold(self) -> bool:
+        if any(self._unfilled):
+            return False
         for place, value in self._polled:
             if not place.holds(value):
                 return False
@@ -160,7 +173,9 @@ def _entries(table: Table, state: State, unguarded: Collection[Any]) -> _Entries
     if table.is_namespace:  # tracing wraps some functions, and has since put them back
         expected |= {key: table.live.get(key) for key, x in expected.items() if _is_wrapper(x)}
     if not table.is_whole:
-        return _Entries(table, expected, state.names if table.owner is not None else (), ignored)
+        # `torch.ops` gains an attribute for each operator that anyone looks up.
+        may_gain = table.owner is None or type(table.owner).__module__ == "torch._ops"
+        return _Entries(table, expected, () if may_gain else state.names, ignored)
     expected = {key: value for key, value in expected.items() if value is not ABSENT}
     return _Entries(table, expected, None, ignored | (table.before.keys() - expected.keys()))
 
