@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from eggfuse.model.onnx_model import OptimizedOnnx as OptimizedOnnx
     from eggfuse.report.diagnosis import why_not
     from eggfuse.report.summary import Report
+    from eggfuse.runtime.generation.loaded import LoadedGenerator
     from eggfuse.runtime.saved.loaded import Loaded, load
 
 _DEFINED_IN = {
@@ -37,6 +38,7 @@ _DEFINED_IN = {
     "Exploration": "exploration.rows",
     "Family": "authoring",
     "Loaded": "runtime.saved.loaded",
+    "LoadedGenerator": "runtime.generation.loaded",
     "Optimized": "model.module",
     "OptimizedOnnx": "model.onnx_model",  # not in __all__, since it needs an extra
     "Report": "report.summary",
@@ -60,6 +62,7 @@ __all__ = [
     "InputError",
     "LoadError",
     "Loaded",
+    "LoadedGenerator",
     "Optimized",
     "OptionError",
     "Report",

@@ -147,7 +147,7 @@ FULL_SIZE: dict[str, tuple[Callable[[], Any], Inputs]] = {
     "gpt2": (_pretrained("openai-community/gpt2", transformers.AutoModelForCausalLM), _tokens(128)),
     "dinov2": (_pretrained("facebook/dinov2-small"), _pixels(224, 224)),
     "detr": (_detr, _pixels(480, 640)),
-    "qwen3": (lambda: generation.qwen3()[0], _tokens(64)),
+    "qwen3": (generation.qwen3, _tokens(64)),
 }
 
 

@@ -1,41 +1,47 @@
-"""Checks greedy decoding against eager's, and times it beside eager, llama.cpp and memory."""
+"""Checks `TextGenerator` against transformers, and times it beside its peers and the memory limit.
+
+Every time is of a whole call of `generate`, with nothing cached from an earlier one.
+"""
 
 import argparse
-import inspect
+import functools
 import os
-import resource
 import statistics
+import subprocess
+import sys
 import time
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
 import eggfuse
-from benchmarks import method, samples
+from benchmarks import method
 from eggfuse.targets.cpu import Cpu, limits
 
-_STEPS = 64
-_TEXT = "The river rose all night, and by morning the people of the village had decided to"
-_BYTES_A_WEIGHT = {"int8-weights": 1, "int8": 1, "bf16": 2, "fp16": 2}
+_PROMPT, _STEPS, _BATCH = 34, 64, 8
+_NAMES = {
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "t5": "google-t5/t5-small",
+    "whisper": "openai/whisper-tiny",
+}
+# With the scales of their groups.
+_BYTES_A_WEIGHT = {"int4-weights": 0.5625, "int8-weights": 1, "int8": 1, "bf16": 2, "fp16": 2}
+_START = """
+import sys, time
+start = time.perf_counter()
+import eggfuse
+eggfuse.load(sys.argv[1]).generate([[5, 6]], max_new_tokens=1)
+print(time.perf_counter() - start)
+"""
+
+Timer = Callable[[np.ndarray, int], float]  # of some inputs, and a count of new tokens
 
 
-class _Decoded(NamedTuple):
-    tokens: list[int]
-    logits: torch.Tensor
-    prompt_seconds: float
-    token_seconds: float  # the mean, as llama.cpp gives
-
-
-def _pretrained(name: str) -> tuple[Any, list[int]]:
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    return model, transformers.AutoTokenizer.from_pretrained(name)(_TEXT * 2)["input_ids"]
-
-
-def qwen3() -> tuple[Any, list[int]]:
+def qwen3() -> Any:
     """Qwen3-0.6B's configuration, with random weights."""
     config = transformers.Qwen3Config(
         hidden_size=1024,
@@ -54,108 +60,158 @@ def qwen3() -> tuple[Any, list[int]]:
     model.model.rotary_emb = type(model.model.rotary_emb)(config)
     for weight in model.requires_grad_(False).parameters():
         weight.uniform_(-0.05, 0.05) if weight.ndim == 2 else weight.uniform_(0.5, 1.5)
-    return model, torch.randint(config.vocab_size, (34,)).tolist()
+    return model
 
 
-_MODELS = {"smollm2": lambda: _pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"), "qwen3": qwen3}
+def _model(name: str) -> Any:
+    if name == "qwen3":
+        return qwen3().eval()
+    config = transformers.AutoConfig.from_pretrained(name := _NAMES.get(name, name))
+    kind: Any = transformers.AutoModelForCausalLM
+    if config.is_encoder_decoder:
+        is_speech = config.model_type == "whisper"
+        kind = getattr(transformers, f"AutoModelFor{'SpeechSeq2Seq' if is_speech else 'Seq2SeqLM'}")
+    return kind.from_pretrained(name, dtype=torch.float32)
 
 
-def _decode(
-    feed: Callable[[list[int]], torch.Tensor], prompt: list[int], follow: list[int] | None = None
-) -> _Decoded:
-    """Each token that is fed is the last one picked, unless there are others to `follow`."""
-    time.sleep(method.PAUSE_SECONDS)
-    tokens, logits, times, fed = [], [], [], prompt
-    for step in range(_STEPS):
+def _inputs(model: Any, batch: int, length: int) -> np.ndarray:
+    """Random, since the time of a given count of tokens does not depend on them."""
+    random = np.random.default_rng(0)
+    if model.config.model_type == "whisper":
+        return random.uniform(-1, 1, (batch, model.config.num_mel_bins, 3000)).astype(np.float32)
+    return random.integers(100, 30_000, (batch, length))
+
+
+def _generate(model: Any, generator: Any, inputs: np.ndarray, count: int) -> torch.Tensor:
+    given: dict[str, Any] = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False}
+    if model.config.model_type == "whisper":
+        given["language"] = "en"
+    else:
+        given["attention_mask"] = torch.ones(inputs.shape, dtype=torch.int64)
+    if generator is not model:
+        generator.reset()
+    return generator.generate(torch.from_numpy(inputs), **given)
+
+
+def _timer(generate: Callable[[np.ndarray, int], Any]) -> Timer:
+    def seconds(inputs: np.ndarray, count: int) -> float:
         start = time.perf_counter()
-        logits.append(feed(fed))
-        times.append(time.perf_counter() - start)
-        tokens.append(int(logits[-1].argmax()))
-        fed = [(follow or tokens)[step]]
-    return _Decoded(tokens, torch.stack(logits), times[0], statistics.mean(times[1:]))
+        generate(inputs, count)
+        return time.perf_counter() - start
+
+    return seconds
 
 
-def _bytes_a_token(model: Any, cache: Any, prompt: int, precision: str | None) -> float:
+def medians(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, seconds in contenders.items():
+            time.sleep(method.PAUSE_SECONDS)
+            times[name].append(seconds())
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def _bytes_a_token(model: Any, precision: str | None) -> float:
     """The matrices that multiply, and the mean of the live cache, each read once."""
     table, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
     weights = sum(x.numel() for x in model.parameters() if x is head or x is not table)
+    cache = transformers.DynamicCache()
+    model(torch.tensor([[0]]), past_key_values=cache)
     held = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
-    live = held / cache.get_seq_length() * (prompt + _STEPS / 2)
-    return float(weights * _BYTES_A_WEIGHT.get(precision or "", 4) + live)
-
-
-def _llama_cpp(model: Any, prompt: int, options: argparse.Namespace) -> tuple[str, float]:
-    from benchmarks import llama_cpp  # which needs the gguf package
-
-    kind = llama_cpp.COUNTERPARTS.get(options.precision, "F32")
-    path = options.gguf_folder / f"{Path(options.model).name}-{kind}.gguf"
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        llama_cpp.write(model, kind, path)
-    seconds = llama_cpp.token_seconds(options.llama_bench, path, prompt, _STEPS, options.threads)
-    return f"llama.cpp, {kind}", seconds
+    return float(weights * _BYTES_A_WEIGHT.get(precision or "", 4) + held * (_PROMPT + _STEPS / 2))
 
 
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("model", nargs="?", default="smollm2", help="smollm2, qwen3, or a pretrained model's name")
-    add("--precision", help="as for optimize; llama.cpp gets its nearest type")
+    add(
+        "model", nargs="?", default="smollm2", help=f"qwen3, {', '.join(_NAMES)}, or a model's name"
+    )
+    add("--precision", help="as for optimize; each peer gets its nearest type")
     add("--threads", type=int, default=torch.get_num_threads())
+    add("--rounds", type=int, default=3)
+    add("--prompts", type=int, nargs="*", default=[128, 512, 1800], help="their lengths")
     add("--llama-bench", metavar="PROGRAM", help="llama.cpp's benchmark, to time it as well")
-    add("--gguf-folder", type=Path, default=Path("build/gguf"), help="keeps llama.cpp's files")
+    add("--folder", type=Path, default=Path("build/generation"), help="keeps converted models")
     return parser.parse_args()
+
+
+def _llama_cpp(model: Any, folder: Path, options: argparse.Namespace) -> Callable[..., float]:
+    from benchmarks import llama_cpp  # which needs the gguf package
+
+    kind = llama_cpp.COUNTERPARTS[options.precision]
+    if not (path := folder / f"{kind}.gguf").exists():
+        llama_cpp.write(model, kind, path)
+    return functools.partial(llama_cpp.seconds, options.llama_bench, path, options.threads)
+
+
+def _rows(
+    model: Any, timers: dict[str, Timer], folder: Path, options: argparse.Namespace
+) -> dict[str, dict[str, Callable[[], float]]]:
+    def whole(batch: int, length: int, count: int) -> dict[str, Callable[[], float]]:
+        inputs = _inputs(model, batch, length)
+        return {name: functools.partial(each, inputs, count) for name, each in timers.items()}
+
+    def a_token(batch: int) -> dict[str, Callable[[], float]]:
+        long, short = whole(batch, _PROMPT, _STEPS + 1), whole(batch, _PROMPT, 1)
+        return {name: lambda name=name: (long[name]() - short[name]()) / _STEPS for name in long}
+
+    if model.config.is_encoder_decoder:
+        return {f"One input, {_STEPS} tokens": whole(1, _PROMPT, _STEPS)}
+    rows = {f"A prompt of {length}": whole(1, length, 1) for length in options.prompts}
+    rows |= {"A token": a_token(1), f"A token each for {_BATCH}": a_token(_BATCH)}
+    read = _bytes_a_token(model, options.precision)
+    rows["A token"]["The limit"] = lambda: (
+        read / limits.measure(Cpu().machine, options.threads).bytes
+    )
+    if options.llama_bench:
+        theirs = _llama_cpp(model, folder, options)
+        for length in options.prompts:
+            rows[f"A prompt of {length}"]["llama.cpp"] = functools.partial(theirs, length)
+        rows["A token"]["llama.cpp"] = lambda: theirs(_PROMPT, _STEPS) / _STEPS
+    return rows
 
 
 @torch.no_grad()
 def main() -> int:
+    from benchmarks import ctranslate  # others import this module for its models alone
+
     options = _options()
     os.environ.setdefault("EGGFUSE_DISABLE_CACHE", "1")
+    transformers.logging.set_verbosity_error()
     torch.set_num_threads(options.threads)
-    model, prompt = _MODELS.get(options.model, lambda: _pretrained(options.model))()
-    start = time.perf_counter()
-    generator = eggfuse.TextGenerator(model.eval(), 512, strict=True, precision=options.precision)
-    seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    weights = sum(each.nbytes for each in model.parameters())
+    model, folder = _model(options.model), options.folder / Path(options.model).name
+    folder.mkdir(parents=True, exist_ok=True)
     print(method.processor(), f"on {options.threads} threads")
-    print(f"Compile: {seconds:.0f} s, and a peak of {peak * 1024 / 1e9:.2f} GB in the process,")
-    print(f"  where twice the weights and 1 GB is {2 * weights / 1e9 + 1:.2f} GB")
-    print(" ", {stage: round(each, 1) for stage, each in generator.report.compile_seconds.items()})
+    with method.usage() as used:
+        generator = eggfuse.TextGenerator(model, strict=True, precision=options.precision)
+    stages = {stage: round(each, 1) for stage, each in generator.report.compile_seconds.items()}
+    print(f"Compile: {used.seconds:.0f} s, and {used.peak_bytes / 1e9:.2f} GB more; {stages}")
 
-    cache = transformers.DynamicCache()
-    keyword = (
-        "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    )
-    want = _decode(lambda ids: model(torch.tensor([ids]), **{keyword: cache}).logits[0, -1], prompt)
-    wide = eggfuse.TextGenerator(model, 512, strict=True) if options.precision else None
-    runs, bandwidths, rivals = [], [], defaultdict(list)
-    for _ in range(3):
-        if wide:
-            wide.reset()
-            rivals["eggfuse, float32"].append(_decode(wide.feed, prompt, want.tokens).token_seconds)
-        if options.llama_bench:
-            name, seconds = _llama_cpp(model, len(prompt), options)
-            rivals[name].append(seconds)
-        generator.reset()
-        # Fed eager's tokens, it picks them all exactly when its own greedy decoding would.
-        runs.append(_decode(generator.feed, prompt, want.tokens))
-        bandwidths.append(limits.measure(Cpu().machine, options.threads).bytes)
-    got = sorted(runs, key=lambda run: run.token_seconds)[1]
-    same = sum(a == b for a, b in zip(got.tokens, want.tokens, strict=True))
-    print(f"Greedy tokens: {same} of {_STEPS} are eager's ({len(set(want.tokens))} distinct);")
-    print(f"  the logits are within {method.error(got.logits, want.logits):.1e} of the largest,")
-    print(f"  and their similarity is {samples.similarity(got.logits, want.logits):.4f}")
-    ours, theirs = (f"{each.prompt_seconds * 1e3:.0f} ms" for each in (got, want))
-    print(f"A prompt of {len(prompt)} tokens: {ours}; eager, {theirs}\n")
-
-    bandwidth = statistics.median(bandwidths)
-    limit = _bytes_a_token(model, cache, len(prompt), options.precision) / bandwidth
-    times = [(f"The limit, at {bandwidth / 1e9:.1f} GB/s", limit), ("eggfuse", got.token_seconds)]
-    times.append(("Eager, float32", want.token_seconds))
-    times += [(name, statistics.median(each)) for name, each in rivals.items()]
-    rows = [[name, f"{each * 1e3:.1f}", f"{limit / each:.0%}"] for name, each in times]
-    print(method.markdown(["", "A token, ms", "Of the limit's speed"], rows))
-    return int(same < _STEPS and options.precision is None)
+    contenders = {"eggfuse": generator} | ({} if options.precision else {"Eager": model})
+    calls = {name: functools.partial(_generate, model, each) for name, each in contenders.items()}
+    inputs = _inputs(model, 1, _PROMPT)
+    said = [each(inputs, _STEPS) for each in calls.values()]
+    if kind := ctranslate.COUNTERPARTS.get(options.precision):
+        calls["CTranslate2"] = ctranslate.converted(model, kind, folder / kind, options.threads)
+        calls["CTranslate2"](inputs, _STEPS)
+    timers = {name: _timer(each) for name, each in calls.items()}
+    rows = _rows(model, timers, folder, options)
+    times = {row: medians(each, options.rounds) for row, each in rows.items()}
+    names = list(dict.fromkeys(name for each in times.values() for name in each))
+    cells = [
+        [row, *(f"{each[name] * 1e3:.1f}" if name in each else "" for name in names)]
+        for row, each in times.items()
+    ]
+    print(method.markdown(["ms", *names], cells))
+    if not model.config.is_encoder_decoder:
+        generator.save(path := folder / "generator.egf")
+        command = [sys.executable, "-c", _START, path]
+        start = medians({"": lambda: float(subprocess.check_output(command))}, options.rounds)
+        print(f"From a file of {path.stat().st_size / 1e6:.0f} MB to a token: {start['']:.2f} s")
+    if is_other := not torch.equal(said[0], said[-1]):
+        print("The greedy tokens are not eager's")
+    return int(is_other)
 
 
 if __name__ == "__main__":

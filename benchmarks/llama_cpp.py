@@ -1,7 +1,6 @@
 """Times llama.cpp's decoding of a transformers model, through its `llama-bench`."""
 
 import json
-import statistics
 import subprocess
 from pathlib import Path
 from typing import Any
@@ -61,9 +60,10 @@ def write(model: Any, kind: str, path: Path) -> None:
     partial.replace(path)
 
 
-def token_seconds(program: str, path: Path, prompt: int, steps: int, threads: int) -> float:
-    """For one of `steps` tokens after a prompt, with its usual float16 key-value cache."""
-    options = {"-m": path, "-p": 0, "-d": prompt, "-n": steps, "-t": threads, "-r": 3, "-o": "json"}
+def seconds(program: str, path: Path, threads: int, prompt: int, steps: int = 0) -> float:
+    """For a prompt, or for `steps` tokens after it, with its usual float16 key-value cache."""
+    work = {"-p": 0, "-d": prompt, "-n": steps} if steps else {"-p": prompt, "-n": 0}
+    options = {"-m": path, "-t": threads, "-r": 1, "-o": "json", **work}
     command = [program, *(str(part) for pair in options.items() for part in pair)]
-    (result,) = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-    return float(statistics.median(result["samples_ns"]) / 1e9 / steps)
+    (result,) = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+    return float(result["samples_ns"][0] / 1e9)

@@ -1,127 +1,127 @@
-"""Text generation from a transformers causal model, with a key-value cache written in place."""
+"""Generation from transformers' causal and encoder-decoder models, with a paged key-value cache."""
 
-import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
+import dataclasses
+import json
 from typing import Any
 
 import torch
 from torch import nn
-from torch.export import Dim
 
-from eggfuse.compiler import optimize
-from eggfuse.generation.sequence import Reader
-from eggfuse.model.module import Optimized
+from eggfuse import deployment
+from eggfuse.deployment.sharing import shared
+from eggfuse.frontends.torch.tensors import to_tensor
+from eggfuse.model import saving
+from eggfuse.pipeline import COMPILING
 from eggfuse.report.summary import Report
 from eggfuse.runtime.errors import CaptureError, InputError, OptionError, UnsupportedError
+from eggfuse.runtime.generation import speech
+from eggfuse.runtime.generation.cache import KEPT_TOKENS
+from eggfuse.runtime.generation.decoder import ENCODE
+from eggfuse.runtime.generation.engine import Engine
+from eggfuse.runtime.generation.steps import Programs
+from eggfuse.runtime.generation.text import Text, check_kept_tokens
+from eggfuse.runtime.saved import files
+from eggfuse.runtime.types import Array
 
-_TYPICAL_LENGTH = 128
 
+class TextGenerator(Text):
+    """Generates as the model does, for any number of threads. It gives its logits, or refuses it.
 
-class TextGenerator:
-    """Continues one sequence of tokens at a time. It gives the model's logits, or refuses it.
-
-    One program reads the prompt and then each new token, so there is one copy of packed weights.
+    One program reads prompts and decodes, at any batch size, so there is one copy of the weights.
 
     Args:
-        model: A transformers model for causal language modelling, in eval mode.
-        max_length: How many tokens the cache holds: the prompt and all that follow it.
+        model: A transformers model for causal or sequence-to-sequence generation, in eval mode.
+        max_length: The most tokens in a sequence: the prompt and all that follow it.
+        kept_tokens: How many tokens of finished sequences keep their cache for a second turn.
+        calibration: Typical texts, or sequences of ids, for the `precision` to be rounded by.
+        tokenizer: For those texts; by default, the one that was published with the model.
         options: As for `optimize`.
     """
 
-    def __init__(self, model: nn.Module, max_length: int = 2048, **options: Any) -> None:
-        if not hasattr(model, "config") or getattr(model.config, "is_encoder_decoder", False):
-            raise InputError("model must be a transformers model for causal language modelling")
+    def __init__(
+        self,
+        model: nn.Module,
+        max_length: int = 2048,
+        *,
+        kept_tokens: int = KEPT_TOKENS,
+        calibration: Any = None,
+        tokenizer: Any = None,
+        **options: Any,
+    ) -> None:
+        if not (hasattr(model, "config") and hasattr(model, "main_input_name")):
+            raise InputError("model must be a transformers model that generates text")
         if type(max_length) is not int or max_length < 4:
             raise OptionError(f"max_length must be a whole number from 4 up, not {max_length!r}")
-        from eggfuse.generation.trials import Trials  # which needs transformers
+        check_kept_tokens(kept_tokens)
+        from eggfuse.generation import compiling, step, trials  # which need transformers
 
+        self._model: Any = model
         with torch.inference_mode(False), torch.no_grad():
-            trials = Trials(model, max_length)
-            self._max_length = length = trials.reuse.length
-            ids = torch.zeros(min(length, _TYPICAL_LENGTH), dtype=torch.int64)
-            shapes = {0: Dim("tokens", max=length)}, {0: Dim("length", max=length)}
+            found = trials.Trials(model, max_length)
+            way, decoder = found.way, found.decoder
+            if calibration is not None:
+                calls = compiling.calibration_of(model, decoder, calibration, tokenizer)
+                options["calibration"] = calls
             try:
-                self._step: Optimized = optimize(
-                    trials.step, (ids[:1], ids), dynamic_shapes=shapes, **options
-                )
+                self._step = compiling.compile_step(model, way, decoder, options)
+                self._encoder = compiling.compile_encoder(model, way, decoder, options)
             except CaptureError as error:
                 raise UnsupportedError(
                     f"TextGenerator cannot compile this model. {error}"
                 ) from error
+            encode = None if self._encoder is None else step.on_arrays(self._encoder)
+            programs = Programs(step.on_arrays(self._step), encode, self._step._edition)
             # Capture can take other paths through a model's code than a plain call does.
             if options.get("precision") is None and options.get("target", "cpu") == "cpu":
-                trials.check(self._step)
-        self._limit = (
-            f"max_length={length}" if length == max_length else f"the model's {length} places"
-        )
-        self._reader, self._lock = Reader(self._step, trials.reuse), threading.RLock()
-        self._tokens: list[int] = []
-        self._edition: object = None
-        stop = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
-        self._stop = [stop] if isinstance(stop, int) else stop or []
+                found.check(programs)
+        super().__init__(Engine(decoder, programs, kept_tokens))
 
     @property
     def report(self) -> Report:
         return self._step.report
 
-    def reset(self) -> None:
-        """Forgets the tokens so far."""
-        with self._lock:
-            self._tokens = []
-            self._reader.forget()
+    @property
+    def encoder_report(self) -> Report | None:
+        return None if self._encoder is None else self._encoder.report
 
-    def feed(self, tokens: Sequence[int] | torch.Tensor) -> torch.Tensor:
-        """Adds tokens to those so far, and returns the logits of the next."""
-        with self._lock:
-            return self._logits(self._tokens + _listed(tokens))
+    def generate(self, *args: Any, seed: int | None = None, **kwargs: Any) -> Any:
+        """Takes the arguments of the model's own `generate`, and returns the same.
 
-    def stream(
-        self,
-        prompt: Sequence[int] | torch.Tensor,
-        max_new_tokens: int | None = None,
-        *,
-        choose: Callable[[torch.Tensor], Any] = torch.argmax,
-        stop: Collection[int] | None = None,
-    ) -> Iterator[int]:
-        """Starts afresh, and yields each token that `choose` picks from the logits.
-
-        It ends when the cache is full, or after a token in `stop`: by default, the model's own.
-        Each stream continues its own tokens, whatever else the generator is given meanwhile.
+        With a `seed`, it samples by random numbers of its own, and not by PyTorch's.
         """
-        tokens = _listed(prompt)
-        with self._lock:
-            self.reset()
-            logits = self._logits(tokens)
-        room = self._max_length - len(tokens)
-        for left in reversed(range(room if max_new_tokens is None else min(max_new_tokens, room))):
-            self._tokens = tokens = [*tokens, token := int(choose(logits))]
-            yield token
-            if not left or token in (self._stop if stop is None else stop):
-                return
-            logits = self._logits(tokens)
+        from eggfuse.generation import stand_in
 
-    def _logits(self, tokens: list[int]) -> torch.Tensor:
-        if len(tokens) > self._max_length:
-            raise InputError(f"{len(tokens)} tokens do not fit in {self._limit}")
-        with self._lock:
-            if (edition := self._step._edition()) != self._edition:  # the keys are out of date
-                self._reader.forget()
-                self._edition = edition
-            logits = self._reader.logits(tokens)
-            self._tokens = tokens
-            return logits
+        self._refuse_to_generate()
+        return stand_in.generate(self._model, self._engine, args, kwargs, seed)
+
+    def save(self, path: files.FilePath, *, targets: deployment.Targets = None) -> None:
+        """Writes one file, from which `eggfuse.load` generates with NumPy alone."""
+        from eggfuse.generation.compiling import step_arguments
+
+        decoder = dataclasses.replace(self._engine.decoder, settings=_settings_of(self._model))
+        entries = {} if self._encoder is None else {ENCODE: self._encoder}
+        with COMPILING, torch.no_grad():
+            most = decoder.length  # a loaded model compiles nothing, wherever the graph differs
+            for batch in (1, 2):
+                for tokens, length in ((1, 1), (1, 2), (2, 2), (1, most), (2, most), (most, most)):
+                    self._step._covering(step_arguments(decoder, batch, tokens, length), {})
+            model = saving.model_of(self._step, targets, entries, probes=False)
+            files.write(shared(dataclasses.replace(model, decoder=decoder)), path)
+
+    def _given(self, logits: Array) -> torch.Tensor:
+        return to_tensor(logits, borrow=True)
+
+    def _stop(self) -> Any:
+        return getattr(getattr(self._model, "generation_config", None), "eos_token_id", None)
 
 
-def _listed(tokens: Sequence[int] | torch.Tensor) -> list[int]:
-    try:
-        ids = torch.as_tensor(tokens)
-    except (RuntimeError, TypeError, ValueError):
-        raise InputError(f"tokens must be one sequence of ids, not {tokens!r:.60}") from None
-    ids = ids[0] if ids.ndim == 2 and len(ids) == 1 else ids
-    if not ids.numel():
-        raise InputError("tokens must be one sequence of ids, not an empty one")
-    if ids.ndim != 1 or ids.dtype not in (torch.int32, torch.int64):
-        raise InputError(
-            f"tokens must be one sequence of ids, not {ids.dtype} of shape {tuple(ids.shape)}"
-        )
-    return ids.tolist()
+def _settings_of(model: Any) -> str:
+    from transformers.models.whisper import generation_whisper, tokenization_whisper
+
+    config = getattr(model, "generation_config", None)
+    settings = json.loads(config.to_json_string(use_diff=False)) if config else {}
+    if config and isinstance(biases := config.sequence_bias, dict):
+        settings["sequence_bias"] = list(biases.items())
+    if isinstance(model, generation_whisper.WhisperGenerationMixin):
+        settings[speech.LANGUAGES] = tokenization_whisper.TO_LANGUAGE_CODE
+    return json.dumps({name: x for name, x in settings.items() if x is not None})

@@ -6,19 +6,27 @@ as far as they are cheap. Beyond that, a few tokens are put at late positions.
 
 import bisect
 import contextlib
-import copy
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
-from transformers.cache_utils import DynamicCache
+from transformers import GenerationConfig, GenerationMixin
+from transformers.cache_utils import DynamicCache, EncoderDecoderCache
 
-from eggfuse.generation.sequence import Reader, Reuse
-from eggfuse.generation.step import DecodeStep, call
+from eggfuse.frontends.torch.tensors import to_array, to_tensor, type_of
+from eggfuse.generation import copies
+from eggfuse.generation.stand_in import stand_in
+from eggfuse.generation.step import DecodeStep, EncodeStep, Placement, Way, call, on_arrays
 from eggfuse.runtime.errors import UnsupportedError
+from eggfuse.runtime.generation.decoder import PAGE, Decoder, Encoder
+from eggfuse.runtime.generation.engine import Engine
+from eggfuse.runtime.generation.pages import Pages
+from eggfuse.runtime.generation.rows import Row, rows_of, sources_of
+from eggfuse.runtime.generation.steps import Programs
 
 _SHORTEST = 4
 _FEWEST_TOKENS, _MOST_TOKENS = 12, 2048  # in the long trial
@@ -27,90 +35,208 @@ _MOST_ELEMENTS = 1 << 25  # of logits, or of one layer's scores
 _DISTINCT_IDS = 256
 _MOST_TURNS = 2
 _STRIDE = 8  # the ratio of one late position to the one before
+_GENERATED = 40  # tokens, by a small model
+_SOURCE_TOKENS = 7, 4  # of an encoder's inputs
 
 
 class Trials:
-    """They run on a copy of the model. `step` and `reuse` are what was found to work."""
+    """They run on a copy of the model. `way` and `decoder` are what was found to work."""
 
-    def __init__(self, model: nn.Module, max_length: int) -> None:
-        self._original, self._model = model, _copied(model, {})
+    def __init__(self, model: Any, max_length: int) -> None:
+        self._original, self._model = model, copies.copy_of(model)
         self._wanted: dict[tuple[int, ...], torch.Tensor] = {}
-        before = _attributes(self._model)
-        with _refusing("it fails on token ids alone"):
+        before = copies.attributes(self._model)
+        with _refusing(f"it fails on {model.main_input_name} alone"):
             self._ids = _ordinary_ids(self._model)
-            logits = call(self._model, self._ids[:_SHORTEST])
+            self._inputs = _encoder_inputs(self._model, self._ids)
+            self._encoded = [_encoded(self._model, each) for each in self._inputs]
+            logits = call(self._model, self._ids[None, :_SHORTEST], **self._encoded[0])[0]
         with _refusing("it does not keep its state in a cache of keys and values alone"):
-            cache: Any = DynamicCache()
-            call(self._model, self._ids[:2], cache)
-            if all(layer.keys is None for layer in cache.layers):
-                raise ValueError("it leaves the cache empty")
-        after = _attributes(self._model)
-        scratch = [x for x in after if x not in before or before[x].stamp != after[x].stamp]
+            own, cross, encoded = self._placements()
+        self.way = Way(own, cross, copies.changed(before, self._model), encoded)
         floats = [x for x in (logits, *model.parameters()) if x.is_floating_point()]
         self._rounding = max(torch.finfo(x.dtype).eps for x in floats if x.element_size() > 1)
         self._affordable = _affordable(model, len(logits))
-        self.step = DecodeStep(_copied(model, {}), cache, max_length, scratch)
+        self._step = DecodeStep(copies.copy_of(model), self.way)
+        encode = cross and on_arrays(EncodeStep(copies.copy_of(model), self.way))
+        self.programs = Programs(on_arrays(self._step), encode or None)
+        # The shortest come first, so that a plain fault is named as such.
+        self.decoder = Decoder(
+            own.pools, _vocabulary(model), _SHORTEST, "", self._encoder(max_length)
+        )
         with _refusing("it cannot use a cache that is written in place"):
-            self._run(_SHORTEST - 1, _SHORTEST - 1)
-            self._run(1, _SHORTEST)
-            self.reuse = Reuse(_SHORTEST)  # first, so that a plain fault is named as such
-            self._choose_attention()
-            self._length = self._positions(max_length)
-            self.reuse = Reuse(self._length, self._turns())
-            self._choose_attention()
-            self.reuse = self.reuse._replace(uncached=self._uncached())
-        self.step.model = model
+            self._choose_way()
+            self._length = length = self._positions(max_length)
+            limit = (
+                f"max_length={length}" if length == max_length else f"the model's {length} places"
+            )
+            self._found(length=length, limit=limit, turns=self._turns())
+            self._choose_way()
+            self._found(uncached=self._uncached())
+        self._found(pads_freely=self._pads_freely())
+        self._found(refusal=self._against_generate())
 
-    def check(self, run: Callable[..., torch.Tensor]) -> None:
-        """Raises unless `run`, which is called as a `DecodeStep` is, gives the model's logits."""
-        if complaint := self._disagreement(run):
+    def check(self, programs: Programs) -> None:
+        """Raises unless they give the model's logits."""
+        batched = self._in_a_batch if self.decoder.pads_freely else lambda _: ""
+        if complaint := self._disagreement(programs) or batched(programs):
             advice = " Call model.eval() first." * self._model.training
             raise _refusal(f"{complaint}.{advice}")
 
-    def _choose_attention(self) -> None:
-        if self._disagreement(self.step):  # as where only one kind of attention caps scores
-            self.step.is_attention_eager = False
-            self.check(self.step)
+    def _found(self, **facts: Any) -> None:
+        self.decoder = dataclasses.replace(self.decoder, **facts)
 
-    def _run(self, count: int, length: int, *positions: int) -> None:
-        """Feeds `count` tokens as the last of `length`, whatever the cache holds before them."""
-        extras = {"position_ids": torch.tensor([positions])} if positions else {}
+    def _placements(self) -> tuple[Placement, Placement | None, Any]:
+        own, cross, encoded = DynamicCache(), DynamicCache(), self._encoded[0]
+        cache = EncoderDecoderCache(own, cross) if encoded else own
+        call(self._model, self._ids[None, :2], cache, **encoded)
+        if not encoded:
+            return Placement.of(own), None, None
+        outputs = encoded["encoder_outputs"]
+        return (
+            Placement.of(own),
+            Placement.of(cross),
+            (type(outputs), outputs[0].shape[-1], outputs[0].dtype),
+        )
+
+    def _encoder(self, max_length: int) -> Encoder | None:
+        if not (cross := self.way.cross):
+            return None
+        name, inputs = self._model.main_input_name, self._inputs[0]
+        assert inputs is not None
+        if name == "input_ids":
+            vocabulary = _vocabulary(self._model, decoder=False)
+            return Encoder(name, cross.pools, vocabulary, tokens=max(max_length, *_SOURCE_TOKENS))
+        tokens = self._encoded[0]["encoder_outputs"][0].shape[1]
+        return Encoder(name, cross.pools, features=type_of(inputs[0]), tokens=tokens)
+
+    def _choose_way(self) -> None:
+        """Some count their positions from elsewhere, and some cap scores in one attention only."""
+        ways = list(itertools.product((True, False), repeat=2))
+        for way in ways[ways.index((self.way.is_attention_eager, self.way.gives_positions)) :]:
+            self.way.is_attention_eager, self.way.gives_positions = way
+            with contextlib.suppress(Exception):  # the last way's is raised again below
+                if not self._disagreement(self.programs):
+                    return
+        self.check(self.programs)
+
+    def _run(
+        self, count: int, length: int, *positions: int, is_padded: bool = False
+    ) -> list[torch.Tensor]:
+        """Feeds `count` tokens as the last of `length`. Returns each layer's keys for them."""
+        own, cross, slots = self.way.own, self.way.cross, PAGE + np.arange(count)
+        places = positions or range(length - count, length)
+        new, held = np.stack([self._ids[:count], places, slots]), np.zeros((2, length), np.int64)
+        held[0, -count:], held[1, -count if is_padded else 0 :] = slots, 1
+        pools = Pages(own.pools).arrays
+        source = (np.array([[[0, 0]], [[1, 1]]]), Pages(cross.pools).arrays) if cross else ()
         try:
-            self.step(self._ids[:count], torch.empty(length), **extras)
+            self.programs.step(new[:, None], held[:, None], pools, *source)
         finally:
-            self.step.model = _copied(self._original, {})  # it may adapt to the longest it has seen
+            self._step.model = copies.copy_of(self._original)  # it may adapt to the longest seen
+        pages = [to_tensor(x).unflatten(0, (2, -1, PAGE))[1, :, :count] for x in pools]
+        return [pages[at][first : first + n] for each in own.layers for at, first, n in each]
 
     def _uncached(self) -> int | None:
         """Some models do not count padding among the positions, except where it is cached."""
         if (padding := _padding(self._model)) is None:
             return None
         ids = [int(self._ids[0]), padding, *self._ids[1:3].tolist()]
-        return padding if self._difference(self.step, ids, (2, 3, 4)) else None
+        return padding if self._difference(self.programs, [[ids[:n]] for n in (2, 3, 4)]) else None
 
-    def _disagreement(self, run: Callable[..., torch.Tensor]) -> str:
+    def _pads_freely(self) -> bool:
+        """Whether sequences of any lengths can share a batch."""
+        if self.decoder.turns or self.decoder.uncached is not None:
+            return False
+        self._found(pads_freely=True)
+        with contextlib.suppress(Exception):
+            places = (0, 1, 2) * self.way.gives_positions
+            late, early = (self._run(3, n, *places, is_padded=True) for n in (self._length, 3))
+            return not (self._differ(late, early) or self._in_a_batch(self.programs))
+        return False
+
+    def _in_a_batch(self, programs: Programs) -> str:
+        long = min(self._affordable, self.decoder.length)
+
+        def difference(ids: list[int]) -> str:
+            other = ids[::-1][: long // 2]
+            return self._difference(programs, [[ids[:-1], other[:-1]], [ids, other]])
+
+        ids = self._ids[:long].tolist()
+        return difference(ids) and difference(ids[1:] + ids[:1])
+
+    def _disagreement(self, programs: Programs) -> str:
         """Two draws must both fail, since rounding may send a token to another expert."""
-        long = min(self._affordable, self.reuse.length)
-        turns = [end for turn in self.reuse.turns for end in (turn - 1, turn)]
+        long = min(self._affordable, self.decoder.length)
+        turns = [end for turn in self.decoder.turns for end in (turn - 1, turn)]
         ends = sorted(
             end for end in {1, 3, 4, long // 2, long - 1, long, *turns} if 0 < end <= long
         )
-        ids = self._ids[:long].tolist()
-        return self._difference(run, ids, ends) and self._difference(run, ids[::-1], ends)
 
-    def _difference(
-        self, run: Callable[..., torch.Tensor], ids: list[int], ends: Sequence[int]
-    ) -> str:
-        reader = Reader(run, self.reuse)
-        for end in ends:
-            if (key := tuple(ids[:end])) not in self._wanted:
-                self._wanted[key] = call(self._model, torch.tensor(key))
-            error = _error(reader.logits(ids[:end]), self._wanted[key])
-            if not error <= max(2e-4, 16 * self._rounding):
-                return (
-                    f"after {end} tokens, its logits from cached keys and values differ from those"
-                    f" of the whole sequence by {error:.2g} of the largest. Its attention may not"
-                    " be causal, or it may keep other state"
-                )
+        def difference(ids: list[int]) -> str:
+            return self._difference(programs, [[ids[:end]] for end in ends])
+
+        ids = self._ids[:long].tolist()
+        return difference(ids) and difference(ids[::-1])
+
+    def _difference(self, programs: Programs, batches: Sequence[Sequence[list[int]]]) -> str:
+        with Engine(self.decoder, programs).session() as logits_after:
+            for batch in batches:
+                found = logits_after(list(itertools.starmap(self._row, enumerate(batch))))
+                for at, (ids, logits) in enumerate(zip(batch, found, strict=True)):
+                    if (key := (at, *ids)) not in self._wanted:
+                        whole = call(self._model, torch.tensor([ids]), **self._encoded[at])
+                        self._wanted[key] = whole[0]
+                    if error := self._excess(to_tensor(logits), self._wanted[key]):
+                        return (
+                            f"after {len(ids)} tokens, its logits from cached keys and values"
+                            f" differ from those of the whole sequence by {error:.2g} of the"
+                            " largest. Its attention may not be causal, or it may keep other state"
+                        )
+        return ""
+
+    def _row(self, at: int, ids: list[int]) -> Row:
+        inputs = self._inputs[at]
+        sources = None if inputs is None else sources_of(self.decoder, to_array(inputs), None)
+        return rows_of(self.decoder, np.array([ids]), sources=sources)[0]
+
+    def _excess(self, got: torch.Tensor, want: torch.Tensor) -> float:
+        error = _error(got, want)
+        return 0 if error <= max(2e-4, 16 * self._rounding) else error
+
+    def _against_generate(self) -> str:
+        """Why a padded batch would not get the tokens that the model's own `generate` gives."""
+        name, inputs = self._model.main_input_name, self._inputs[0]
+        given: dict[str, Any] = {name: inputs}
+        if inputs is None or name == "input_ids":
+            ids, mask = self._ids[:4].view(2, 2), torch.tensor([[1, 1], [0, 1]])
+            given = {name: ids, "attention_mask": mask if inputs is None else mask.flip(1)}
+        longest = _GENERATED if self._affordable >= _GENERATED else _SHORTEST
+        start = int(self._ids[4])
+
+        def logits(model: Any, use_cache: bool = True) -> torch.Tensor:
+            model.generation_config = GenerationConfig(  # type: ignore[no-untyped-call]
+                max_length=min(longest, self.decoder.length),
+                pad_token_id=start,
+                decoder_start_token_id=start,
+                use_cache=use_cache,
+                return_dict_in_generate=True,
+                output_logits=True,
+            )
+            # The tokens are set, so that a near tie cannot part the two.
+            found: Any = GenerationMixin.generate(
+                model, prefix_allowed_tokens_fn=lambda _, ids: [int(self._ids[len(ids)])], **given
+            )
+            return torch.stack(found.logits)
+
+        try:
+            with Engine(self.decoder, self.programs).session() as ours:
+                got = logits(stand_in(self._model, self.decoder, ours))
+            for use_cache in (True,) if self.decoder.pads_freely else (True, False):
+                if self._excess(got, logits(copies.copy_of(self._original), use_cache)):
+                    return "the model's own gives other logits than a call on the whole text"
+        except Exception as error:  # the model's own code may raise anything
+            return f"a trial of it fails ({_summary(error)})"
         return ""
 
     def _positions(self, most: int) -> int:
@@ -129,7 +255,7 @@ class Trials:
 
     def _turns(self) -> tuple[int, ...]:
         """The lengths at which the keys of earlier tokens change, as some rotary embeddings do."""
-        if not self._takes_positions():
+        if not (self.way.gives_positions and self._takes_positions()):
             return ()
         probes = [self._keys_by_position] + [self._keys_by_cache] * self._obeys_positions()
         turns: set[int] = set()
@@ -155,14 +281,11 @@ class Trials:
 
     def _keys_by_position(self, early: int, length: int) -> list[torch.Tensor]:
         """Each layer's keys for two early tokens, when a third is the last of `length`."""
-        self._run(3, 3, 0, early - 2, length - 1)
-        return [store[..., :2, :].clone() for store in self.step.buffers(recurse=False)]
+        return [each[:, :2] for each in self._run(3, 3, 0, early - 2, length - 1)]
 
     def _keys_by_cache(self, early: int, length: int) -> list[torch.Tensor]:
         """The first layer's keys for one early position, when the cache holds `length`."""
-        self._run(1, length, early - 1)
-        first = self.step.stores(self.step.are_filled.index(True))
-        return [store[..., length - 1, :].clone() for store in first]
+        return self._run(1, length, early - 1)[:2]
 
     def _takes_positions(self) -> bool:
         try:
@@ -200,8 +323,14 @@ def _affordable(model: Any, vocabulary: int) -> int:
     return max(int(most), _FEWEST_TOKENS)
 
 
-def _vocabulary(model: Any) -> int:
-    size = getattr(model.get_input_embeddings(), "num_embeddings", None)  # a wrapper has none
+def _embedding(model: Any, decoder: bool = True) -> Any:
+    if model.config.is_encoder_decoder:
+        model = model.get_decoder() if decoder else model.get_encoder()
+    return model.get_input_embeddings()
+
+
+def _vocabulary(model: Any, decoder: bool = True) -> int:
+    size = getattr(_embedding(model, decoder), "num_embeddings", None)  # a wrapper has none
     return int(size or model.config.get_text_config().vocab_size)
 
 
@@ -213,39 +342,36 @@ def _padding(model: Any) -> int | None:
 
 def _ordinary_ids(model: Any) -> torch.Tensor:
     """Not padding, and none that would make all later logits NaN."""
-    random, embedding = torch.Generator().manual_seed(0), model.get_input_embeddings()
+    random, embedding = torch.Generator().manual_seed(0), _embedding(model)
     ids = torch.randint(_vocabulary(model), (_DISTINCT_IDS,), generator=random)
     ids = ids[embedding(ids[None])[0].isfinite().all(-1) & (ids != _padding(model))]
     return ids[torch.randint(len(ids), (_MOST_TOKENS,), generator=random)]
 
 
-def _copied(module: nn.Module, made: dict[int, Any]) -> Any:
-    """With its own attributes, configs and buffers, and the same parameters and hooks."""
-    if id(module) not in made:
-        twin = made[id(module)] = object.__new__(type(module))
-        for name, value in vars(module).items():
-            if hasattr(type(value), "sub_configs"):
-                value = copy.deepcopy(value, made)
-            vars(twin)[name] = copy.copy(value) if isinstance(value, dict | list | set) else value
-        twin._buffers = {name: x if x is None else x.clone() for name, x in module._buffers.items()}
-        twin._modules = {
-            n: x if x is None else _copied(x, made) for n, x in module._modules.items()
-        }
-    return made[id(module)]
+def _encoder_inputs(model: Any, ids: torch.Tensor) -> list[torch.Tensor | None]:
+    """One for each row of a batch."""
+    config, name = model.config, model.main_input_name
+    if not config.is_encoder_decoder:
+        return [None, None]
+    if name == "input_ids":
+        return [ids[None, -count:] % _vocabulary(model, False) for count in _SOURCE_TOKENS]
+    if name != "input_features" or not hasattr(config, "num_mel_bins"):
+        raise _refusal(f"its encoder takes {name}, and neither token ids nor Whisper's features")
+    shape = 2, 1, config.num_mel_bins, 2 * config.max_source_positions
+    return list(torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(model.dtype))
 
 
-class _Attribute(NamedTuple):
-    value: Any  # held, so that no other takes its identity
-    stamp: tuple[int, int]  # changes if it is replaced or written
+def _encoded(model: Any, inputs: torch.Tensor | None) -> dict[str, Any]:
+    """What a call of the decoder needs besides its ids."""
+    if inputs is None:
+        return {}
+    outputs = model.get_encoder()(**{model.main_input_name: inputs}, return_dict=True)
+    return {"encoder_outputs": outputs}
 
 
-def _attributes(model: nn.Module) -> dict[str, _Attribute]:
-    found = {}
-    for path, module in model.named_modules():
-        for name, x in (vars(module) | module._buffers).items():
-            version = x._version if name in module._buffers and x is not None else 0
-            found[f"{path}.{name}"] = _Attribute(x, (id(x), version))
-    return found
+def _summary(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"
 
 
 def _refusal(reason: str) -> UnsupportedError:
@@ -259,5 +385,4 @@ def _refusing(reason: str) -> Iterator[None]:
     except UnsupportedError:
         raise
     except Exception as error:  # the model's own code may raise anything
-        summary = str(error).strip().partition("\n")[0]
-        raise _refusal(f"{reason} ({type(error).__name__}: {summary})") from error
+        raise _refusal(f"{reason} ({_summary(error)})") from error

@@ -14,6 +14,9 @@ import numpy as np
 from eggfuse.runtime import abi, dims, memory, operands
 from eggfuse.runtime.errors import InputError, unknown
 from eggfuse.runtime.executable import Executable
+from eggfuse.runtime.generation.decoder import ENCODE
+from eggfuse.runtime.generation.loaded import LoadedGenerator
+from eggfuse.runtime.generation.steps import Programs
 from eggfuse.runtime.keys import Keys
 from eggfuse.runtime.native import Library
 from eggfuse.runtime.program import Callback, Home, Launch
@@ -32,8 +35,10 @@ def load(
     threads: int | None = None,
     verify: bool = True,
     seed: int | None = None,
-) -> "Loaded":
-    """Opens a file that `Optimized.save` wrote. It holds native code: trust it as a shared library.
+) -> Any:
+    """Opens a file that `save` wrote. It holds native code: trust it as a shared library.
+
+    It returns a `Loaded`, or a `LoadedGenerator` if a `TextGenerator` was saved.
 
     Args:
         path: The file. What is needed of it is copied, so it may change or go afterwards.
@@ -46,7 +51,11 @@ def load(
         abi.check_threads(threads)
     model = files.read(path, verify)
     with files.sound(path):
-        return Loaded(model, threads, keys)
+        loaded = Loaded(model, threads, keys)
+        if not model.decoder:
+            return loaded
+        programs = Programs(loaded, loaded[ENCODE] if model.decoder.encoder else None)
+        return LoadedGenerator(model.decoder, programs, loaded.target, seed)
 
 
 class Loaded:

@@ -14,6 +14,7 @@ from typing import Any
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Shape
 from eggfuse.runtime.features import Needs
+from eggfuse.runtime.generation.decoder import Decoder
 from eggfuse.runtime.program import Program
 from eggfuse.runtime.saved.rearranging import Derived, Rearranged
 from eggfuse.runtime.signature import Assumption, Literal, Result, Signature, Tensor, Tree, leaves
@@ -118,3 +119,4 @@ class State:
 class Model:
     variants: tuple[Variant, ...]  # best first
     state: tuple[State, ...] = ()
+    decoder: Decoder | None = None  # if the entry points are a text generator's

@@ -16,6 +16,7 @@ __all__ = [  # noqa: F822
     "InputError",
     "LoadError",
     "Loaded",
+    "LoadedGenerator",
     "OptionError",
     "RuleError",
     "UnsupportedError",

@@ -16,7 +16,10 @@ from eggfuse.runtime.saved.records import MAIN, Entry, Model, State, Variant
 from eggfuse.targets.cpu import Cpu
 
 
-def model_of(main: Source, targets: Targets, entries: Mapping[str, Source] | None) -> Model:
+def model_of(
+    main: Source, targets: Targets, entries: Mapping[str, Source] | None, probes: bool = True
+) -> Model:
+    """Unless it `probes`, it compiles for no other sizes than calls have had."""
     modules = {MAIN: main, **(entries or {})}
     wanted = targets_of(targets, [each._options.target for each in modules.values()])
     alone = {name: module._alone() for name, module in modules.items()}
@@ -26,12 +29,17 @@ def model_of(main: Source, targets: Targets, entries: Mapping[str, Source] | Non
         state.numbers(module._runner)
     variants = []
     for target in wanted:
-        made = {name: _entry(alone[name], x._seen(), target, state) for name, x in modules.items()}
+        made = {
+            name: _entry(alone[name], x._seen(), target, state, probes)
+            for name, x in modules.items()
+        }
         variants.append(Variant((target or main._options.target).name, needs_of(made), made))
     return Model(tuple(variants), tuple(state.saved))
 
 
-def _entry(module: Source, seen: list[Runner], target: Cpu | None, state: "_State") -> Entry:
+def _entry(
+    module: Source, seen: list[Runner], target: Cpu | None, state: "_State", probes: bool
+) -> Entry:
     options = retargeted(module._options, target)
     # What this entry point only reads, it would fold into its weights, though another writes it.
     if shared := state.among(module._runner.compiled.imported.weights.values()):
@@ -41,7 +49,7 @@ def _entry(module: Source, seen: list[Runner], target: Cpu | None, state: "_Stat
         compiled = module._with(*module._examples(), options)
     made = tuple(
         routines.routine_of(runner, compiled._runner, state.numbers(runner))
-        for runner in coverage.runners(compiled, seen)
+        for runner in coverage.runners(compiled, seen, probes)
     )
     return routines.entry_of(made, compiled._runner)
 

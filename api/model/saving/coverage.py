@@ -9,7 +9,7 @@ from eggfuse.runtime.errors import InputError
 from eggfuse.runtime.signature import Shapes, Sizes
 
 
-def runners(module: Source, seen: Sequence[Runner]) -> list[Runner]:
+def runners(module: Source, seen: Sequence[Runner], probes: bool) -> list[Runner]:
     """Its own, those for the calls that `seen` were compiled for, and those that probing finds."""
     found = [module._runner]
     usual = module._runner.compiled.imported.argument_structure
@@ -25,7 +25,7 @@ def runners(module: Source, seen: Sequence[Runner]) -> list[Runner]:
         if not (runner.compiled.report.fallbacks or runner.compiled.imported.needs_the_model):
             found.append(runner)
 
-    if module._recaptures:
+    if probes and module._recaptures:
         gaps.fill(arguments.signature, lambda x: any(_covers(each, x) for each in found), cover)
     return list(dict.fromkeys(found))
 

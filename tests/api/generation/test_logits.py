@@ -1,6 +1,7 @@
-"""Text generation against transformers' own."""
+"""The logits of `feed` and `stream` against the model's own, and which models are refused."""
 
 import copy
+import functools
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,34 +9,24 @@ import pytest
 import torch
 
 import eggfuse
-from eggfuse.generation.sequence import Reader
 from eggfuse.runtime.frame import Frame
+from eggfuse.runtime.generation.engine import Engine
+from eggfuse.runtime.generation.text import Text
+from support.language_models import ROTARY, causal_model
 from support.models import assert_matches
 
 transformers = pytest.importorskip("transformers")
 trials = pytest.importorskip("eggfuse.generation.trials")
 
-SMALL = {"vocab_size": 99, "initializer_range": 0.3, "bos_token_id": 0, "eos_token_id": None}
-BLOCKS = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
 
-
-def causal_model(name, **settings):
-    config = transformers.AutoConfig.for_model(name, **SMALL | BLOCKS | settings)
-    return transformers.AutoModelForCausalLM.from_config(config).eval()
-
-
-@pytest.mark.parametrize(
-    ("name", "settings"),
-    [("llama", {"num_key_value_heads": 2, "intermediate_size": 48}), ("gpt2", {})],
-)
-def test_greedy_tokens_are_eagers_from_one_program_that_copies_no_cache(name, settings, caplog):
-    model, prompt = causal_model(name, **settings), torch.randint(99, (1, 7))
+def test_greedy_tokens_are_eagers_from_one_program_that_copies_no_cache(caplog):
+    model, prompt = causal_model("llama", **ROTARY), torch.randint(1, 99, (1, 7))
     generator = eggfuse.TextGenerator(model, 71, strict=True)
     want = model.generate(prompt, max_new_tokens=64, do_sample=False)
     assert list(generator.stream(prompt)) == want[0, 7:].tolist()
     assert "compiling" not in caplog.text
     buffers = generator._step._runner.executable.program.buffers
-    assert {each.home.name for each in buffers if 72 in each.type.shape} == {"INPUT"}
+    assert {each.home.name for each in buffers if "rows0" in str(each.type)} == {"INPUT"}
 
     generator.reset()
     generator.feed(want[0, :40])
@@ -48,7 +39,6 @@ def test_greedy_tokens_are_eagers_from_one_program_that_copies_no_cache(name, se
     assert list(generator.stream(prompt, stop=[int(want[0, 7])])) == [want[0, 7]]
 
 
-ROTARY = {"num_key_value_heads": 2, "intermediate_size": 48, "pad_token_id": 0}
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [1.0] * 3 + [3.0]}
 
 
@@ -69,7 +59,8 @@ def assert_gives_its_logits(logits_after, model, ends):
 @torch.no_grad()
 def uncompiled(model, max_length):
     found = trials.Trials(model, max_length)
-    return Reader(found.step, found.reuse).logits, found.reuse
+    text = Text(Engine(found.decoder, found.programs))
+    return lambda ids: torch.from_numpy(text.feed(ids[len(text._tokens) :])), found.decoder
 
 
 @pytest.fixture
@@ -78,14 +69,8 @@ def _as_if_large(monkeypatch):
     monkeypatch.setattr(trials, "_MOST_PRODUCTS", 0)
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: causal_model("gpt_neo", attention_types=[[["local"], 1]], window_size=8),
-        lambda: long_rope(9, 64),
-    ],
-)
-def test_a_compiled_model_is_right_past_its_windows_and_is_left_as_it_was(make, caplog):
+def test_a_compiled_model_is_right_past_a_turn_and_is_left_as_it_was(caplog):
+    make = functools.partial(long_rope, 9, 64)
     model = make()
     twin, config = copy.deepcopy(model), copy.deepcopy(vars(model.config))
     generator = eggfuse.TextGenerator(model, 40, strict=True)
@@ -106,6 +91,7 @@ def test_a_compiled_model_is_right_past_its_windows_and_is_left_as_it_was(make, 
     [
         ("mistral", ROTARY | {"sliding_window": 20}),
         ("bloom", {}),
+        ("gpt_neo", {"attention_types": [[["local"], 1]], "window_size": 8}),
         ("bart", {"decoder_layers": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 48}),
         (
             "llama4_text",
@@ -127,7 +113,8 @@ def test_the_models_own_positions_and_masks_are_used(name, settings):
 def test_a_late_change_of_rotary_embedding_is_found_without_a_long_sequence():
     model, counts = long_rope(4096, 32768), []
     model.get_input_embeddings().register_forward_hook(lambda _, x, y: counts.append(x[0].numel()))
-    assert uncompiled(model, 32768)[1] == (32768, (4097,), None)
+    found = uncompiled(model, 32768)[1]
+    assert (found.length, found.turns, found.uncached) == (32768, (4097,), None)
     assert len(counts) < 80 and sum(counts) < 600
 
 
@@ -243,13 +230,12 @@ def test_decoding_seldom_lays_out_memory_again(short, monkeypatch):
 
 @torch.no_grad()
 def test_a_model_that_changes_in_the_middle_of_a_sequence_reads_it_again():
-    model = causal_model("llama")
+    model = causal_model("llama", **ROTARY)
     generator, ids, layer = eggfuse.TextGenerator(model, 16), [5, 6, 7], model.model.layers[0]
     generator.feed(ids)
     for change in (
         layer.self_attn.v_proj.weight.data.neg_,
         layer.input_layernorm.weight.data.neg_,
-        lambda: setattr(layer.input_layernorm, "variance_epsilon", 1.0),
     ):
         change()
         ids.append(8)

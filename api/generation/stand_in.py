@@ -1,0 +1,194 @@
+"""Runs transformers' own `generate` on a stand-in for the model, whose logits come from an engine.
+
+So its searches, processors, criteria and streamers are used as they are, and Whisper's too. The
+stand-in is given whole sequences at every step, and the engine finds what it has cached.
+"""
+
+import contextlib
+import copy
+import ctypes
+import inspect
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+from transformers.modeling_outputs import BaseModelOutput, CausalLMOutput
+
+from eggfuse.frontends.torch.tensors import to_array, to_tensor
+from eggfuse.runtime.errors import InputError, UnsupportedError
+from eggfuse.runtime.generation import settings
+from eggfuse.runtime.generation.decoder import Decoder
+from eggfuse.runtime.generation.draws import Draws
+from eggfuse.runtime.generation.engine import Engine, Logits
+from eggfuse.runtime.generation.rows import Row, Source, batch_of, rows_of, sources_of
+from eggfuse.runtime.types import Array
+
+_TENSORS = ("input_ids", "input_features", "attention_mask", "decoder_input_ids")
+_LOOKS_AT_SCORES = ("output_scores", "output_logits", "logprob_threshold")
+_IDLE = ("use_cache", "return_dict", "logits_to_keep", "output_attentions", "output_hidden_states")
+
+
+def generate(
+    model: Any, engine: Engine, args: Sequence[Any], given: dict[str, Any], seed: int | None
+) -> Any:
+    names = list(inspect.signature(model.generate).parameters)
+    if twice := given.keys() & names[: len(args)]:
+        raise InputError(f"generate got {min(twice)} twice")
+    given = dict(zip(names, args, strict=False)) | given
+    for name in given.keys() & {"inputs", *_TENSORS}:
+        if isinstance(given[name], list | tuple | np.ndarray):
+            is_ids = name != "input_features" and np.ndim(given[name][:1]) < 3
+            given[name] = to_tensor(batch_of(name, given[name]) if is_ids else given[name])
+
+    def setting(name: str) -> Any:
+        configs = (given.get("generation_config"), model.generation_config)
+        found = (x for each in configs if (x := getattr(each, name, None)) is not None)
+        return given[name] if name in given else next(found, None)
+
+    settings.refuse(setting, settings.REFUSED_EVERYWHERE, "TextGenerator")
+    stays = any(map(setting, _LOOKS_AT_SCORES)) or (setting("num_beams") or 1) > 1
+    ends = () if stays or (own := setting("eos_token_id")) is None else np.ravel(own).tolist()
+    mode = _Operators(seed)
+    with engine.session() as logits, _on_one_thread(), mode:
+        return stand_in(model, engine.decoder, mode.around(logits), ends).generate(**given)
+
+
+@contextlib.contextmanager
+def _on_one_thread() -> Iterator[None]:
+    """After each small operator, PyTorch's threads would spin on the cores that the step needs.
+
+    OpenMP's setting is this thread's own, where `torch.set_num_threads` would reach new ones.
+    """
+    usual, limit = torch.get_num_threads(), ctypes.CDLL(torch._C.__file__).omp_set_num_threads
+    limit(1)
+    try:
+        yield
+    finally:
+        limit(usual)
+
+
+def stand_in(model: Any, decoder: Decoder, logits: Logits, ends: Collection[int] = ()) -> Any:
+    """A row leaves the batch once it has generated one of the `ends`."""
+    twin, parts = copy.copy(model), _Parts(decoder, logits, ends)
+
+    def forward(**given: Any) -> CausalLMOutput:
+        return parts.decode(**given)
+
+    forward.__signature__ = inspect.signature(model.forward)  # type: ignore[attr-defined]
+    vars(twin).pop("generate", None)  # which would be bound to the model
+    vars(twin).update(
+        forward=forward,
+        prepare_inputs_for_generation=parts.prepare,
+        _prepare_cache_for_generation=lambda *args, **kwargs: None,
+        # The model's hooks were compiled in.
+        _forward_hooks=OrderedDict(),
+        _forward_pre_hooks=OrderedDict(),
+        _compiled_call_impl=None,
+    )
+    if decoder.encoder:
+        vars(twin)["get_encoder"] = lambda *args, **kwargs: parts
+    return twin
+
+
+class _Parts:
+    """It also stands for the encoder, whose output is then just a number for each input."""
+
+    def __init__(self, decoder: Decoder, logits: Logits, ends: Collection[int]) -> None:
+        self._decoder, self._logits, self._ends = decoder, logits, list(ends)
+        self._prefix = "decoder_" * bool(decoder.encoder)
+        self._sources: list[Source] = []
+        self._start = 0  # the prompts' length
+
+    def forward(self, attention_mask: Any = None, **kwargs: Any) -> BaseModelOutput:
+        assert self._decoder.encoder
+        inputs = kwargs.pop(self._decoder.encoder.name)
+        _refuse(kwargs)
+        self._sources = sources_of(self._decoder, to_array(inputs), _array(attention_mask))
+        numbers: Any = torch.arange(len(self._sources)).view(-1, 1, 1)
+        return BaseModelOutput(last_hidden_state=numbers)
+
+    __call__ = forward
+
+    def prepare(self, input_ids: torch.Tensor, **kwargs: Any) -> dict[str, Any]:
+        kwargs.pop("next_sequence_length", None)
+        if kwargs.pop("is_first_iteration", False):
+            self._start = input_ids.shape[1]
+        return kwargs | {f"{self._prefix}input_ids": input_ids}
+
+    def decode(self, **given: Any) -> CausalLMOutput:
+        names = (self._prefix + each for each in ("input_ids", "attention_mask", "position_ids"))
+        tokens, mask, positions = (_array(given.pop(name, None)) for name in names)
+        ids, encoder, sources = batch_of("input_ids", tokens), self._decoder.encoder, None
+        if mask is not None and mask.shape != ids.shape:
+            raise InputError(f"The attention mask has shape {mask.shape}, but the ids {ids.shape}")
+        positions = None if positions is None else np.broadcast_to(positions, ids.shape)
+        ends: Sequence[int] = [ids.shape[1]]
+        wanted = np.flatnonzero(~(ids[:, self._start :, None] == self._ends).any((1, 2)))
+        if encoder:
+            source_mask = given.pop("attention_mask", None)
+            if (encoded := given.pop("encoder_outputs", None)) is None:
+                # A plain call, as Whisper makes to find the language or a silence.
+                encoded = self.forward(source_mask, **{encoder.name: given.pop(encoder.name)})
+                ends, wanted = range(1, ids.shape[1] + 1), np.arange(len(ids))
+            sources = [self._sources[number] for number in encoded[0].ravel()[wanted].tolist()]
+        _refuse(given)
+
+        def after(end: int) -> Array:
+            seen, places = (x if x is None else x[wanted, :end] for x in (mask, positions))
+            found = self._logits(rows_of(self._decoder, ids[wanted, :end], seen, places, sources))
+            if len(wanted) == len(ids):
+                return found
+            every = np.zeros((len(ids), found.shape[1]), found.dtype)
+            every[wanted] = found
+            return every
+
+        logits: Any = to_tensor(np.stack(list(map(after, ends)), 1), borrow=True)
+        return CausalLMOutput(logits=logits)
+
+
+def _array(x: torch.Tensor | None) -> Array | None:
+    return None if x is None else x.numpy()
+
+
+def _refuse(given: dict[str, Any]) -> None:
+    for name, value in given.items():
+        is_empty = value is None or (isinstance(value, dict) and not any(value.values()))
+        if not is_empty and name not in _IDLE:
+            raise UnsupportedError(f"TextGenerator does not pass {name} to the model")
+
+
+class _Operators(TorchFunctionMode):
+    """Replaces two that the search uses. A mode belongs to its thread, and so to one call."""
+
+    def __init__(self, seed: int | None) -> None:
+        super().__init__()
+        self._draws = None if seed is None else Draws(seed)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if self._draws and func is torch.multinomial and [*(kwargs or ())] == ["num_samples"]:
+            return to_tensor(self._draws.among(args[0].numpy(), kwargs["num_samples"]))
+        # Processors ask this of the whole vocabulary at every token, and PyTorch's is slow.
+        if func is torch.isin and not kwargs and len(args) == 2 and all(map(_holds_ids, args)):
+            return to_tensor(np.isin(*(each.numpy() for each in args)), borrow=True)
+        return func(*args, **(kwargs or {}))
+
+    def around(self, logits: Logits) -> Logits:
+        """The same, with this mode set aside meanwhile."""
+
+        def plain(rows: list[Row]) -> Array:
+            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+            try:
+                return logits(rows)
+            finally:
+                self.__enter__()  # type: ignore[no-untyped-call]
+
+        return plain
+
+
+def _holds_ids(x: Any) -> bool:
+    return type(x) is torch.Tensor and x.dtype is torch.int64 and x.ndim > 0

@@ -1,0 +1,1 @@
+"""Text generation around a compiled decoder: its cache, batching and search. In NumPy alone."""
