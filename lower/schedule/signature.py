@@ -1,10 +1,11 @@
 """How a kernel's function finds its buffers, its sizes, its task and its scratch memory."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from eggfuse.egraph.measuring import renamed
 from eggfuse.egraph.term import Term
 from eggfuse.extract.plan import PASSED
 from eggfuse.lower.ir.builder import Builder
@@ -19,6 +20,8 @@ from eggfuse.runtime.types import DType
 
 class Signature:
     """The arguments are the sizes, then the result, then the operands as they are asked for."""
+
+    twins: Mapping[Symbol, Dim] | None = None  # what the present version's sizes stand for
 
     def __init__(
         self, name: str, dtype: DType, tasks: Dim, sizes: Iterable[Symbol], elements: Dim = 1
@@ -39,7 +42,6 @@ class Signature:
         self.result = b.pure("bitcast", Type(dtype, 1, MAIN), self._argument(len(self.sizes)))
         self.operands: dict[Term, Value] = {}
         self.internal: dict[Term, Value] = {}  # operands that an earlier part of the task made
-        self.respelled: Callable[[Term], Term] = lambda recipe: recipe  # in the kernel's own sizes
         self.packings: dict[Term, tuple[int, int]] = {}  # a weight's panels' and strips' widths
         self.scratch_bytes: Dim = 0
         self.streams = False  # whether whole lines of the result may bypass the caches
@@ -61,7 +63,9 @@ class Signature:
         """`recipe` is a parameter, or how to make the wanted buffer from one that is a weight."""
         if recipe in self.internal:
             return self.internal[recipe]
-        if (recipe := self.respelled(recipe)) not in self.operands:
+        if self.twins:
+            (recipe,) = renamed([recipe], self.twins)
+        if recipe not in self.operands:
             address = self._argument(len(self.sizes) + 1 + len(self.operands))
             self.operands[recipe] = self.builder.pure(
                 "bitcast", Type(recipe.dtype, 1, MAIN), address

@@ -8,7 +8,6 @@ import itertools
 import math
 from collections.abc import Mapping
 
-from eggfuse.egraph.measuring import renamed
 from eggfuse.extract.plan import Kernel
 from eggfuse.lower.renaming import with_sizes
 from eggfuse.lower.schedule import best_schedule, contraction
@@ -60,9 +59,9 @@ def _for_twins(kernel: Kernel, twins: Mapping[Symbol, Dim], setting: Setting) ->
     def emit(signature: Signature) -> None:
         for twin, size in back.items():
             signature.builder.bind(twin, signature.builder.index(size))
-        signature.respelled = lambda recipe: renamed([recipe], back)[0]
+        signature.twins = back
         own.emit(signature)
-        signature.respelled = lambda recipe: recipe
+        signature.twins = None
         signature.scratch_bytes = dims.substitute(signature.scratch_bytes, back)
 
     tasks, suits = (dims.substitute(each, back) for each in (own.tasks, own.suits))
