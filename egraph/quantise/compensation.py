@@ -1,5 +1,6 @@
 """Rounds grouped weights so as to keep each layer's outputs on the calibration data."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -34,7 +35,8 @@ def calibrated(
 ) -> tuple[dict[Term, Form], dict[Term, Array]]:
     """The forms with their weights fixed, and those weights' values.
 
-    The batches advance together, a layer at a time, so only one layer's moments are ever held.
+    The batches advance together, a layer at a time, so only one layer's moments are held at once.
+    Layers that share a weight pool theirs, and go on sharing it.
     """
     fixed, added = dict(forms), dict[Term, Array]()
     grouped = {layer: form.grouping for layer, form in forms.items() if form.grouping}
@@ -56,13 +58,20 @@ def calibrated(
                 )
             yield x
 
+    readers, pooled = defaultdict[Term, list[Term]](list), dict[Term, Moments]()
+    for layer in grouped:
+        readers[layer.operands[1]].append(layer)
     for layer, grouping in grouped.items():
-        moments = moments_of(inputs(layer))
-        (w,) = interpreter.evaluate([layer.operands[1]], batches[0])
+        weight = layer.operands[1]
+        moments = _with_inputs(pooled.pop(weight, Moments([], 0)), inputs(layer))
+        if layer is not readers[weight][-1]:
+            pooled[weight] = moments
+            continue
+        (w,) = interpreter.evaluate([weight], batches[0])
         if not np.isfinite(w).all() or not any(each.any() for each in moments.blocks):
             continue  # as an expert that no token chose
-        whole, scales = compensated(w, moments, grouping)
-        if grouping.bits == 4:  # until the kernels' own are packed, and beside them
+        whole, scales = _compensated(w, moments, grouping)
+        if grouping.bits == 4:  # they are kept beside the kernels' own, so two to a byte too
             low, high = np.split(whole + narrow.NIBBLE_ZERO, 2)
             both = constant(low | high << 4)
             high_half = elementwise.shift_right(both, ops.to(4, DType.int8))
@@ -70,13 +79,12 @@ def calibrated(
         else:
             weights = constant(whole)
         given = Rounded(weights, Scales(*map(constant, scales)))
-        fixed[layer] = layers.in_groups(grouping, given)
+        fixed.update(dict.fromkeys(readers[weight], layers.in_groups(grouping, given)))
     return fixed, added
 
 
-def moments_of(inputs: Iterator[Array]) -> Moments:
-    blocks: list[Array] = []
-    rows = 0
+def _with_inputs(moments: Moments, inputs: Iterator[Array]) -> Moments:
+    blocks, rows = moments
     for x in inputs:
         x = x.reshape(-1, x.shape[-1])
         parts = [x[:, at : at + _BLOCK] for at in range(0, x.shape[1], _BLOCK)]
@@ -101,7 +109,7 @@ def _damped(moments: Moments) -> list[Array]:
     return found
 
 
-def compensated(w: Array, moments: Moments, grouping: Grouping) -> tuple[Array, list[Array]]:
+def _compensated(w: Array, moments: Moments, grouping: Grouping) -> tuple[Array, list[Array]]:
     """The weights as whole numbers, padded to whole groups, and the values of their `Scales`."""
     blocks = _damped(moments)
     powers = np.concatenate([each.diagonal() for each in blocks])

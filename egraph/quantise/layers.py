@@ -151,7 +151,8 @@ def _fp16_weights(product: Term, x: Term, fixed: Fixed | None) -> Affine:
 
 
 def _has_groups(product: Term) -> bool:
-    return not _is_conv(product) and product.operands[1].ndim == 2
+    w = product.operands[1]
+    return not _is_conv(product) and w.ndim == 2 and 0 not in w.shape
 
 
 def _int8_weights(product: Term, x: Term, fixed: Fixed | None) -> Affine | None:

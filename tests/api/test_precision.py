@@ -183,6 +183,15 @@ def test_a_deep_layer_is_compensated_in_blocks(monkeypatch):
     assert error(fast(x), model(x)) < 0.04
 
 
+def test_layers_that_share_a_weight_share_its_calibration(tmp_path):
+    model = Net(lambda m, x: m.step(m.step(m.step(x).tanh()).tanh()), step=nn.Linear(512, 512))
+    x = torch.randn(1, 512)
+    fast = optimize(model.requires_grad_(False), x, precision="int4-weights", calibration=like(x))
+    fast.save(tmp_path / "model.egf")
+    assert (tmp_path / "model.egf").stat().st_size < 512 * 512
+    assert error(fast(x), model(x)) < 0.1
+
+
 def test_a_norm_s_gains_stay_out_of_the_groups():
     model, x = nn.Sequential(nn.RMSNorm(128), nn.Linear(128, 99, bias=False)), torch.randn(1, 128)
     model.requires_grad_(False)[0].weight[::8], x[:, ::8] = 0.01, 100 * x[:, ::8]
