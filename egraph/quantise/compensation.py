@@ -67,7 +67,8 @@ def calibrated(
         if layer is not readers[weight][-1]:
             pooled[weight] = moments
             continue
-        (w,) = interpreter.evaluate([weight], batches[0])
+        rest, common = groups.without_common(weight, grouping)
+        (w,) = interpreter.evaluate([rest], batches[0])
         if not np.isfinite(w).all() or not any(each.any() for each in moments.blocks):
             continue  # as an expert that no token chose
         whole, scales = _compensated(w, moments, grouping)
@@ -78,7 +79,7 @@ def calibrated(
             weights = indexing.concat(both, high_half, axis=0)
         else:
             weights = constant(whole)
-        given = Rounded(weights, Scales(*map(constant, scales)))
+        given = Rounded(weights, Scales(*map(constant, scales)), common)
         fixed.update(dict.fromkeys(readers[weight], layers.in_groups(grouping, given)))
     return fixed, added
 

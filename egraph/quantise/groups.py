@@ -1,5 +1,6 @@
 """Integer weights with a scale for each group of a layer's inputs."""
 
+import math
 from typing import NamedTuple
 
 from eggfuse.egraph import ops
@@ -13,6 +14,7 @@ from eggfuse.runtime.types import DType
 _FLOAT = DType.float32
 _SMALLEST_SCALE = 1e-30
 _LEAST_GROUP = 32
+_WIDE = 16  # outputs for each input, as in a layer that scores a vocabulary
 _REACHES = (7, 7.5, 8, 8.5, 9)  # in units, that are tried for a group's largest weight
 _WHOLE_WORDS = 8  # steps that fill a word with nibbles
 
@@ -52,9 +54,17 @@ class Scales(NamedTuple):
         return own * self.of_channels if self.of_channels else own
 
 
+class Common(NamedTuple):
+    """A part of the weights that stays in float32: their mean column, times each output's share."""
+
+    column: Term
+    shares: Term
+
+
 class Rounded(NamedTuple):
     weights: Term  # as `grouped_matmul` takes them
     scales: Scales
+    common: Common | None
 
 
 def _padded(x: Term, axis: int, extent: dims.Dim) -> Term:
@@ -66,6 +76,18 @@ def split(w: Term, size: int) -> Term:
     """As `[group, input, output]`."""
     count = dims.ceildiv(w.shape[0], size)
     return _padded(w, -2, count * size).reshape((count, size, w.shape[1]))
+
+
+def without_common(w: Term, grouping: Grouping) -> tuple[Term, Common | None]:
+    """The columns of a wide layer often have much in common, which would take up their few bits."""
+    depth, outputs = map(dims.example, w.shape)
+    if grouping.bits != 4 or outputs < _WIDE * depth:
+        return w, None
+    mean = w.mean(1, True)
+    mean = ops.where(abs(mean) < math.inf, mean, 0.0)  # or one bad weight would spoil every output
+    column = mean / ops.clamp(abs(mean).amax(0, True), _SMALLEST_SCALE)
+    shares = (column.mT @ w) / ops.clamp(column.square().sum(0, True), 1)
+    return w - column * shares, Common(column, shares)
 
 
 def _whole(groups: Term, units: Term, grouping: Grouping) -> Term:
@@ -99,14 +121,16 @@ def scales_for(groups: Term, grouping: Grouping, importance: Term | None = None)
 
 
 def nearest(w: Term, grouping: Grouping) -> Rounded:
+    w, common = without_common(w, grouping)
     groups = split(w, grouping.size_for(w))
     scales = scales_for(groups, grouping)
     whole = ops.to(_whole(groups, scales.units, grouping), DType.int8).flatten(0, 1)
-    return Rounded(whole + narrow.NIBBLE_ZERO if grouping.bits == 4 else whole, scales)
+    return Rounded(whole + narrow.NIBBLE_ZERO if grouping.bits == 4 else whole, scales, common)
 
 
 def product(x: Term, rounded: Rounded, grouping: Grouping) -> Affine:
-    w, (of_groups, of_channels) = rounded
-    x = _padded(x, -1, w.shape[0])
+    w, (of_groups, of_channels), common = rounded
     attributes = {"bits": grouping.bits, "inputs": grouping.inputs}
-    return Affine(((narrow.grouped_matmul(x, w, of_groups.squeeze(1), **attributes), of_channels),))
+    sums = narrow.grouped_matmul(_padded(x, -1, w.shape[0]), w, of_groups.squeeze(1), **attributes)
+    rest = [(x @ common.column, common.shares)] if common else []
+    return Affine(((sums, of_channels), *rest))

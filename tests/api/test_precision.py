@@ -192,6 +192,16 @@ def test_layers_that_share_a_weight_share_its_calibration(tmp_path):
     assert error(fast(x), model(x)) < 0.1
 
 
+@pytest.mark.parametrize("calibrated", [False, True])
+def test_what_a_wide_layer_s_outputs_share_takes_no_bits(calibrated):
+    layer, x = nn.Linear(40, 700, bias=False).requires_grad_(False), torch.randn(3, 40)
+    layer.weight.add_(torch.randn(40))[:5] *= torch.tensor([0, 1e-9, 1e-4, -1, 9])[:, None]
+    fast = optimize(layer, x, precision="int4-weights", calibration=like(x) if calibrated else None)
+    assert ((fast(x) - layer(x)).abs() <= 0.01 * x.abs() @ layer.weight.abs().T).all()
+    layer.weight[5, 5] = torch.nan
+    assert torch.equal(fast(x).isnan(), layer(x).isnan())
+
+
 def test_a_norm_s_gains_stay_out_of_the_groups():
     model, x = nn.Sequential(nn.RMSNorm(128), nn.Linear(128, 99, bias=False)), torch.randn(1, 128)
     model.requires_grad_(False)[0].weight[::8], x[:, ::8] = 0.01, 100 * x[:, ::8]
