@@ -14,7 +14,7 @@ import eggfuse
 from benchmarks import llama_cpp, method, samples, suite
 
 PRECISIONS = ("bf16", "fp16", "int8-weights", "int4-weights", "int8")
-CALIBRATED = ("int8-weights, calibrated", "int4-weights, calibrated")
+CALIBRATED = ("int4-weights, calibrated",)
 # llama.cpp's types for the blocks' matrices, and for the output layer's.
 PEERS = {"Q8_0": ("Q8_0", "Q8_0"), "Q4_0": ("Q4_0", "Q4_0"), "Q4_0, Q8_0 output": ("Q4_0", "Q8_0")}
 WINDOW = 512
