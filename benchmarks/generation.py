@@ -28,8 +28,7 @@ _NAMES = {
     "t5": "google-t5/t5-small",
     "whisper": "openai/whisper-tiny",
 }
-# With the scales of their groups.
-_BYTES_A_WEIGHT = {"int4-weights": 0.5625, "int8-weights": 1, "int8": 1, "bf16": 2, "fp16": 2}
+_BYTES_A_WEIGHT = {"int4-weights": 0.5, "int8-weights": 1, "int8": 1, "bf16": 2, "fp16": 2}
 _START = """
 import sys, time
 start = time.perf_counter()

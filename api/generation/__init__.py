@@ -1,6 +1,8 @@
 """Generation from transformers' causal and encoder-decoder models, with a paged key-value cache."""
 
 import dataclasses
+import functools
+import inspect
 import json
 from typing import Any
 
@@ -8,20 +10,22 @@ import torch
 from torch import nn
 
 from eggfuse import deployment
+from eggfuse.compiler import optimize
 from eggfuse.deployment.sharing import shared
 from eggfuse.frontends.torch.tensors import to_tensor
 from eggfuse.model import saving
 from eggfuse.pipeline import COMPILING
 from eggfuse.report.summary import Report
-from eggfuse.runtime.errors import CaptureError, InputError, OptionError, UnsupportedError
+from eggfuse.runtime.errors import CaptureError, InputError, OptionError, UnsupportedError, unknown
 from eggfuse.runtime.generation import speech
-from eggfuse.runtime.generation.cache import KEPT_TOKENS
-from eggfuse.runtime.generation.decoder import ENCODE
+from eggfuse.runtime.generation.decoder import ENCODE, KEPT_TOKENS
 from eggfuse.runtime.generation.engine import Engine
 from eggfuse.runtime.generation.steps import Programs
-from eggfuse.runtime.generation.text import Text, check_kept_tokens
+from eggfuse.runtime.generation.text import Text, check_count
 from eggfuse.runtime.saved import files
 from eggfuse.runtime.types import Array
+
+_NOT_OPTIONS = {"model", "args", "kwargs", "dynamic_shapes", "options", "misspelled"}
 
 
 class TextGenerator(Text):
@@ -52,13 +56,25 @@ class TextGenerator(Text):
             raise InputError("model must be a transformers model that generates text")
         if type(max_length) is not int or max_length < 4:
             raise OptionError(f"max_length must be a whole number from 4 up, not {max_length!r}")
-        check_kept_tokens(kept_tokens)
+        check_count("kept_tokens", kept_tokens)
+        known = [
+            *inspect.signature(TextGenerator).parameters,
+            *inspect.signature(optimize).parameters,
+        ]
+        for name in options.keys() - (usable := {*known} - _NOT_OPTIONS):
+            raise unknown("option", name, usable)
         from eggfuse.generation import compiling, step, trials  # which need transformers
 
         self._model: Any = model
+        self._vocabulary = functools.partial(trials.vocabulary_of, model)
+        self._checked: object = None
         with torch.inference_mode(False), torch.no_grad():
             found = trials.Trials(model, max_length)
-            way, decoder = found.way, found.decoder
+            way, decoder = (
+                found.way,
+                dataclasses.replace(found.decoder, kept_tokens=int(kept_tokens)),
+            )
+            self._words = decoder.vocabulary
             if calibration is not None:
                 calls = compiling.calibration_of(model, decoder, calibration, tokenizer)
                 options["calibration"] = calls
@@ -70,11 +86,11 @@ class TextGenerator(Text):
                     f"TextGenerator cannot compile this model. {error}"
                 ) from error
             encode = None if self._encoder is None else step.on_arrays(self._encoder)
-            programs = Programs(step.on_arrays(self._step), encode, self._step._edition)
+            programs = Programs(step.on_arrays(self._step), encode, self._edition)
             # Capture can take other paths through a model's code than a plain call does.
             if options.get("precision") is None and options.get("target", "cpu") == "cpu":
                 found.check(programs)
-        super().__init__(Engine(decoder, programs, kept_tokens))
+        super().__init__(Engine(decoder, programs))
 
     @property
     def report(self) -> Report:
@@ -107,6 +123,14 @@ class TextGenerator(Text):
                     self._step._covering(step_arguments(decoder, batch, tokens, length), {})
             model = saving.model_of(self._step, targets, entries, probes=False)
             files.write(shared(dataclasses.replace(model, decoder=decoder)), path)
+
+    def _edition(self) -> object:
+        if (
+            edition := self._step._edition()
+        ) != self._checked and self._vocabulary() != self._words:
+            raise UnsupportedError("The model's vocabulary has changed: make a new TextGenerator")
+        self._checked = edition
+        return edition
 
     def _given(self, logits: Array) -> torch.Tensor:
         return to_tensor(logits, borrow=True)

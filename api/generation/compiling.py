@@ -112,6 +112,8 @@ def calibration_of(model: Any, decoder: Decoder, texts: Any, tokenizer: Any) -> 
             for start in range(0, len(ids), size):
                 with Engine(decoder, steps.Programs(record)).session() as read:
                     read(rows_of(decoder, ids[None, start : start + size]))
+    if not calls:
+        raise OptionError("calibration has no text")
     return calls
 
 

@@ -9,7 +9,7 @@ import copy
 import ctypes
 import inspect
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,14 @@ from eggfuse.runtime.types import Array
 
 _TENSORS = ("input_ids", "input_features", "attention_mask", "decoder_input_ids")
 _LOOKS_AT_SCORES = ("output_scores", "output_logits", "logprob_threshold")
-_IDLE = ("use_cache", "return_dict", "logits_to_keep", "output_attentions", "output_hidden_states")
+_IDLE = (
+    "tokenizer",
+    "use_cache",
+    "return_dict",
+    "logits_to_keep",
+    "output_attentions",
+    "output_hidden_states",
+)
 
 
 def generate(
@@ -39,9 +46,11 @@ def generate(
         raise InputError(f"generate got {min(twice)} twice")
     given = dict(zip(names, args, strict=False)) | given
     for name in given.keys() & {"inputs", *_TENSORS}:
-        if isinstance(given[name], list | tuple | np.ndarray):
-            is_ids = name != "input_features" and np.ndim(given[name][:1]) < 3
-            given[name] = to_tensor(batch_of(name, given[name]) if is_ids else given[name])
+        if isinstance(value := given[name], Mapping):
+            raise InputError("Pass a tokenizer's output as keywords: generate(**inputs)")
+        is_ids = (model.main_input_name if name == "inputs" else name).endswith("_ids")
+        if value is not None and (is_ids or not isinstance(value, torch.Tensor)):
+            given[name] = to_tensor(batch_of(name, value) if is_ids else np.asarray(value))
 
     def setting(name: str) -> Any:
         configs = (given.get("generation_config"), model.generation_config)
@@ -49,6 +58,8 @@ def generate(
         return given[name] if name in given else next(found, None)
 
     settings.refuse(setting, settings.REFUSED_EVERYWHERE, "TextGenerator")
+    if setting("prefill_chunk_size"):  # the engine has chunks of its own
+        given["prefill_chunk_size"] = None
     stays = any(map(setting, _LOOKS_AT_SCORES)) or (setting("num_beams") or 1) > 1
     ends = () if stays or (own := setting("eos_token_id")) is None else np.ravel(own).tolist()
     mode = _Operators(seed)
@@ -133,7 +144,10 @@ class _Parts:
                 # A plain call, as Whisper makes to find the language or a silence.
                 encoded = self.forward(source_mask, **{encoder.name: given.pop(encoder.name)})
                 ends, wanted = range(1, ids.shape[1] + 1), np.arange(len(ids))
-            sources = [self._sources[number] for number in encoded[0].ravel()[wanted].tolist()]
+            numbers = encoded[0].numpy().ravel()
+            if len(numbers) not in (1, len(ids)):
+                raise InputError("decoder_input_ids must have a row for each input")
+            sources = [self._sources[n] for n in np.broadcast_to(numbers, len(ids))[wanted]]
         _refuse(given)
 
         def after(end: int) -> Array:

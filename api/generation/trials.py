@@ -62,7 +62,7 @@ class Trials:
         self.programs = Programs(on_arrays(self._step), encode or None)
         # The shortest come first, so that a plain fault is named as such.
         self.decoder = Decoder(
-            own.pools, _vocabulary(model), _SHORTEST, "", self._encoder(max_length)
+            own.pools, vocabulary_of(model), _SHORTEST, "", self._encoder(max_length)
         )
         with _refusing("it cannot use a cache that is written in place"):
             self._choose_way()
@@ -73,7 +73,8 @@ class Trials:
             self._found(length=length, limit=limit, turns=self._turns())
             self._choose_way()
             self._found(uncached=self._uncached())
-        self._found(pads_freely=self._pads_freely())
+        window = getattr(model.config.get_text_config(), "sliding_window", None)
+        self._found(pads_freely=self._pads_freely(), window=window if type(window) is int else None)
         self._found(refusal=self._against_generate())
 
     def check(self, programs: Programs) -> None:
@@ -105,7 +106,7 @@ class Trials:
         name, inputs = self._model.main_input_name, self._inputs[0]
         assert inputs is not None
         if name == "input_ids":
-            vocabulary = _vocabulary(self._model, decoder=False)
+            vocabulary = vocabulary_of(self._model, decoder=False)
             return Encoder(name, cross.pools, vocabulary, tokens=max(max_length, *_SOURCE_TOKENS))
         tokens = self._encoded[0]["encoder_outputs"][0].shape[1]
         return Encoder(name, cross.pools, features=type_of(inputs[0]), tokens=tokens)
@@ -329,21 +330,21 @@ def _embedding(model: Any, decoder: bool = True) -> Any:
     return model.get_input_embeddings()
 
 
-def _vocabulary(model: Any, decoder: bool = True) -> int:
+def vocabulary_of(model: Any, decoder: bool = True) -> int:
     size = getattr(_embedding(model, decoder), "num_embeddings", None)  # a wrapper has none
     return int(size or model.config.get_text_config().vocab_size)
 
 
 def _padding(model: Any) -> int | None:
     padding = getattr(model.config.get_text_config(), "pad_token_id", None)
-    is_token = isinstance(padding, int) and 0 <= padding < _vocabulary(model)
+    is_token = isinstance(padding, int) and 0 <= padding < vocabulary_of(model)
     return padding if is_token else None
 
 
 def _ordinary_ids(model: Any) -> torch.Tensor:
     """Not padding, and none that would make all later logits NaN."""
     random, embedding = torch.Generator().manual_seed(0), _embedding(model)
-    ids = torch.randint(_vocabulary(model), (_DISTINCT_IDS,), generator=random)
+    ids = torch.randint(vocabulary_of(model), (_DISTINCT_IDS,), generator=random)
     ids = ids[embedding(ids[None])[0].isfinite().all(-1) & (ids != _padding(model))]
     return ids[torch.randint(len(ids), (_MOST_TOKENS,), generator=random)]
 
@@ -354,7 +355,7 @@ def _encoder_inputs(model: Any, ids: torch.Tensor) -> list[torch.Tensor | None]:
     if not config.is_encoder_decoder:
         return [None, None]
     if name == "input_ids":
-        return [ids[None, -count:] % _vocabulary(model, False) for count in _SOURCE_TOKENS]
+        return [ids[None, -count:] % vocabulary_of(model, False) for count in _SOURCE_TOKENS]
     if name != "input_features" or not hasattr(config, "num_mel_bins"):
         raise _refusal(f"its encoder takes {name}, and neither token ids nor Whisper's features")
     shape = 2, 1, config.num_mel_bins, 2 * config.max_source_positions

@@ -10,8 +10,6 @@ from eggfuse.runtime.generation.pages import Pages
 from eggfuse.runtime.generation.rows import Row, Source, parts_of
 from eggfuse.runtime.types import Array
 
-KEPT_TOKENS = 4096
-
 _MOST_IDLE = 256  # sequences, since a new one is compared with each
 _NOTHING = np.zeros(0, np.int64)
 
@@ -42,8 +40,8 @@ class Holding:
 class Cache:
     """A sequence takes over the slots of whichever one shares the longest beginning with it."""
 
-    def __init__(self, decoder: Decoder, kept_tokens: int) -> None:
-        self._decoder, self._kept_tokens = decoder, kept_tokens
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder, self._kept_tokens = decoder, decoder.kept_tokens
         self.pages = Pages(decoder.pools)
         self.source_pages = Pages(decoder.encoder.pools) if decoder.encoder else None
         self._holdings: set[Holding] = set()

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from eggfuse.runtime.types import DType, TensorType
 
 ENCODE = "encode"  # the encoder's entry point
+KEPT_TOKENS = 4096
 PAGE_BITS = 4
 PAGE = 1 << PAGE_BITS  # slots
 
@@ -48,4 +49,6 @@ class Decoder:
     uncached: int | None = None  # a token after which they always must
     pads_freely: bool = False  # padding on the left changes nothing
     refusal: str = ""  # why `generate` would not give transformers' tokens, if it would not
+    window: int | None = None  # the fewest tokens that a layer looks back over
+    kept_tokens: int = KEPT_TOKENS  # of finished sequences, for a second turn
     settings: str = "{}"  # the model's `generation_config`, in JSON

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from eggfuse.runtime.generation import steps
-from eggfuse.runtime.generation.cache import KEPT_TOKENS, Cache, Holding, Key
+from eggfuse.runtime.generation.cache import Cache, Holding, Key
 from eggfuse.runtime.generation.decoder import PAGE, Decoder
 from eggfuse.runtime.generation.rows import Row
 from eggfuse.runtime.generation.steps import Job, Programs
@@ -41,8 +41,8 @@ class _Request:
 
 
 class Engine:
-    def __init__(self, decoder: Decoder, programs: Programs, kept_tokens: int = KEPT_TOKENS):
-        self.decoder, self._programs, self._cache = decoder, programs, Cache(decoder, kept_tokens)
+    def __init__(self, decoder: Decoder, programs: Programs) -> None:
+        self.decoder, self._programs, self._cache = decoder, programs, Cache(decoder)
         self._changed = threading.Condition()
         self._waiting: list[_Request] = []
         self._is_led = False  # only the leader touches the cache

@@ -33,8 +33,10 @@ class LoadedGenerator(Text):
     ) -> Any:
         """Takes the arguments of transformers' `generate`, and returns its tokens."""
         self._refuse_to_generate()
+        if to_dict := getattr(generation_config, "to_dict", None):
+            generation_config = to_dict()
         if not isinstance(generation_config, Mapping | None):
-            raise OptionError("generation_config must be a dict, such as to_diff_dict() gives")
+            raise OptionError("generation_config must be a dict or a GenerationConfig")
         decoder, own = self._engine.decoder, dict(self.generation_config)
         name = decoder.encoder.name if decoder.encoder else "input_ids"
         if (named := given.pop(name, None)) is not None and inputs is not None:

@@ -45,6 +45,8 @@ def rows_of(
     codes = list(ids | positions << _POSITION)
     if mask is not None:
         is_padding = _shaped(mask, ids) == 0
+        if is_padding[:, -(decoder.window or ids.shape[1]) :].all(1).any():
+            raise InputError("A row's last token could attend only to padding. Pad on the left.")
         starts = is_padding.argmin(1) * decoder.pads_freely
         marks = is_padding.astype(np.int64) << _PADDING
         codes = [(x | mark)[at:] for x, mark, at in zip(codes, marks, starts, strict=True)]
@@ -76,6 +78,8 @@ def sources_of(decoder: Decoder, inputs: Array, mask: Array | None) -> list[Sour
         if inputs.shape[1] > encoder.tokens:
             raise InputError(f"{inputs.shape[1]} tokens do not fit in max_length={encoder.tokens}")
         mask = np.ones_like(inputs) if mask is None else np.int64(1) * (_shaped(mask, inputs) != 0)
+        if not mask.any(1).all():
+            raise InputError("attention_mask hides the whole of an input")
     pairs = zip(inputs.copy(), mask, strict=True)
     return [Source(hashlib.sha256(x.tobytes() + m.tobytes()).digest(), x, m) for x, m in pairs]
 

@@ -108,6 +108,8 @@ class Settings:
             expect(name, lambda x: x > 0, "above 0")
         for name in _SHARES:
             expect(name, lambda x: 0 <= x <= 1, "from 0 to 1")
+        if not all(np.ndim(each) == 1 for each in self.bad_words_ids):
+            raise OptionError("bad_words_ids must be lists of token ids")
         if self.early_stopping not in (False, True, "never"):
             raise OptionError('early_stopping must be False, True or "never"')
         if self.num_return_sequences > self.num_beams and (

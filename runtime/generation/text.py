@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -13,16 +13,17 @@ from eggfuse.runtime.generation.rows import Row, rows_of
 from eggfuse.runtime.types import Array
 
 
-def check_kept_tokens(count: Any) -> None:
-    if type(count) is not int or count < 0:
-        raise OptionError(f"kept_tokens must be a whole number from 0 up, not {count!r}")
+def check_count(name: str, count: Any) -> None:
+    if not isinstance(count, int | np.integer) or count < 0:
+        raise OptionError(f"{name} must be a whole number from 0 up, not {count!r}")
 
 
 class Text:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._lock = engine, threading.RLock()
         self._tokens: list[int] = []
-        self._holding = Holding()
+        self._holding, self._streamed = Holding(), threading.local()
+        self._feeder: int | None = None  # other threads' streams leave its sequence alone
 
     @property
     def cache_bytes(self) -> int:
@@ -32,16 +33,17 @@ class Text:
     def reset(self) -> None:
         """Forgets the tokens so far, and the keys and values of all sequences that have ended."""
         with self._lock:
-            self._tokens = []
+            self._tokens, self._streamed, self._feeder = [], threading.local(), None
             self._engine.release(self._holding)
             self._engine.forget()
 
     def feed(self, tokens: Any) -> Any:
         """Adds tokens to those so far, and returns the logits of the next."""
         with self._lock:
-            whole = self._tokens + _listed(tokens)
+            whole = vars(self._streamed).get("tokens", self._tokens) + _listed(tokens)
             (logits,) = self._engine.logits(self._holding, self._rows(whole))
-            self._tokens = whole
+            self._tokens, self._feeder = whole, threading.get_ident()
+            vars(self._streamed).clear()
             return self._given(logits)
 
     def stream(
@@ -57,20 +59,44 @@ class Text:
         It ends at `max_length`, or after a token in `stop`: by default, the model's own.
         Each stream continues its own tokens, whatever else the generator is given meanwhile.
         """
+        ends = (
+            self._stop() if stop is None else list(stop) if isinstance(stop, Collection) else stop
+        )
+        ends = [] if ends is None else np.ravel(ends).tolist()
+        if not all(type(each) is int for each in ends):
+            raise OptionError(f"stop must hold token ids, not {stop!r}")
         tokens = _listed(prompt)
-        if stop is None:
-            stop = [] if (own := self._stop()) is None else np.ravel(own).tolist()
+        count = self._engine.decoder.length - len(tokens)
+        if max_new_tokens is not None:
+            check_count("max_new_tokens", max_new_tokens)
+            count = min(count, max_new_tokens)
+        return self._stream(tokens, count, choose, ends)
+
+    def _stream(
+        self, tokens: list[int], count: int, choose: Callable[[Any], Any] | None, ends: list[int]
+    ) -> Iterator[int]:
         with self._engine.session() as logits_after:
             (logits,) = logits_after(self._rows(tokens))
-            self._tokens, room = tokens, self._engine.decoder.length - len(tokens)
-            count = room if max_new_tokens is None else min(max_new_tokens, room)
+            self._reached(tokens)
             for left in reversed(range(count)):
-                token = int(choose(self._given(logits)) if choose else logits.argmax())
-                self._tokens = tokens = [*tokens, token]
+                chosen = choose(self._given(logits)) if choose else logits.argmax()
+                if (token := int(chosen)) != chosen:
+                    raise InputError(f"choose must return a token id, not {chosen!r}")
+                self._reached(tokens := [*tokens, token])
                 yield token
-                if not left or token in stop:
+                if not left or token in ends:
                     return
                 (logits,) = logits_after(self._rows(tokens))
+
+    def _reached(self, tokens: list[int]) -> None:
+        self._streamed.tokens = tokens
+        if self._feeder in (None, threading.get_ident()):
+            self._tokens = tokens
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError(
+            "A generator cannot be copied or pickled. Share it, or load its file."
+        )
 
     def _rows(self, tokens: list[int]) -> list[Row]:
         if self._engine.decoder.encoder:

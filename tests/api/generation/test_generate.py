@@ -46,7 +46,7 @@ def test_padded_batches_get_transformers_tokens(name):
 def test_prompts_are_taken_as_transformers_takes_them():
     llama, t5 = models.uncompiled("llama"), models.uncompiled("t5")
     unmasked = torch.tensor([[0, 0, 5, 6], [7, 0, 8, 0]])  # the mask is inferred from the padding
-    for given in ({"inputs": unmasked}, models.padded_prompts(False), {}):
+    for given in ({"inputs": unmasked}, models.padded_prompts(False), {"bos_token_id": 5}):
         models.assert_generates_alike(llama.model, llama, llama.loaded, max_length=12, **given)
     begun = {"decoder_input_ids": torch.tensor([[4, 5], [6, 7], [8, 9]])}
     models.assert_generates_alike(t5.model, t5, t5.loaded, **models.padded_prompts(False), **begun)
@@ -162,6 +162,8 @@ def test_whispers_fallbacks_and_conditioning_work_live():
         ({"num_return_sequences": 2}, ValueError, "num_return_sequences"),
         ({"max_new_tokens": 80}, eggfuse.InputError, "65 tokens do not fit in max_length=64"),
         ({"attention_mask": torch.tensor([[0, 1, 1]])}, eggfuse.InputError, "shape"),
+        ({"attention_mask": torch.tensor([[0, 0]])}, eggfuse.InputError, "only to padding"),
+        ({"inputs": torch.tensor([5, 6])}, eggfuse.InputError, "rows of ids"),
         ({"inputs": [[5, 99]]}, IndexError, "99"),
         ({"inputs": [[5, 6], [7]]}, eggfuse.InputError, "one length"),
     ],
@@ -171,6 +173,29 @@ def test_what_is_not_supported_raises(given, error, cause):
     for generator in (ours, ours.loaded):
         with pytest.raises(error, match=cause):
             generator.generate(**{"inputs": [[5, 6]]} | given)
+
+
+def test_each_input_needs_its_own_beginning():
+    ours = models.uncompiled("t5")
+    for generator in (ours, ours.loaded):
+        with pytest.raises(eggfuse.InputError, match="decoder_input_ids"):
+            generator.generate(**models.padded_prompts(False), decoder_input_ids=[[0, 5]])
+
+
+def test_stop_strings_and_a_prefill_size_are_taken():
+    import tokenizers
+
+    words = {f"w{number};": number for number in range(99)} | dict(
+        zip("abcdef", range(99, 105), strict=True)
+    )
+    core = tokenizers.Tokenizer(tokenizers.models.BPE(words, []))
+    core.decoder = tokenizers.decoders.Fuse()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core)
+    ours, prompt = models.uncompiled("llama"), torch.tensor([[5, 6, 7]])
+    whole = ours.model.generate(prompt, max_new_tokens=9)
+    given = {"stop_strings": [f"w{whole[0, 5]};"], "tokenizer": tokenizer, "max_new_tokens": 9}
+    stopped = ours.generate(prompt, prefill_chunk_size=2, **given)
+    assert torch.equal(stopped, ours.model.generate(prompt, **given)) and stopped.shape[1] <= 6
 
 
 def test_calibration_is_read_as_the_decoder_would_read_it():
@@ -198,7 +223,7 @@ assert not {"torch", "transformers", "llvmlite"} & {*sys.modules}
 @pytest.mark.parametrize("name", ["llama", "t5", "whisper"])
 def test_a_compiled_generator_and_its_file(name, tmp_path, caplog):
     model = models.uncompiled(name).model
-    generator = eggfuse.TextGenerator(model, 64, strict=True)
+    generator = eggfuse.TextGenerator(model, 64, strict=True, kept_tokens=0)
     generator.save(path := tmp_path / "generator.egf")
     assert "compiling" not in caplog.text
     prompts = models.padded_prompts(name == "llama")
@@ -207,6 +232,9 @@ def test_a_compiled_generator_and_its_file(name, tmp_path, caplog):
         models.assert_generates_alike(
             model, generator, eggfuse.load(path), **prompts, num_beams=beams
         )
+    if name == "llama":
+        (loaded := eggfuse.load(path)).generate([[5, 6]])
+        assert loaded.cache_bytes == generator.cache_bytes == 0
     if name == "t5":
         said = subprocess.check_output([sys.executable, "-c", ALONE, path], text=True)
         assert said.strip() == str(model.generate(torch.tensor([[5, 6, 7]]), num_beams=2).tolist())

@@ -27,8 +27,8 @@ class Summing:
     def __init__(self, pads_freely=True, seconds=0.0, features=1, **options):
         self.calls, self._seconds = [], seconds
         pools = (Pool(DType.int64, 1, features),)
-        self.decoder = Decoder(pools, 1000, 10_000, "10,000", pads_freely=pads_freely)
-        self.engine = Engine(self.decoder, Programs(self._step), **options)
+        self.decoder = Decoder(pools, 1000, 10_000, "10,000", pads_freely=pads_freely, **options)
+        self.engine = Engine(self.decoder, Programs(self._step))
         self.text = Text(self.engine)
 
     def _step(self, new, held, pools):
@@ -128,3 +128,20 @@ def test_a_failure_reaches_its_caller_and_spoils_nothing():
     with pytest.raises(MemoryError):
         ours.text.feed([3, POISON])
     assert ours.text.feed([4])[0] == digest([1, 2, 4])
+
+
+def test_another_threads_stream_leaves_the_fed_sequence_alone():
+    ours = Summing()
+    ours.text.feed([1, 2])
+    with ThreadPoolExecutor(1) as pool:
+        said = pool.submit(list, ours.stream([7], 2)).result()
+        assert ours.text.feed([3])[0] == digest([1, 2, 3])
+        assert pool.submit(ours.text.feed, [4]).result()[0] == digest([7, *said, 4])
+
+
+@pytest.mark.parametrize(
+    "given", [{"stop": ["."]}, {"max_new_tokens": -1}, {"choose": lambda _: 1.5}]
+)
+def test_a_mistake_in_a_stream_is_named(given):
+    with pytest.raises(ValueError, match=next(iter(given))):
+        list(Summing().text.stream([1], **{"stop": 5} | given))
