@@ -1,5 +1,6 @@
 """Converts a transformers model for CTranslate2, and calls it on token ids."""
 
+import copy
 from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
@@ -27,7 +28,7 @@ def converted(model: Any, kind: str, folder: Path, threads: int) -> Generate:
     if not (folder / "model.bin").exists():
         model.config.save_pretrained(folder.with_name("config"))
         converter = ctranslate2.converters.TransformersConverter(str(folder.with_name("config")))
-        converter.load_model = lambda *args, **kwargs: model
+        converter.load_model = lambda *args, **kwargs: copy.deepcopy(model)  # which it takes apart
         converter.load_tokenizer = lambda *args, **kwargs: tokenizer
         converter.convert(str(folder), quantization=kind, force=True)
     runtime = ctranslate2.Generator if is_text else ctranslate2.Translator

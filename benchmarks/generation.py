@@ -196,6 +196,7 @@ def main() -> int:
         calls["CTranslate2"](inputs, _STEPS)
     timers = {name: _timer(each) for name, each in calls.items()}
     rows = _rows(model, timers, folder, options)
+    timers["eggfuse"](inputs, 1)  # converting counts as a write, so it packs the weights again
     times = {row: medians(each, options.rounds) for row, each in rows.items()}
     names = list(dict.fromkeys(name for each in times.values() for name in each))
     cells = [
