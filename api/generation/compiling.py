@@ -52,7 +52,8 @@ def compile_step(model: Any, way: Way, decoder: Decoder, options: dict[str, Any]
     ]
     if encoder := decoder.encoder:
         shapes += [_source_shape(decoder, batch), _any_size(encoder.pools, "source_rows")]
-    example = step_arguments(decoder, _BATCH, _TOKENS, min(most, _LENGTH))
+    # To capture, a slice that is the whole of a table of positions is a case of its own.
+    example = step_arguments(decoder, _BATCH, _TOKENS, min(most - 1, _LENGTH))
     options = options | {"disable": [*listed(options.get("disable")), *_NEEDLESS_RULES]}
     return _compiled(DecodeStep(model, way), example, shapes, _STEP_SIZES, most, options)
 

@@ -57,6 +57,7 @@ class Trials:
         floats = [x for x in (logits, *model.parameters()) if x.is_floating_point()]
         self._rounding = max(torch.finfo(x.dtype).eps for x in floats if x.element_size() > 1)
         self._affordable = _affordable(model, len(logits))
+        self._sayable = self._ids[self._ids < len(logits)].tolist()  # some ids are only read
         self._step = DecodeStep(copies.copy_of(model), self.way)
         encode = cross and on_arrays(EncodeStep(copies.copy_of(model), self.way))
         self.programs = Programs(on_arrays(self._step), encode or None)
@@ -226,7 +227,7 @@ class Trials:
             )
             # The tokens are set, so that a near tie cannot part the two.
             found: Any = GenerationMixin.generate(
-                model, prefix_allowed_tokens_fn=lambda _, ids: [int(self._ids[len(ids)])], **given
+                model, prefix_allowed_tokens_fn=lambda _, ids: [self._sayable[len(ids)]], **given
             )
             return torch.stack(found.logits)
 

@@ -15,6 +15,7 @@ from eggfuse.lower.schedule.schedule import Schedule, Setting, best_of, versione
 from eggfuse.lower.schedule.signature import Signature
 from eggfuse.runtime import dims
 from eggfuse.runtime.dims import Dim, Symbol
+from eggfuse.runtime.errors import IllTyped
 
 _LEAST_CYCLES = 10_000  # a version that is so quick will do for smaller sizes too
 
@@ -48,7 +49,10 @@ def _twins(kernel: Kernel, examples: Mapping[str, int]) -> dict[Symbol, Dim]:
 
 def _for_twins(kernel: Kernel, twins: Mapping[Symbol, Dim], setting: Setting) -> Schedule | None:
     """Spelled in the kernel's own sizes."""
-    twin = with_sizes(kernel, twins)
+    try:
+        twin = with_sizes(kernel, twins)
+    except IllTyped:  # it rests on an assumption that these sizes break, so no call of it has them
+        return None
     own = best_schedule(twin, setting)
     if own and own.is_pass and any(x.is_constant and x.ndim > 1 for x in kernel.parameters):
         own = best_of([contraction.propose], twin, setting) or own  # which can share its packing
