@@ -129,7 +129,9 @@ def _values(x: Operand, elements: Elements | None, special: bool) -> st.SearchSt
         return x.drawn(random, flavour)
 
     reach = _DEVIATIONS * deviation
-    floats = st.floats() if special else st.floats(mean - reach, mean + reach)
+    # Hypothesis's own floats are so seldom NaN that hundreds of examples could have none.
+    wild = st.floats() | st.sampled_from([np.nan, np.inf, -np.inf])
+    floats = wild if special else st.floats(mean - reach, mean + reach)
     return _arrays(dtype, shape, floats, noise)
 
 
