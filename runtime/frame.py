@@ -81,7 +81,7 @@ class Frame:
         """Lays out the arena and the tables for these values of the program's sizes."""
         program = self._program
         self._values = dict(zip(program.sizes, sizes, strict=True))
-        was_whole, before, self.sizes = self.sizes is not None, self.sizes, None
+        before, self.sizes = self.sizes, None
         same = set()  # in decoding, only one size changes
         if before is not None and not program.measured:
             same = {x for x, a, b in zip(program.sizes, before, sizes, strict=True) if a == b}
@@ -95,11 +95,11 @@ class Frame:
         def updated(
             known: dict[dims.Dim, int], find: Callable[[dims.Dim], int]
         ) -> dict[dims.Dim, int]:
-            stale = (x for x in known if not (was_whole and dims.symbols(x) <= same))
+            stale = (x for x in known if before is None or not dims.symbols(x) <= same)
             return known | {x: find(x) for x in stale}
 
         spans, tasks = updated(self._spans, self._span), updated(self._tasks, self._evaluate)
-        if not was_whole or spans != self._spans or tasks != self._tasks:
+        if before is None or spans != self._spans or tasks != self._tasks:
             self._spans, self._tasks = spans, tasks
             self._lay_out()
         self.sizes = sizes

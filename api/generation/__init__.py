@@ -125,9 +125,8 @@ class TextGenerator(Text):
             files.write(shared(dataclasses.replace(model, decoder=decoder)), path)
 
     def _edition(self) -> object:
-        if (
-            edition := self._step._edition()
-        ) != self._checked and self._vocabulary() != self._words:
+        edition = self._step._edition()
+        if edition != self._checked and self._vocabulary() != self._words:
             raise UnsupportedError("The model's vocabulary has changed: make a new TextGenerator")
         self._checked = edition
         return edition

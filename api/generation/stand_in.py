@@ -23,7 +23,7 @@ from eggfuse.runtime.generation import settings
 from eggfuse.runtime.generation.decoder import Decoder
 from eggfuse.runtime.generation.draws import Draws
 from eggfuse.runtime.generation.engine import Engine, Logits
-from eggfuse.runtime.generation.rows import Row, Source, batch_of, rows_of, sources_of
+from eggfuse.runtime.generation.rows import Row, Source, batch_of, check_mask, rows_of, sources_of
 from eggfuse.runtime.types import Array
 
 _TENSORS = ("input_ids", "input_features", "attention_mask", "decoder_input_ids")
@@ -133,8 +133,7 @@ class _Parts:
         names = (self._prefix + each for each in ("input_ids", "attention_mask", "position_ids"))
         tokens, mask, positions = (_array(given.pop(name, None)) for name in names)
         ids, encoder, sources = batch_of("input_ids", tokens), self._decoder.encoder, None
-        if mask is not None and mask.shape != ids.shape:
-            raise InputError(f"The attention mask has shape {mask.shape}, but the ids {ids.shape}")
+        check_mask(mask, ids)
         positions = None if positions is None else np.broadcast_to(positions, ids.shape)
         ends: Sequence[int] = [ids.shape[1]]
         wanted = np.flatnonzero(~(ids[:, self._start :, None] == self._ends).any((1, 2)))

@@ -11,7 +11,7 @@ from eggfuse.runtime.generation import speech
 from eggfuse.runtime.generation.decoder import Decoder
 from eggfuse.runtime.generation.draws import Draws
 from eggfuse.runtime.generation.engine import Engine
-from eggfuse.runtime.generation.rows import batch_of, sources_of
+from eggfuse.runtime.generation.rows import batch_of, check_mask, sources_of
 from eggfuse.runtime.generation.search import Prompts, Search
 from eggfuse.runtime.generation.settings import Settings, settings_of
 from eggfuse.runtime.generation.steps import Programs
@@ -77,8 +77,7 @@ def _for_a_text(inputs: Any, mask: Array | None, settings: Settings) -> Prompts:
     ids = batch_of("input_ids", [[settings.bos_token_id]] if inputs is None else inputs)
     if mask is None and settings.padding is not None and settings.padding not in settings.ends:
         mask = ids != settings.padding
-    if mask is not None and mask.shape != ids.shape:
-        raise InputError(f"attention_mask has shape {mask.shape}, but input_ids has {ids.shape}")
+    check_mask(mask, ids)
     return Prompts(ids, None if mask is None or mask.all() else mask, inputs=ids)
 
 

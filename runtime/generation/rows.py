@@ -44,7 +44,8 @@ def rows_of(
         _check_range(positions, 1 << _POSITION, "position")
     codes = list(ids | positions << _POSITION)
     if mask is not None:
-        is_padding = _shaped(mask, ids) == 0
+        check_mask(mask, ids)
+        is_padding = mask == 0
         if is_padding[:, -(decoder.window or ids.shape[1]) :].all(1).any():
             raise InputError("A row's last token could attend only to padding. Pad on the left.")
         starts = is_padding.argmin(1) * decoder.pads_freely
@@ -77,7 +78,8 @@ def sources_of(decoder: Decoder, inputs: Array, mask: Array | None) -> list[Sour
         _check_range(inputs, encoder.vocabulary)
         if inputs.shape[1] > encoder.tokens:
             raise InputError(f"{inputs.shape[1]} tokens do not fit in max_length={encoder.tokens}")
-        mask = np.ones_like(inputs) if mask is None else np.int64(1) * (_shaped(mask, inputs) != 0)
+        check_mask(mask, inputs)
+        mask = np.ones_like(inputs) if mask is None else (mask != 0).astype(np.int64)
         if not mask.any(1).all():
             raise InputError("attention_mask hides the whole of an input")
     pairs = zip(inputs.copy(), mask, strict=True)
@@ -94,10 +96,9 @@ def batch_of(name: str, ids: Any) -> Array:
     return array.astype(np.int64, copy=False)
 
 
-def _shaped(mask: Array, ids: Array) -> Array:
-    if mask.shape != ids.shape:
+def check_mask(mask: Array | None, ids: Array) -> None:
+    if mask is not None and mask.shape != ids.shape:
         raise InputError(f"The attention mask has shape {mask.shape}, but the ids have {ids.shape}")
-    return mask
 
 
 def _check_range(values: Array, count: int, what: str = "token id") -> None:
